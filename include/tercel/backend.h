@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tercel/dtype.h"
+#include "tercel/error.h"
+#include "tercel/ops.h"
+#include "tercel/weights.h"
+
+namespace tercel {
+
+/// Memory from a back end, which must outlive it.
+class Buffer {
+ public:
+  using Release = void (*)(void* data, size_t size);
+
+  Buffer() = default;
+  Buffer(void* data, size_t size, Release release) : data_(data, Deleter{size, release}) {}
+
+  template <class T = std::byte>
+  T* data() const {
+    return static_cast<T*>(data_.get());
+  }
+  size_t size() const { return data_ ? data_.get_deleter().size : 0; }
+  std::span<std::byte> bytes() const { return {data(), size()}; }
+
+ private:
+  struct Deleter {
+    size_t size;
+    Release release;
+    void operator()(void* data) const { release(data, size); }
+  };
+  std::unique_ptr<void, Deleter> data_;
+};
+
+/// A queue of work on a device, done in order.
+class Stream {
+ public:
+  using Task = std::function<void()>;
+
+  virtual ~Stream() = default;
+
+  /// Copies between host and device memory, in either direction.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+
+  /// Returns a task that blocks until everything queued so far is done.
+  virtual Task mark() = 0;
+
+  /// Returns a task that queues what `ops` would queue: on a GPU, as one launch of a recorded graph.
+  virtual Task record(Task ops) = 0;
+
+  void synchronize() { mark()(); }
+};
+
+/// Where an op runs. Ops neither allocate nor wait.
+struct Context {
+  Stream* stream = nullptr;
+  std::span<std::byte> workspace;  ///< zeroed before its first use, and then left to this stream's ops
+  std::string_view kernel;         ///< optional: one of `Backend::kernels`, to overrule the usual choice
+};
+
+/// The largest ops that a workspace must serve.
+struct WorkspaceLimits {
+  int64_t rows = 0;  ///< of a linear op's input
+  int64_t inputs = 0;
+  int64_t sampled_rows = 0;
+  int64_t vocabulary = 0;
+};
+
+struct DeviceInfo {
+  std::string backend;      ///< such as "cpu" or "cuda"
+  std::string description;  ///< the hardware
+  bool is_host = true;      ///< ops finish before they return, and memory is committed only when touched
+};
+
+/// One device, and the kernels for it. Invalid ops are refused with `InvalidArgument` before they start.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual DeviceInfo info() const = 0;
+  virtual size_t free_memory() const = 0;
+  virtual size_t workspace_bytes(const WorkspaceLimits& limits) const = 0;
+
+  /// The names that `Context::kernel` accepts. Each starts with its op's name.
+  virtual std::vector<std::string> kernels() const { return {}; }
+
+  /// Zeroed device memory.
+  virtual Buffer allocate(size_t bytes) = 0;
+  /// Host memory that `Stream::copy` can use without blocking.
+  virtual Buffer allocate_staging(size_t bytes) = 0;
+  virtual std::unique_ptr<Stream> create_stream() = 0;
+
+  /// Copies a matrix into the kernels' own layout, for products with activations of type `dtype`.
+  std::unique_ptr<Weight> pack(const HostMatrix& matrix, DType dtype);
+
+  void embed(const Context& context, const Embed& op);
+  void normalize(const Context& context, const Normalize& op);
+  void linear(const Context& context, const Linear& op);
+  void rotary_append(const Context& context, const RotaryAppend& op);
+  /// `linear`, then `rotary_append` on its output.
+  void project_qkv(const Context& context, const Linear& projection, const RotaryAppend& append);
+  void attention(const Context& context, const Attention& op);
+  void sample(const Context& context, const Sample& op);
+
+ protected:
+  // These see only valid ops that have work to do.
+  virtual std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) = 0;
+  virtual std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType dtype) = 0;
+  virtual void run(const Context& context, const Embed& op) = 0;
+  virtual void run(const Context& context, const Normalize& op) = 0;
+  virtual void run(const Context& context, const Linear& op) = 0;
+  virtual void run(const Context& context, const RotaryAppend& op) = 0;
+  virtual void run(const Context& context, const Attention& op) = 0;
+  virtual void run(const Context& context, const Sample& op) = 0;
+  virtual void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append);
+};
+
+struct BackendOptions {
+  int threads = 0;  ///< for the CPU; 0 takes as many as the process may use
+};
+
+/// Opens "cpu", "cuda", "rocm" or "reference" (plain fp64 loops). "auto" takes a GPU if one works.
+/// Throws `DeviceError`, saying why, if the back end is unavailable.
+std::shared_ptr<Backend> open_backend(std::string_view name, const BackendOptions& options = {});
+
+}  // namespace tercel

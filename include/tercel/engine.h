@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tercel/backend.h"
+#include "tercel/request.h"
+
+namespace tercel {
+
+struct EngineOptions {
+  std::string device = "auto";  ///< see `open_backend`
+  int threads = 0;
+
+  /// The type of the cache, and on a GPU of weights and activations too. By default float32 on a CPU; on a
+  /// GPU, bfloat16 if the checkpoint is, and otherwise float16.
+  std::optional<DType> dtype;
+  bool quantize_int4 = false;  ///< round the layers' dense weights to int4 while loading
+
+  std::optional<int64_t> cache_bytes;  ///< by default, a share of the free memory
+  std::optional<int32_t> max_context;  ///< by default the model's own, or what the cache holds if less
+  int32_t max_batch = 128;             ///< sequences in one step
+  std::optional<int32_t> step_tokens;  ///< tokens in one step; longer prompts go in chunks
+  int32_t page_size = 64;              ///< tokens in a page of the cache; a power of two
+
+  /// Called on the loading thread with the share of the weights loaded. It may throw to stop the load.
+  std::function<void(double)> on_progress;
+};
+
+struct ModelInfo {
+  std::string family;
+  DeviceInfo device;
+  DType dtype = DType::float32;
+  bool int4 = false;
+  int32_t vocabulary = 0;  ///< the width of the logits
+  int32_t max_context = 0;
+  int64_t cache_tokens = 0;
+  int64_t cache_bytes = 0;
+  int64_t weight_bytes = 0;  ///< of the matrices that each step reads, as they are in a checkpoint
+  std::vector<int32_t> end_tokens;
+  Sampling sampling;  ///< what generation_config.json recommends
+};
+
+struct EngineStats {
+  int64_t running = 0;
+  int64_t waiting = 0;
+  int64_t free_pages = 0;
+  int64_t total_pages = 0;
+  int64_t preemptions = 0;
+  int64_t free_memory = 0;  ///< bytes, on the device
+};
+
+/// Generates from one checkpoint, batching all the requests in progress. Any thread may call it.
+class Engine {
+ public:
+  /// Loads a folder in Hugging Face's layout.
+  explicit Engine(const std::filesystem::path& checkpoint, const EngineOptions& options = {});
+  /// Cancels the requests that are unfinished.
+  ~Engine();
+
+  const ModelInfo& model() const;
+  EngineStats stats() const;
+
+  /// Queues a request, or throws `InvalidArgument`.
+  RequestId submit(const Request& request, Listener listener);
+  /// Ends a request. One that has already ended is left alone.
+  void cancel(RequestId id);
+  /// Gives a masked request the tokens allowed next: bit t % 32 of word t / 32, for the whole vocabulary.
+  void set_mask(RequestId id, std::vector<uint32_t> mask);
+
+  /// Submits a request and waits for the whole answer.
+  Output generate(const Request& request);
+  /// The logits after each of the tokens: [tokens, vocabulary].
+  std::vector<float> logits(std::span<const int32_t> tokens);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tercel

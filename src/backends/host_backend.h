@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/host.h"
+#include "tercel/backend.h"
+
+namespace tercel {
+
+/// The memory and streams of a back end whose ops run on the host, and finish before they return.
+class HostBackend : public Backend {
+ public:
+  size_t free_memory() const override { return available_host_memory(); }
+  Buffer allocate(size_t bytes) override { return allocate_host(bytes); }
+  Buffer allocate_staging(size_t bytes) override { return allocate_host(bytes); }
+  std::unique_ptr<Stream> create_stream() override { return create_host_stream(); }
+};
+
+}  // namespace tercel

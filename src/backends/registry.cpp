@@ -1,0 +1,61 @@
+// Finds back ends by name. A GPU back end is a module beside this library, loaded only when it is asked
+// for, so that one installation also starts on a machine with no driver.
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "backends/cpu/backend.h"
+#include "backends/reference/backend.h"
+#include "core/check.h"
+
+namespace tercel {
+namespace {
+
+constexpr std::string_view kGpus[] = {"cuda", "rocm"};
+
+std::filesystem::path module_path(std::string_view name) {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(&open_backend), &library);
+  return std::filesystem::path(library.dli_fname).replace_filename(fmt::format("libtercel_{}.so", name));
+}
+
+std::shared_ptr<Backend> open_module(std::string_view name) {
+  const bool is_gpu = std::ranges::find(kGpus, name) != std::end(kGpus);
+  const bool is_emulator = name == "emulated-nvidia" || name == "emulated-cdna";  // built with the tests
+  require(is_gpu || is_emulator, "unknown device {}: expected auto, cpu, cuda or rocm", quote(name));
+  const auto path = module_path(name);
+  require<DeviceError>(std::filesystem::exists(path), "this build of Tercel has no {} back end", name);
+
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: its objects may be anywhere
+  void* create = module ? dlsym(module, "tercel_create_backend") : nullptr;
+  if (!create) fail<DeviceError>("the {} back end cannot be loaded: {}", name, dlerror());
+  return std::shared_ptr<Backend>(reinterpret_cast<Backend* (*)()>(create)());
+}
+
+}  // namespace
+
+std::shared_ptr<Backend> open_backend(std::string_view name, const BackendOptions& options) {
+  constexpr int kMaxThreads = 1024;
+  require(options.threads >= 0 && options.threads <= kMaxThreads, "threads is {}, expected 1 to {}",
+          options.threads, kMaxThreads);
+  if (name == "reference") return reference::create_backend();
+  if (name == "auto") {
+    for (const std::string_view gpu : kGpus) {
+      try {
+        return open_module(gpu);
+      } catch (const DeviceError&) {
+        continue;  // asking for it by name gives the reason
+      }
+    }
+  } else if (name != "cpu") {
+    return open_module(name);
+  }
+#if TERCEL_WITH_CPU
+  return cpu::create_backend(options.threads);
+#else
+  fail<DeviceError>("this build of Tercel has no cpu back end{}", name == "auto" ? ", and no GPU works" : "");
+#endif
+}
+
+}  // namespace tercel

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "tercel/error.h"
+
+namespace tercel {
+
+template <class E = InvalidArgument, class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
+  throw E(fmt::format(message, std::forward<Args>(args)...));
+}
+
+template <class E = InvalidArgument, class... Args>
+void require(bool condition, fmt::format_string<Args...> message, Args&&... args) {
+  if (!condition) [[unlikely]] {
+    fail<E>(message, std::forward<Args>(args)...);
+  }
+}
+
+/// A size for messages, such as "1.5 GiB".
+std::string format_bytes(uint64_t bytes);
+
+/// Text from a file or a user, made fit for a one-line message: quoted, escaped and cut short.
+std::string quote(std::string_view text);
+
+}  // namespace tercel

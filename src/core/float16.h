@@ -1,0 +1,77 @@
+// The 16-bit floats on the host. Narrowing rounds to nearest, ties to even.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+
+#include "tercel/dtype.h"
+
+namespace tercel {
+
+struct Float16 {
+  uint16_t bits;
+
+  Float16() = default;
+
+  explicit Float16(float value) {
+    const auto word = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = word & 0x7fffffff;
+    uint32_t narrow = 0;
+    if (magnitude >= 0x47800000) {  // 2^16 and up
+      narrow = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    } else if (magnitude < 0x38800000) {  // subnormal: beside 0.5, the adder rounds to steps of 2^-24
+      narrow = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7ff;
+    } else {
+      narrow = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    }
+    bits = static_cast<uint16_t>((word >> 16 & 0x8000) | narrow);
+  }
+
+  explicit operator float() const {
+    const uint32_t sign = (bits & 0x8000U) << 16;
+    const uint32_t shifted = (bits & 0x7fffU) << 13;
+    if (shifted >= 0x0f800000) return std::bit_cast<float>(sign | 0x7f800000 | shifted);
+    return std::bit_cast<float>(sign | shifted) * 0x1p112F;  // corrects the exponent's bias
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+
+  explicit BFloat16(float value) {
+    const auto word = std::bit_cast<uint32_t>(value);
+    const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
+    bits = static_cast<uint16_t>(is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16);
+  }
+
+  explicit operator float() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+/// Calls `f` with a value of the type that stores `dtype`.
+template <class F>
+decltype(auto) with_type(DType dtype, F&& f) {
+  if (dtype == DType::float16) return f(Float16{});
+  if (dtype == DType::bfloat16) return f(BFloat16{});
+  return f(float{});
+}
+
+/// Reads `count` elements, from element `first` on.
+inline void widen(const void* data, DType dtype, int64_t first, int64_t count, float* to) {
+  with_type(dtype, [&]<class T>(T) {
+    const T* from = static_cast<const T*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(from[i]);
+  });
+}
+
+/// Writes `count` elements, from element `first` on.
+inline void narrow(const float* from, void* data, DType dtype, int64_t first, int64_t count) {
+  with_type(dtype, [&]<class T>(T) {
+    T* to = static_cast<T*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) to[i] = T(from[i]);
+  });
+}
+
+}  // namespace tercel
