@@ -1,0 +1,95 @@
+#include "backends/cpu/backend.h"
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/panels.h"
+#include "backends/host_backend.h"
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "core/float16.h"
+
+namespace tercel::cpu {
+namespace {
+
+/// A float32 matrix in the workspace.
+Matrix scratch(const Context& context, int64_t rows, int64_t columns, int64_t stride) {
+  const size_t bytes = rows * stride * sizeof(float);
+  require(bytes <= context.workspace.size(), "the workspace has {} bytes, and the op needs {}",
+          context.workspace.size(), bytes);
+  return {context.workspace.data(), DType::float32, rows, columns, stride};
+}
+
+float* row_of(const Matrix& matrix, int64_t row) { return static_cast<float*>(matrix.data) + row * matrix.stride; }
+
+bool is_dense(const Weight* weight) { return dynamic_cast<const DensePanels*>(weight) != nullptr; }
+
+class CpuBackend final : public HostBackend {
+ public:
+  explicit CpuBackend(int threads) : pool_(threads > 0 ? threads : available_processors()) {}
+
+ private:
+  DeviceInfo info() const override {
+    const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
+    const int64_t best = usable & -usable;
+    const char* instructions = best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+    return {.backend = "cpu", .description = fmt::format("{} x {}", pool_.threads(), instructions)};
+  }
+
+  size_t workspace_bytes(const WorkspaceLimits& limits) const override {
+    return sizeof(float) * std::max(limits.rows * round_up(limits.inputs, kInputStep),
+                                    limits.sampled_rows * 2 * limits.vocabulary);
+  }
+
+  std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType) override {
+    return std::make_unique<DensePanels>(matrix, pool_);
+  }
+
+  std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType) override {
+    return std::make_unique<Int4Panels>(matrix, pool_);
+  }
+
+  void run(const Context& context, const Embed& op) override {
+    require(is_dense(op.table) && (!op.position_table || is_dense(op.position_table)),
+            "embed: a table is not a dense weight of this back end");
+    cpu::embed(pool_, op, row_of(scratch(context, op.output.rows, op.output.columns, op.output.columns), 0));
+  }
+
+  void run(const Context& context, const Normalize& op) override {
+    const Matrix& output = op.output;
+    if (output.dtype == DType::float32) return cpu::normalize(pool_, op);
+    const Matrix wide = scratch(context, output.rows, output.columns, output.columns);
+    cpu::normalize(pool_, {op.input, op.rows, op.norm, wide});
+    for (int64_t i = 0; i < wide.rows; ++i) {
+      narrow(row_of(wide, i), output.data, output.dtype, i * output.stride, output.columns);
+    }
+  }
+
+  void run(const Context& context, const Linear& op) override {
+    require(is_dense(op.weight) || dynamic_cast<const Int4Panels*>(op.weight) != nullptr,
+            "linear: the weight was packed by another back end");
+    const int64_t inputs = op.input.columns;
+    const Matrix input = scratch(context, op.output.rows, inputs, round_up(inputs, kInputStep));
+    cpu::normalize(pool_, {op.input, op.rows, op.norm, input});
+    for (int64_t i = 0; i < input.rows; ++i) std::fill(row_of(input, i) + inputs, row_of(input, i + 1), 0.0F);
+    cpu::linear(pool_, op, input);
+  }
+
+  void run(const Context&, const RotaryAppend& op) override { cpu::rotary_append(pool_, op); }
+  void run(const Context&, const Attention& op) override { cpu::attention(pool_, op); }
+
+  void run(const Context& context, const Sample& op) override {
+    const int64_t width = 2 * op.logits.columns;
+    cpu::sample(pool_, op, row_of(scratch(context, op.logits.rows, width, width), 0));
+  }
+
+  ThreadPool pool_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> create_backend(int threads) { return std::make_shared<CpuBackend>(threads); }
+
+}  // namespace tercel::cpu

@@ -1,0 +1,77 @@
+#include "backends/cpu/panels.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "core/arithmetic.h"
+#include "core/float16.h"
+#include "core/host.h"
+
+namespace tercel::cpu {
+namespace {
+
+/// Weights are read whole at every step, so huge pages save them most of their TLB misses.
+Buffer allocate_panels(int64_t outputs, int64_t bytes_per_output) {
+  Buffer buffer = allocate_host(round_up(outputs, kPanelWidth) * bytes_per_output);
+  madvise(buffer.data(), buffer.size(), MADV_HUGEPAGE);
+  return buffer;
+}
+
+/// Calls `fill(panel, first output, outputs in the panel)` for each panel.
+template <class Fill>
+void for_each_panel(ThreadPool& pool, int64_t outputs, const Fill& fill) {
+  pool.for_each(ceil_div(outputs, kPanelWidth), [&](int64_t panel) {
+    fill(panel, panel * kPanelWidth, std::min(kPanelWidth, outputs - panel * kPanelWidth));
+  });
+}
+
+}  // namespace
+
+DensePanels::DensePanels(const DenseMatrix& matrix, ThreadPool& pool)
+    : Weight(matrix.outputs, matrix.inputs),
+      dtype(matrix.dtype),
+      depth(round_up(matrix.inputs, kInputStep)),
+      values(allocate_panels(matrix.outputs, depth * size_of(dtype))) {
+  with_type(dtype, [&]<class T>(T) {
+    for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {
+      const T* from = reinterpret_cast<const T*>(matrix.values.get()) + first * matrix.inputs;
+      T* to = values.data<T>() + panel * depth * kPanelWidth;
+      for (int64_t k = 0; k < matrix.inputs; ++k) {
+        for (int64_t n = 0; n < width; ++n) to[k * kPanelWidth + n] = from[n * matrix.inputs + k];
+      }
+    });
+  });
+}
+
+void DensePanels::add_row(int64_t output, float* sum) const {
+  with_type(dtype, [&]<class T>(T) {
+    const T* column = values.data<T>() + output / kPanelWidth * depth * kPanelWidth + output % kPanelWidth;
+    for (int64_t k = 0; k < inputs(); ++k) sum[k] += static_cast<float>(column[k * kPanelWidth]);
+  });
+}
+
+Int4Panels::Int4Panels(const Int4Matrix& matrix, ThreadPool& pool)
+    : Weight(matrix.outputs, matrix.inputs),
+      depth(round_up(matrix.inputs, kInputStep)),
+      group_size(round_up(matrix.group_size, kInputStep)),
+      groups_per_panel(matrix.groups()),
+      codes(allocate_panels(matrix.outputs, depth / 2)),
+      groups(allocate_panels(matrix.outputs, groups_per_panel * int64_t{sizeof(Group) / kPanelWidth})) {
+  for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {
+    for (int64_t word = 0; word < matrix.words(); ++word) {
+      std::copy_n(matrix.codes.get() + word * matrix.outputs + first, width,
+                  codes.data<uint32_t>() + (panel * matrix.words() + word) * kPanelWidth);
+    }
+    for (int64_t g = 0; g < groups_per_panel; ++g) {
+      Group& group = groups.data<Group>()[panel * groups_per_panel + g];
+      for (int64_t n = 0; n < width; ++n) {
+        const int64_t entry = g * matrix.outputs + first + n;
+        group.scales[n] = matrix.scales[entry];
+        group.offsets[n] = -matrix.scales[entry] * static_cast<float>(matrix.zeros[entry]);
+      }
+    }
+  });
+}
+
+}  // namespace tercel::cpu

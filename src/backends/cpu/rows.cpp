@@ -1,0 +1,97 @@
+// The ops that take each token by itself. They are a small part of a step, and the compiler vectorizes them.
+#include <algorithm>
+#include <cmath>
+
+#include "backends/cpu/kernels.h"
+#include "backends/cpu/panels.h"
+#include "core/float16.h"
+#include "core/op_rules.h"
+
+namespace tercel::cpu {
+namespace {
+
+/// The mean of term(x), summed in several chains at once.
+template <class Term>
+float mean_of(std::span<const float> values, const Term& term) {
+  constexpr size_t kChains = 16;
+  float sums[kChains] = {};
+  size_t i = 0;
+  for (; i + kChains <= values.size(); i += kChains) {
+    for (size_t chain = 0; chain < kChains; ++chain) sums[chain] += term(values[i + chain]);
+  }
+  float sum = 0;
+  for (; i < values.size(); ++i) sum += term(values[i]);
+  for (const float chain : sums) sum += chain;
+  return sum / static_cast<float>(values.size());
+}
+
+void apply(const Norm& norm, std::span<float> row) {
+  if (norm.kind == Norm::Kind::none) return;
+  const float mean = norm.kind == Norm::Kind::layer ? mean_of(row, [](float x) { return x; }) : 0;
+  const float variance = mean_of(row, [&](float x) { return (x - mean) * (x - mean); });
+  const float factor = 1 / std::sqrt(variance + norm.epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] = (row[i] - mean) * factor * norm.weight[i];
+  for (size_t i = 0; norm.bias && i < row.size(); ++i) row[i] += norm.bias[i];
+}
+
+void rotate(const Rotary& rotary, int64_t position, float* head) {
+  const int64_t pairs = rotary.size / 2;
+  const float* cosines = rotary.table + position * rotary.size;
+  const float* sines = cosines + pairs;
+  const int64_t step = rotary.interleaved ? 2 : 1;
+  float* partners = head + (rotary.interleaved ? 1 : pairs);
+  for (int64_t i = 0; i < pairs; ++i) {
+    const float a = head[i * step];
+    const float b = partners[i * step];
+    head[i * step] = a * cosines[i] - b * sines[i];
+    partners[i * step] = b * cosines[i] + a * sines[i];
+  }
+}
+
+}  // namespace
+
+void embed(ThreadPool& pool, const Embed& op, float* scratch) {
+  const int64_t width = op.output.columns;
+  pool.for_each(op.output.rows, [&](int64_t i) {
+    float* row = scratch + i * width;
+    std::fill_n(row, width, 0.0F);
+    static_cast<const DensePanels*>(op.table)->add_row(token_to_embed(op, i), row);
+    if (op.position_table) static_cast<const DensePanels*>(op.position_table)->add_row(op.positions[i], row);
+    narrow(row, op.output.data, op.output.dtype, i * op.output.stride, width);
+  });
+}
+
+void normalize(ThreadPool& pool, const Normalize& op) {
+  pool.for_each(op.output.rows, [&](int64_t i) {
+    const std::span row(static_cast<float*>(op.output.data) + i * op.output.stride, op.output.columns);
+    widen(op.input.data, op.input.dtype, (op.rows ? op.rows[i] : i) * op.input.stride, op.input.columns, row.data());
+    apply(op.norm, row);
+  });
+}
+
+void rotary_append(ThreadPool& pool, const RotaryAppend& op) {
+  const int32_t size = op.shape.head_size;
+  const int32_t first_key = op.shape.query_heads;
+  const int32_t first_value = first_key + op.shape.kv_heads;
+  pool.for_each(op.qkv.rows, [&](int64_t i) {
+    const int32_t heads = op.slots[i] < 0 ? first_key : first_value + op.shape.kv_heads;
+    for (int32_t h = 0; h < heads; ++h) {
+      float head[Attention::kMaxHeadSize];
+      const int64_t place = i * op.qkv.stride + int64_t{h} * size;
+      widen(op.qkv.data, op.qkv.dtype, place, size, head);
+      if (h < first_value) {
+        apply(h < first_key ? op.query_norm : op.key_norm, std::span(head, size));
+        if (op.rotary.size > 0) rotate(op.rotary, op.positions[i], head);
+      }
+      if (h < first_key) {
+        narrow(head, op.qkv.data, op.qkv.dtype, place, size);
+      } else {
+        const Heads& cache = h < first_value ? op.keys : op.values;
+        const int32_t kv_head = (h - first_key) % op.shape.kv_heads;
+        narrow(head, cache.data, cache.dtype, slot_offset(cache, op.page_size, op.slots[i], kv_head), size);
+      }
+    }
+  });
+}
+
+}  // namespace tercel::cpu

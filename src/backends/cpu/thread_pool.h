@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace tercel::cpu {
+
+/// Workers for many short parallel loops: they spin between loops that follow closely, and otherwise sleep.
+class ThreadPool {
+ public:
+  /// `threads` counts the caller, which works too.
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int threads() const { return static_cast<int>(workers_.size()) + 1; }
+
+  /// Calls `body(i)` once for each i below `count`, and returns when all are done. It must not throw.
+  template <class Body>
+  void for_each(int64_t count, const Body& body) {
+    run(count, &body, [](const void* closure, int64_t i) { (*static_cast<const Body*>(closure))(i); });
+  }
+
+ private:
+  using Call = void (*)(const void* closure, int64_t index);
+  static constexpr size_t kCacheLine = 64;
+
+  void run(int64_t count, const void* closure, Call call);
+  void serve();
+  void take_tasks();
+  void stop();
+
+  // A loop starts when `unclaimed_` turns positive and ends when `unfinished_` is zero. A worker that
+  // wakes late finds nothing to claim, so nobody ever waits for one.
+  alignas(kCacheLine) std::atomic<int64_t> unclaimed_ = 0;
+  alignas(kCacheLine) std::atomic<int64_t> unfinished_ = 0;
+  alignas(kCacheLine) std::atomic<uint32_t> loops_started_ = 0;
+  std::atomic<bool> stopping_ = false;
+  int64_t count_ = 0;
+  const void* closure_ = nullptr;
+  Call call_ = nullptr;
+
+  std::mutex one_loop_at_a_time_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace tercel::cpu
