@@ -1,0 +1,134 @@
+#include <cuda_runtime_api.h>
+
+#include <limits>
+
+#include "backends/gpu/arch/cuda_launch.h"
+#include "backends/gpu/runtime.h"
+#include "core/check.h"
+
+namespace tercel::gpu {
+namespace {
+
+void check(cudaError_t status, const char* doing) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // reported here, so not again by the next call
+  if (status == cudaErrorMemoryAllocation) fail<OutOfMemory>("out of GPU memory while {}", doing);
+  fail<DeviceError>("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+}
+
+class CudaStream final : public Stream {
+ public:
+  CudaStream() { check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "creating a stream"); }
+  ~CudaStream() override { cudaStreamDestroy(handle_); }
+
+  cudaStream_t handle() const { return handle_; }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, handle_), "copying");
+  }
+
+  Task mark() override {
+    cudaEvent_t created = nullptr;
+    check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "creating an event");
+    const std::shared_ptr<CUevent_st> event(created, cudaEventDestroy);
+    check(cudaEventRecord(created, handle_), "recording an event");
+    return [event] { check(cudaEventSynchronize(event.get()), "running kernels"); };
+  }
+
+  Task record(Task ops) override {
+    const auto graph = capture(ops);
+    cudaGraphExec_t created = nullptr;
+    check(cudaGraphInstantiateWithFlags(&created, graph.get(), 0), "preparing a graph");
+    const std::shared_ptr<CUgraphExec_st> replay(created, cudaGraphExecDestroy);
+    return [this, replay] { check(cudaGraphLaunch(replay.get(), handle_), "launching a graph"); };
+  }
+
+ private:
+  std::shared_ptr<CUgraph_st> capture(const Task& ops) {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(handle_, cudaStreamCaptureModeRelaxed), "recording a graph");
+    try {
+      ops();
+    } catch (...) {
+      if (cudaStreamEndCapture(handle_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    check(cudaStreamEndCapture(handle_, &graph), "recording a graph");
+    return {graph, cudaGraphDestroy};
+  }
+
+  cudaStream_t handle_ = nullptr;
+};
+
+}  // namespace
+
+Device open_device() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  require<DeviceError>(driver != 0, "no NVIDIA driver is installed");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "looking for a GPU");
+  require<DeviceError>(properties.major >= 8,
+                       "{} has compute capability {}.{}, and Tercel needs 8.0 (Ampere) or later",
+                       properties.name, properties.major, properties.minor);
+  return {"cuda", properties.name, properties.multiProcessorCount};
+}
+
+size_t free_device_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "measuring free memory");
+  return free;
+}
+
+Buffer allocate_device(size_t bytes) {
+  if (bytes == 0) return {};
+  void* data = nullptr;
+  check(cudaMalloc(&data, bytes), fmt::format("allocating {}", format_bytes(bytes)).c_str());
+  Buffer buffer(data, bytes, [](void* memory, size_t) { cudaFree(memory); });
+  check(cudaMemsetAsync(data, 0, bytes, cudaStreamPerThread), "zeroing memory");
+  check(cudaStreamSynchronize(cudaStreamPerThread), "zeroing memory");
+  return buffer;
+}
+
+Buffer allocate_pinned(size_t bytes) {
+  if (bytes == 0) return {};
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "pinning host memory");
+  return {data, bytes, [](void* memory, size_t) { cudaFreeHost(memory); }};
+}
+
+std::unique_ptr<Stream> create_device_stream() { return std::make_unique<CudaStream>(); }
+
+CudaKernel::CudaKernel(const void* entry, int threads) : entry_(entry), threads_(threads) {
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kPortableSharedBytes),
+        "loading a kernel");
+  // Kernels can share a multiprocessor only if they divide its memory alike.
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "loading a kernel");
+  // A newer card may be running Ampere's PTX, in which `await_predecessor` does nothing.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, entry), "loading a kernel");
+  starts_early_ = attributes.ptxVersion >= 90;
+}
+
+void CudaKernel::launch(const Grid& grid, const void* params) const {
+  require(grid.blocks <= std::numeric_limits<int32_t>::max(), "the op needs {} blocks, too many for one launch",
+          grid.blocks);
+  const auto* stream = dynamic_cast<const CudaStream*>(grid.stream);
+  require(stream != nullptr, "the op needs a stream from the same back end");
+
+  cudaLaunchAttribute early_start{};
+  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                  .blockDim = dim3(threads_),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream->handle(),
+                                  .attrs = &early_start,
+                                  .numAttrs = starts_early_ ? 1U : 0U};
+  void* arguments[] = {const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, entry_, arguments), "launching a kernel");
+}
+
+}  // namespace tercel::gpu

@@ -1,0 +1,27 @@
+// The emulator's memory is the heap's, where AddressSanitizer guards every buffer.
+#include <cstring>
+#include <new>
+
+#include "backends/gpu/runtime.h"
+#include "core/host.h"
+
+namespace tercel::gpu {
+
+Device open_device() {
+  constexpr int kMultiprocessors = 6;  // few, so that small tests fill it, and enough that they split
+  return {TERCEL_EMULATED_NAME, "the lane emulator", kMultiprocessors};
+}
+
+size_t free_device_memory() { return size_t{256} << 20; }
+
+Buffer allocate_device(size_t bytes) {
+  static constexpr std::align_val_t kAlignment{256};
+  void* data = std::memset(operator new(bytes, kAlignment), 0, bytes);
+  return {data, bytes, [](void* memory, size_t) { operator delete(memory, kAlignment); }};
+}
+
+Buffer allocate_pinned(size_t bytes) { return allocate_device(bytes); }
+
+std::unique_ptr<Stream> create_device_stream() { return create_host_stream(); }
+
+}  // namespace tercel::gpu

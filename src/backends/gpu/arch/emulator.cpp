@@ -1,0 +1,161 @@
+#include "backends/gpu/arch/emulator.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "backends/gpu/arch/fibre.h"
+#include "core/check.h"
+
+namespace tercel::gpu::emulator {
+namespace {
+
+constexpr size_t kCopyBytes = 16;
+constexpr std::byte kPoison{0xff};  // NaN in every floating-point type
+
+enum class State : uint8_t { ready, at_warp_barrier, at_block_barrier, done };
+
+struct Copy {
+  void* to;
+  std::array<std::byte, kCopyBytes> bytes;
+  int group;
+};
+
+void serve();
+
+struct Thread {
+  Fibre fibre{serve};
+  State state = State::done;
+  std::vector<Copy> copies;
+  int groups_committed = 0;
+  int exchanges = 0;
+  bool awaited_predecessor = false;
+};
+
+/// The block that is running. There is one machine, which runs one kernel at a time.
+struct Machine {
+  std::mutex busy;
+  std::deque<Thread> threads;
+  const std::function<void()>* kernel = nullptr;
+  int lanes = 0;
+  int block = 0;
+  int running = 0;
+  Thread* current = nullptr;
+  std::vector<std::byte> shared;
+  std::vector<std::array<std::byte, kExchangeBytes>> exchanges;
+  const char* fault = nullptr;
+} machine;
+
+void pause(State state) {
+  machine.current->state = state;
+  machine.current->fibre.yield();
+}
+
+void serve() {
+  while (true) {
+    (*machine.kernel)();
+    pause(State::done);
+  }
+}
+
+/// Runs a warp until it reaches a block barrier or its end, and says which.
+State run_warp(int warp) {
+  const int first = warp * machine.lanes;
+  State state = machine.threads[first].state;
+  while (state != State::done) {
+    for (int lane = 0; lane < machine.lanes; ++lane) {
+      machine.running = first + lane;
+      machine.current = &machine.threads[machine.running];
+      machine.current->fibre.resume();
+      if (lane > 0 && machine.current->state != state) machine.fault = "the lanes of a warp wait at different barriers";
+      state = machine.current->state;
+    }
+    if (machine.fault) return State::done;
+    if (state == State::at_block_barrier) break;
+  }
+  return state;
+}
+
+void run_block(int threads) {
+  for (int i = 0; i < threads; ++i) {
+    Thread& thread = machine.threads[i];
+    thread.state = State::ready;
+    thread.copies.clear();
+    thread.groups_committed = thread.exchanges = 0;
+    thread.awaited_predecessor = false;
+  }
+  std::ranges::fill(machine.shared, kPoison);
+
+  const int warps = threads / machine.lanes;
+  for (int finished = 0; finished < warps && !machine.fault;) {
+    finished = 0;
+    for (int i = 0; i < warps && !machine.fault; ++i) {
+      finished += run_warp(machine.block % 2 == 0 ? i : warps - 1 - i) == State::done ? 1 : 0;
+    }
+    if (finished > 0 && finished < warps && !machine.fault) machine.fault = "a warp ended while others wait for it";
+  }
+  if (!machine.threads[0].awaited_predecessor && !machine.fault) machine.fault = "it never awaited its predecessor";
+}
+
+}  // namespace
+
+void run(const Grid& grid, int threads, int lanes, const std::function<void()>& kernel) {
+  require<DeviceError>(grid.shared_bytes <= kPortableSharedBytes, "a kernel asks for {} bytes of shared memory",
+                       grid.shared_bytes);
+  const std::scoped_lock lock(machine.busy);
+  machine.threads.resize(std::max<size_t>(machine.threads.size(), threads));
+  machine.kernel = &kernel;
+  machine.lanes = lanes;
+  machine.shared = std::vector<std::byte>(grid.shared_bytes);  // exactly, so that a sanitizer sees overruns
+  machine.exchanges.resize(2 * threads / lanes);
+
+  for (machine.block = 0; machine.block < grid.blocks; ++machine.block) {
+    run_block(threads);
+    if (const char* fault = std::exchange(machine.fault, nullptr)) {
+      machine.threads.clear();
+      fail<DeviceError>("block {} of a kernel failed: {}", machine.block, fault);
+    }
+  }
+}
+
+int block_index() { return machine.block; }
+int thread_index() { return machine.running; }
+std::byte* shared_memory() { return machine.shared.data(); }
+
+void sync_block() { pause(State::at_block_barrier); }
+void sync_warp() { pause(State::at_warp_barrier); }
+void await_predecessor() { machine.current->awaited_predecessor = true; }
+
+void* next_exchange() {
+  // Two in turn: one lane may fill the next while another still reads the last.
+  return machine.exchanges[machine.running / machine.lanes * 2 + machine.current->exchanges++ % 2].data();
+}
+
+void copy_async(void* to, const void* from) {
+  require_alignment(to);
+  require_alignment(from);
+  Copy& copy = machine.current->copies.emplace_back(Copy{to, {}, machine.current->groups_committed});
+  if (from) std::memcpy(copy.bytes.data(), from, kCopyBytes);
+  std::fill_n(static_cast<std::byte*>(to), kCopyBytes, kPoison);
+}
+
+void commit_copies() { ++machine.current->groups_committed; }
+
+void await_copies(int pending) {
+  auto& copies = machine.current->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < machine.current->groups_committed - pending; ++copy) {
+    std::memcpy(copy->to, copy->bytes.data(), kCopyBytes);
+  }
+  copies.erase(copies.begin(), copy);
+}
+
+void require_alignment(const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % kCopyBytes != 0) machine.fault = "a vector is misaligned";
+}
+
+}  // namespace tercel::gpu::emulator

@@ -1,0 +1,13 @@
+// Everything that kernels know of the machine they run on. Each target's header defines the same names;
+// sm80.h says what they mean.
+//
+// A kernel is a struct with `Params`, `kThreads`, `kBlocksPerProcessor` and `static void run(const Params&)`.
+// It may start before the kernel ahead of it has finished, so until it has called `await_predecessor` it
+// may read nothing but weights, and write nothing but shared memory.
+#pragma once
+
+#if defined(__CUDACC__)
+#include "backends/gpu/arch/sm80.h"
+#else
+#include "backends/gpu/arch/emulated.h"
+#endif

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace tercel::gpu {
+
+/// The shared memory that a block can have on every card from Ampere on. On an H100 it is also under half
+/// a multiprocessor's, so the next kernel can become resident beside it.
+constexpr int64_t kPortableSharedBytes = int64_t{99} * 1024;
+
+struct Device {
+  std::string backend;
+  std::string name;
+  int32_t multiprocessors = 0;
+};
+
+}  // namespace tercel::gpu

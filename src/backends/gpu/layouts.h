@@ -1,0 +1,111 @@
+// The sizes and layouts on which the planner and the kernels must agree.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "tercel/dtype.h"
+
+namespace tercel::gpu {
+
+/// The side of the tile that one matrix instruction covers.
+constexpr int kTile = 16;
+
+/// Copies move 16 bytes, which is this many 16-bit values. Rows in shared memory are padded by as many, so
+/// that eight of them in a row fall in different banks.
+constexpr int kVector = 8;
+
+enum class Format : uint8_t { dense, int4 };
+
+/// The inputs in a record.
+constexpr int depth_of(Format format) { return format == Format::int4 ? 128 : 64; }
+
+/// Kernels take a weight in *records*: a *strip* of 16 outputs by a *chunk* of inputs.
+///
+/// A dense weight is plain padded rows, which a tensor map can describe as well.
+///
+/// An int4 weight is its records one after another, strip by strip. Each holds its codes in the order in
+/// which the lanes use them as the register operand of a product, then 16 scales for each of its groups, then
+/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup, and a
+/// run of records is one bulk copy.
+struct PackedWeight {
+  static constexpr int kCodeBytes = kTile * depth_of(Format::int4) / 2;
+  static constexpr int kGroupBytes = kTile * 2;
+
+  std::byte* data = nullptr;
+  Format format = Format::dense;
+  DType dtype = DType::float16;
+  int32_t strips = 0;
+  int32_t chunks = 0;
+  int32_t groups = 0;  ///< in a record: 1, 2 or 4
+  bool has_zeros = false;
+
+  constexpr int padded_inputs() const { return chunks * depth_of(format); }
+
+  /// In shared memory, and for int4 in global memory too.
+  constexpr int record_bytes() const {
+    if (format == Format::dense) return kTile * (depth_of(format) + kVector) * 2;
+    return kCodeBytes + groups * kGroupBytes * (has_zeros ? 2 : 1);
+  }
+
+  constexpr int64_t bytes() const {
+    return int64_t{strips} * chunks * (format == Format::dense ? kTile * depth_of(format) * 2 : record_bytes());
+  }
+};
+
+/// The product for a few rows, which stay whole in shared memory while the weights stream past.
+struct FewRowsShape {
+  static constexpr int kMaxRows = 8;
+  static constexpr int kWarps = 16;
+  static constexpr int stages(Format format) { return format == Format::int4 ? 3 : 2; }
+
+  constexpr FewRowsShape(const PackedWeight& weight, int rows, int strips_per_block)
+      : input_stride(weight.padded_inputs() + kVector),
+        input_offset(kWarps * stages(weight.format) * weight.record_bytes()),
+        sums_offset(input_offset + int64_t{rows} * input_stride * 2),
+        shared_bytes(sums_offset + int64_t{strips_per_block + kWarps} * rows * kTile * 4) {}
+
+  int input_stride;
+  int input_offset;
+  int64_t sums_offset;
+  int64_t shared_bytes;
+};
+
+/// The product by tiles of rows and outputs.
+struct TiledShape {
+  static constexpr int kStrips = 8;
+  static constexpr int kOutputs = kStrips * kTile;
+  static constexpr int kSumStride = kOutputs + 4;
+
+  int rows;
+  int warps;
+  int stages;
+
+  constexpr int stage_bytes(const PackedWeight& weight) const {
+    return kStrips * weight.record_bytes() + rows * (depth_of(weight.format) + kVector) * 2;
+  }
+};
+constexpr TiledShape kShortTile{.rows = 16, .warps = 8, .stages = 4};
+constexpr TiledShape kTallTile{.rows = 64, .warps = 4, .stages = 3};
+
+/// Attention. Warps either take 16 query rows each, or share 16 rows and take 16 keys each.
+struct AttentionShape {
+  /// A partial result is a head's sums, then the softmax's largest score and total, then padding.
+  static constexpr int kPartialExtra = 4;
+
+  constexpr AttentionShape(int head_size, bool split_keys)
+      : head(head_size <= 64 ? 64 : round_up(head_size, 128)),
+        warps(split_keys && head < 256 ? 8 : 4),
+        rows(split_keys ? kTile : warps * kTile),
+        keys(split_keys ? warps * kTile : (head < 256 ? 64 : 32)) {}
+
+  constexpr int shared_bytes() const { return (rows + 2 * keys) * (head + kVector) * 2; }
+
+  int head;  ///< the head size that the kernel is built for
+  int warps;
+  int rows;
+  int keys;
+};
+
+}  // namespace tercel::gpu

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/gpu/layouts.h"
+#include "tercel/backend.h"
+
+namespace tercel::gpu {
+
+struct DeviceWeight final : Weight {
+  DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& layout);
+
+  Buffer memory;
+  PackedWeight packed;
+};
+
+/// These return once the weight is ready.
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, DType dtype);
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, DType dtype);
+
+}  // namespace tercel::gpu
