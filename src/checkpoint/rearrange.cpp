@@ -1,0 +1,94 @@
+#include "checkpoint/rearrange.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/float16.h"
+#include "core/host.h"
+
+namespace tercel {
+namespace {
+
+template <class Form>
+std::vector<const Form*> all_as(std::span<const HostMatrix> parts) {
+  std::vector<const Form*> forms;
+  for (const HostMatrix& part : parts) {
+    forms.push_back(std::get_if<Form>(&part));
+    require<CheckpointError>(forms.back() != nullptr, "projections that share an input must all be quantized, or none");
+  }
+  return forms;
+}
+
+DenseMatrix select(const std::vector<const DenseMatrix*>& parts, std::span<const OutputSource> sources) {
+  const int64_t inputs = parts[0]->inputs;
+  const bool alike = std::ranges::all_of(parts, [&](const auto* part) { return part->dtype == parts[0]->dtype; });
+  const DType dtype = alike ? parts[0]->dtype : DType::float32;
+  const int64_t row_bytes = inputs * size_of(dtype);
+  const auto values = allocate_shared<std::byte>(sources.size() * row_bytes);
+  std::byte* to = values.get();
+  for (const auto [part, output] : sources) {
+    const DenseMatrix& from = *parts[part];
+    if (alike) {
+      std::copy_n(from.values.get() + output * row_bytes, row_bytes, to);
+    } else {
+      widen(from.values.get(), from.dtype, output * inputs, inputs, reinterpret_cast<float*>(to));
+    }
+    to += row_bytes;
+  }
+  return {std::ssize(sources), inputs, dtype, values};
+}
+
+Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const OutputSource> sources) {
+  Int4Matrix result{std::ssize(sources), parts[0]->inputs, parts[0]->group_size};
+  for (const Int4Matrix* part : parts) {
+    require<CheckpointError>(part->group_size == result.group_size,
+                             "projections that share an input have groups of {} and of {}", result.group_size, part->group_size);
+  }
+  // Each of the three arrays has a column for each output.
+  const auto select_columns = [&]<class T>(int64_t rows, T* to, const auto& array_of) {
+    std::vector<const T*> from(parts.size());
+    for (int64_t row = 0; row < rows; ++row) {
+      for (size_t p = 0; p < parts.size(); ++p) from[p] = array_of(*parts[p]) + row * parts[p]->outputs;
+      for (const auto [part, output] : sources) *to++ = from[part][output];
+    }
+  };
+  const auto codes = allocate_shared<uint32_t>(result.words() * result.outputs);
+  result.codes = codes;
+  result.scales.resize(result.groups() * result.outputs);
+  result.zeros.resize(result.scales.size());
+  select_columns(result.words(), codes.get(), [](const Int4Matrix& m) { return m.codes.get(); });
+  select_columns(result.groups(), result.scales.data(), [](const Int4Matrix& m) { return m.scales.data(); });
+  select_columns(result.groups(), result.zeros.data(), [](const Int4Matrix& m) { return m.zeros.data(); });
+  return result;
+}
+
+}  // namespace
+
+HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources) {
+  return std::visit([&]<class Form>(const Form&) -> HostMatrix { return select(all_as<Form>(parts), sources); }, parts[0]);
+}
+
+DenseMatrix transpose(const DenseMatrix& matrix) {
+  constexpr int64_t kBand = 32;  // rows that stay in the cache while their columns are read
+  const auto values = allocate_shared<std::byte>(stored_bytes(matrix));
+  with_type(matrix.dtype, [&]<class T>(T) {
+    const T* from = reinterpret_cast<const T*>(matrix.values.get());
+    T* to = reinterpret_cast<T*>(values.get());
+    for (int64_t first = 0; first < matrix.outputs; first += kBand) {
+      for (int64_t k = 0; k < matrix.inputs; ++k) {
+        for (int64_t n = first; n < std::min(first + kBand, matrix.outputs); ++n) {
+          to[k * matrix.outputs + n] = from[n * matrix.inputs + k];
+        }
+      }
+    }
+  });
+  return {matrix.inputs, matrix.outputs, matrix.dtype, values};
+}
+
+int64_t stored_bytes(const HostMatrix& matrix) {
+  if (const auto* dense = std::get_if<DenseMatrix>(&matrix)) return dense->outputs * dense->inputs * size_of(dense->dtype);
+  const auto& int4 = std::get<Int4Matrix>(matrix);
+  return int4.outputs * (int4.words() * 4 + int4.groups() * 2);
+}
+
+}  // namespace tercel

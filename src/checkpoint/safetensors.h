@@ -1,0 +1,42 @@
+// The safetensors format: a little-endian 64-bit length, a JSON header of that length, then the tensors.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/mapped_file.h"
+
+namespace tercel {
+
+using Shape = std::vector<int64_t>;
+
+struct StoredTensor {
+  std::string type;  ///< the format's name for it, such as "F16"
+  Shape shape;
+  MappedFile file;
+  size_t offset = 0;
+  size_t size = 0;
+
+  /// Straight from the file, unless the tensor is not aligned there.
+  std::shared_ptr<const std::byte> bytes() const;
+};
+
+using TensorMap = std::map<std::string, StoredTensor, std::less<>>;
+
+/// Checks a file's header, and reads none of its tensors.
+TensorMap read_safetensors(const std::filesystem::path& path);
+
+struct TensorToWrite {
+  std::string name;
+  std::string type;
+  Shape shape;
+  std::function<void(std::span<std::byte>)> fill;  ///< called once, so only one tensor is in memory at a time
+};
+
+void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors);
+
+}  // namespace tercel

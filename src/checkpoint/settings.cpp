@@ -1,0 +1,132 @@
+#include "checkpoint/settings.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/mapped_file.h"
+#include "core/check.h"
+
+namespace tercel {
+namespace {
+
+/// Found before parsing, which would first spend memory on every level.
+bool is_too_deep(std::string_view text) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size() && depth <= Settings::kMaxDepth; ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (!in_string && (c == '[' || c == '{')) ++depth;
+    if (!in_string && (c == ']' || c == '}')) --depth;
+  }
+  return depth > Settings::kMaxDepth;
+}
+
+}  // namespace
+
+struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type's destructor may allocate
+  std::string file;
+  nlohmann::json root;
+};
+
+Settings Settings::parse(std::string_view text, std::string file) {
+  require<CheckpointError>(text.size() <= kMaxBytes, "{} holds {} of JSON, and the limit is 100 MB", file,
+                           format_bytes(text.size()));
+  require<CheckpointError>(!is_too_deep(text), "{} is nested more than {} deep", file, kMaxDepth);
+  auto document = std::make_shared<Document>();
+  document->file = std::move(file);
+  try {
+    document->root = nlohmann::json::parse(text);
+  } catch (const nlohmann::json::parse_error& error) {
+    fail<CheckpointError>("{} is not valid JSON, at byte {}", document->file, error.byte);
+  } catch (const nlohmann::json::out_of_range&) {
+    fail<CheckpointError>("{} holds a number that is too large", document->file);
+  }
+  require<CheckpointError>(document->root.is_object(), "{} does not hold a JSON object", document->file);
+  Settings root;
+  root.value_ = &document->root;
+  root.document_ = std::move(document);
+  return root;
+}
+
+Settings Settings::read(const std::filesystem::path& path) { return parse(MappedFile(path).text(), path.string()); }
+
+Settings Settings::read_if_present(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, error)) ? read(path) : Settings();
+}
+
+Settings Settings::child(const nlohmann::json* value, std::string key) const {
+  Settings child;
+  child.document_ = document_;
+  child.value_ = value && !value->is_null() ? value : nullptr;
+  child.key_ = std::move(key);
+  return child;
+}
+
+bool Settings::is_list() const { return value_ && value_->is_array(); }
+bool Settings::is_text() const { return value_ && value_->is_string(); }
+
+bool Settings::has(std::string_view key) const { return value_ && value_->contains(std::string(key)); }
+
+Settings Settings::operator[](std::string_view key) const {
+  if (value_ && !value_->is_object()) refuse("an object");
+  const std::string name(key);
+  return child(has(key) ? &value_->at(name) : nullptr, key_.empty() ? name : key_ + "." + name);
+}
+
+int64_t Settings::integer(int64_t least, int64_t most, std::optional<int64_t> fallback) const {
+  if (!value_ && fallback) return *fallback;
+  const double value = value_ && value_->is_number() ? value_->get<double>() : NAN;
+  if (!(value >= static_cast<double>(least) && value <= static_cast<double>(most)) || value != std::floor(value)) {
+    refuse(least == most ? std::to_string(least) : fmt::format("a whole number from {} to {}", least, most));
+  }
+  return static_cast<int64_t>(value);
+}
+
+double Settings::number(std::optional<double> fallback) const {
+  if (!value_ && fallback) return *fallback;
+  if (!value_ || !value_->is_number()) refuse("a number");
+  return value_->get<double>();
+}
+
+double Settings::positive(std::optional<double> fallback) const {
+  if (value_ && number() <= 0) refuse("a positive number");
+  return number(fallback);
+}
+
+bool Settings::flag(std::optional<bool> fallback) const {
+  if (!value_ && fallback) return *fallback;
+  if (!value_ || !value_->is_boolean()) refuse("true or false");
+  return value_->get<bool>();
+}
+
+std::string Settings::text(std::optional<std::string_view> fallback) const {
+  if (!value_ && fallback) return std::string(*fallback);
+  if (!value_ || !value_->is_string()) refuse("a string");
+  return value_->get<std::string>();
+}
+
+std::vector<Settings> Settings::items() const {
+  std::vector<Settings> items;
+  if (!value_) return items;
+  if (!is_list()) refuse("a list");
+  for (const auto& item : *value_) items.push_back(child(&item, fmt::format("{}[{}]", key_, items.size())));
+  return items;
+}
+
+std::vector<std::pair<std::string, Settings>> Settings::members() const {
+  std::vector<std::pair<std::string, Settings>> members;
+  if (!value_) return members;
+  if (!value_->is_object()) refuse("an object");
+  for (const auto& [name, value] : value_->items()) members.emplace_back(name, child(&value, key_ + quote(name)));
+  return members;
+}
+
+void Settings::refuse(std::string_view expectation) const {
+  const std::string shown = value_ ? quote(value_->is_string() ? text() : value_->dump()) : "missing";
+  fail<CheckpointError>("{}: {} is {}, expected {}", document_ ? document_->file : "settings", key_, shown, expectation);
+}
+
+}  // namespace tercel

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tercel {
+
+/// A value in a JSON file that we did not write. Reading it as the wrong kind throws a `CheckpointError` that
+/// names the file and the key. A missing value and null are both *absent*.
+class Settings {
+ public:
+  static constexpr size_t kMaxBytes = 100'000'000;
+  static constexpr int kMaxDepth = 64;
+
+  /// An absent value.
+  Settings() = default;
+
+  static Settings parse(std::string_view text, std::string file);
+  static Settings read(const std::filesystem::path& path);
+  static Settings read_if_present(const std::filesystem::path& path);
+
+  explicit operator bool() const { return value_ != nullptr; }
+  bool is_list() const;
+  bool is_text() const;
+  bool has(std::string_view key) const;  ///< even if it is null
+
+  Settings operator[](std::string_view key) const;
+  /// This value, or `other` if this is absent and that is not.
+  Settings operator|(const Settings& other) const { return !*this && other ? other : *this; }
+
+  // With no fallback, an absent value is an error.
+  int64_t integer(int64_t least, int64_t most, std::optional<int64_t> fallback = {}) const;
+  double number(std::optional<double> fallback = {}) const;
+  double positive(std::optional<double> fallback = {}) const;
+  bool flag(std::optional<bool> fallback = {}) const;
+  std::string text(std::optional<std::string_view> fallback = {}) const;
+
+  // An absent value has none.
+  std::vector<Settings> items() const;
+  std::vector<std::pair<std::string, Settings>> members() const;
+
+  /// Throws "<file>: <key> is <value>, expected <expectation>".
+  [[noreturn]] void refuse(std::string_view expectation) const;
+
+ private:
+  struct Document;
+
+  Settings child(const nlohmann::json* value, std::string key) const;
+
+  std::shared_ptr<const Document> document_;
+  const nlohmann::json* value_ = nullptr;
+  std::string key_;
+};
+
+}  // namespace tercel

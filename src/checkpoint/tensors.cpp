@@ -1,0 +1,98 @@
+#include "checkpoint/tensors.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "checkpoint/settings.h"
+#include "core/check.h"
+#include "core/float16.h"
+
+namespace tercel {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::set<std::string> files_ending(const fs::path& folder, std::string_view ending) {
+  std::set<std::string> names;
+  std::error_code error;
+  for (const auto& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name.ends_with(ending) && !name.starts_with('.')) names.insert(name);
+  }
+  return names;
+}
+
+std::set<std::string> weight_files(const fs::path& folder) {
+  auto files = files_ending(folder, ".safetensors");
+  if (files.contains("model.safetensors")) return {"model.safetensors"};
+
+  if (const Settings index = Settings::read_if_present(folder / "model.safetensors.index.json")) {
+    files.clear();
+    for (const auto& [tensor, file] : index["weight_map"].members()) {
+      const std::string name = file.text();
+      if (name.find_first_of(std::string_view("/\n\0", 3)) != std::string::npos) file.refuse("a file in the same folder");
+      files.insert(name);
+    }
+    return files;
+  }
+  require<CheckpointError>(!files.empty() || files_ending(folder, ".bin").empty(),
+                           "{} has only pickled .bin weights, which Tercel never loads: save the model again "
+                           "with transformers' save_pretrained, which writes safetensors", folder.string());
+  require<CheckpointError>(!files.empty(), "{} has no .safetensors file", folder.string());
+  require<CheckpointError>(files.size() == 1, "{} has {} .safetensors files and no model.safetensors.index.json",
+                           folder.string(), files.size());
+  return files;
+}
+
+DType float_type(const StoredTensor& tensor, std::string_view name) {
+  if (tensor.type == "F32") return DType::float32;
+  if (tensor.type == "F16") return DType::float16;
+  if (tensor.type == "BF16") return DType::bfloat16;
+  fail<CheckpointError>("the tensor {} has type {}, expected F32, F16 or BF16", name, quote(tensor.type));
+}
+
+}  // namespace
+
+Tensors::Tensors(const fs::path& folder) : folder_(folder) {
+  for (const std::string& file : weight_files(folder)) {
+    TensorMap shard = read_safetensors(folder / file);
+    tensors_.merge(shard);
+    if (!shard.empty()) fail<CheckpointError>("{} has the tensor {} in two files", folder_, quote(shard.begin()->first));
+  }
+}
+
+const StoredTensor& Tensors::at(std::string_view name) const {
+  const auto found = tensors_.find(name);
+  require<CheckpointError>(found != tensors_.end(), "the tensor {} is missing from {}", name, folder_);
+  return found->second;
+}
+
+const StoredTensor& Tensors::at(std::string_view name, const Shape& shape) const {
+  const StoredTensor& tensor = at(name);
+  require<CheckpointError>(tensor.shape == shape, "the tensor {} has shape {}, and the config implies {}", name,
+                           tensor.shape, shape);
+  return tensor;
+}
+
+DenseMatrix Tensors::matrix(std::string_view name, int64_t rows, int64_t columns) const {
+  const StoredTensor& tensor = at(name, {rows, columns});
+  return {rows, columns, float_type(tensor, name), tensor.bytes()};
+}
+
+std::vector<float> Tensors::floats(std::string_view name, const Shape& shape) const {
+  const StoredTensor& tensor = at(name, shape);
+  const DType dtype = float_type(tensor, name);
+  std::vector<float> values(tensor.size / size_of(dtype));
+  widen(tensor.bytes().get(), dtype, 0, std::ssize(values), values.data());
+  return values;
+}
+
+std::shared_ptr<const uint32_t> Tensors::words(std::string_view name, const Shape& shape) const {
+  const StoredTensor& tensor = at(name, shape);
+  require<CheckpointError>(tensor.type == "I32", "the tensor {} has type {}, expected I32", name, quote(tensor.type));
+  return std::reinterpret_pointer_cast<const uint32_t>(tensor.bytes());
+}
+
+}  // namespace tercel

@@ -1,0 +1,176 @@
+#include "models/decoder_weights.h"
+
+#include "checkpoint/quantize.h"
+#include "checkpoint/rearrange.h"
+#include "core/check.h"
+
+namespace tercel {
+namespace {
+
+/// The group size of `quantize_int4`. Rounding to nearest loses noticeably less at 64 than at the usual 128.
+constexpr int64_t kGroupSize = 64;
+
+using Order = std::vector<OutputSource>;  ///< empty to leave a projection as it is
+
+/// Where a head's channel comes from, if its two halves are to alternate.
+int32_t alternate_halves(int32_t channel, int32_t size) { return channel / 2 + channel % 2 * (size / 2); }
+
+Order qkv_order(const ProjectionNames& qkv, const Architecture& model) {
+  constexpr int32_t kValues = 2;
+  const int32_t size = model.heads.head_size;
+  Order order;
+  for (int32_t part = 0; model.rotary.size() > 0 && part < std::ssize(qkv.parts); ++part) {
+    for (int32_t i = 0; i < qkv.parts[part].outputs; ++i) {
+      order.push_back({part, part == kValues ? i : i / size * size + alternate_halves(i % size, size)});
+    }
+  }
+  return order;
+}
+
+Order gate_order(const ProjectionNames& mlp) {
+  Order order;
+  for (int32_t i = 0; mlp.parts.size() == 2 && i < 2 * mlp.parts[0].outputs; ++i) order.push_back({i % 2, i / 2});
+  return order;
+}
+
+class Loader {
+ public:
+  Loader(Backend& backend, const Checkpoint& checkpoint, const Architecture& model, const LoadOptions& options)
+      : backend_(backend),
+        stream_(backend.create_stream()),
+        checkpoint_(checkpoint),
+        tensors_(checkpoint.tensors()),
+        model_(model),
+        options_(options),
+        prefix_(tensors_.has(model.token_embedding + ".weight") ? "" : model.prefix) {}
+
+  DecoderWeights load() && {
+    require_memory();
+    const DenseMatrix tokens = table(model_.token_embedding, model_.vocabulary);
+    weights_.token_embedding = keep(tokens);
+    if (!model_.position_embedding.empty()) {
+      weights_.position_embedding = keep(table(model_.position_embedding, model_.positions));
+    }
+    for (const LayerArchitecture& layer : model_.layers) {
+      report_progress(static_cast<double>(weights_.layers.size() + 1) / static_cast<double>(model_.layers.size() + 2));
+      weights_.layers.push_back({
+          .attention_norm = norm(layer.attention_norm),
+          .qkv = projection(layer.qkv, qkv_order(layer.qkv, model_)),
+          .query_norm = head_norm(layer.query_norm),
+          .key_norm = head_norm(layer.key_norm),
+          .attention_output = projection(layer.attention_output, {}),
+          .mlp_norm = norm(layer.mlp_norm),
+          .mlp_input = projection(layer.mlp_input, gate_order(layer.mlp_input)),
+          .mlp_output = projection(layer.mlp_output, {}),
+      });
+    }
+    weights_.final_norm = norm(model_.final_norm);
+
+    const bool tied = model_.head.empty();
+    const HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
+    weights_.head = tied ? weights_.token_embedding : keep(head);
+    weights_.bytes_per_step += stored_bytes(head);
+    report_progress(1);
+    return std::move(weights_);
+  }
+
+ private:
+  void report_progress(double share) const {
+    if (options_.on_progress) options_.on_progress(share);
+  }
+
+  /// Refuses early. On the host, running out would end the process with no message at all.
+  void require_memory() const {
+    const bool keeps_type = backend_.info().is_host;
+    double needed = 0;
+    const auto count = [&](const std::string& layer, bool quantized) {
+      if (tensors_.has(layer + ".qweight")) needed += static_cast<double>(tensors_.at(layer + ".qweight").size);
+      if (!tensors_.has(layer + ".weight")) return;
+      const StoredTensor& tensor = tensors_.at(layer + ".weight");
+      const double stored = tensor.type == "F32" ? 4 : 2;
+      needed += static_cast<double>(tensor.size) / stored * (quantized ? 0.5 : keeps_type ? stored : 2);
+    };
+    count(prefix_ + model_.token_embedding, false);
+    count(model_.head, false);
+    for (const LayerArchitecture& layer : model_.layers) {
+      for (const auto* names : {&layer.qkv, &layer.attention_output, &layer.mlp_input, &layer.mlp_output}) {
+        for (const auto& part : names->parts) count(prefix_ + part.name, options_.quantize_int4);
+      }
+    }
+    const auto bytes = static_cast<size_t>(needed);
+    const size_t free = backend_.free_memory();
+    require<OutOfMemory>(bytes <= free, "out of memory: the weights need {}, and {} has {} free", format_bytes(bytes),
+                         backend_.info().backend, format_bytes(free));
+  }
+
+  const Weight* keep(const HostMatrix& matrix) {
+    return weights_.matrices.emplace_back(backend_.pack(matrix, options_.dtype)).get();
+  }
+
+  const float* keep(const std::vector<float>& values) {
+    return weights_.vectors.emplace_back(upload(backend_, *stream_, values)).data<float>();
+  }
+
+  DenseMatrix table(const std::string& name, int64_t rows) const {
+    return tensors_.matrix(prefix_ + name + ".weight", rows, model_.width);
+  }
+
+  Norm norm(const std::string& name) {
+    const auto vector = [&](const char* kind) { return keep(tensors_.floats(prefix_ + name + kind, {model_.width})); };
+    return {model_.norm, vector(".weight"), model_.norm == Norm::Kind::layer ? vector(".bias") : nullptr, model_.norm_epsilon};
+  }
+
+  Norm head_norm(const std::string& name) {
+    if (name.empty()) return {};
+    const int32_t size = model_.heads.head_size;
+    const std::vector<float> stored = tensors_.floats(prefix_ + name + ".weight", {size});
+    std::vector<float> weight(size);
+    for (int32_t c = 0; c < size; ++c) weight[c] = stored[alternate_halves(c, size)];
+    return {model_.norm, keep(weight), nullptr, model_.norm_epsilon};
+  }
+
+  Projection projection(const ProjectionNames& names, const Order& order) {
+    std::vector<HostMatrix> parts;
+    std::vector<std::vector<float>> biases;
+    for (const auto& [name, outputs] : names.parts) {
+      HostMatrix& part = parts.emplace_back(checkpoint_.matrix(prefix_ + name, outputs, names.inputs, model_.transposed));
+      const auto* dense = std::get_if<DenseMatrix>(&part);
+      if (dense && options_.quantize_int4) part = quantize(*dense, kGroupSize);
+      if (names.has_bias) biases.push_back(tensors_.floats(prefix_ + name + ".bias", {outputs}));
+    }
+    const HostMatrix matrix = order.empty() ? std::move(parts[0]) : select_outputs(parts, order);
+    parts.clear();
+    weights_.int4 |= std::holds_alternative<Int4Matrix>(matrix);
+    weights_.bytes_per_step += stored_bytes(matrix);
+    if (!names.has_bias) return {keep(matrix)};
+
+    std::vector<float> bias;
+    for (const auto [part, output] : order) bias.push_back(biases[part][output]);
+    return {keep(matrix), keep(order.empty() ? biases[0] : bias)};
+  }
+
+  Backend& backend_;
+  std::unique_ptr<Stream> stream_;
+  const Checkpoint& checkpoint_;
+  const Tensors& tensors_;
+  const Architecture& model_;
+  const LoadOptions& options_;
+  std::string prefix_;
+  DecoderWeights weights_;
+};
+
+}  // namespace
+
+DecoderWeights DecoderWeights::load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                                    const LoadOptions& options) {
+  return Loader(backend, checkpoint, model, options).load();
+}
+
+Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {
+  Buffer buffer = backend.allocate(values.size_bytes());
+  stream.copy(buffer.data(), values.data(), values.size_bytes());
+  stream.synchronize();
+  return buffer;
+}
+
+}  // namespace tercel

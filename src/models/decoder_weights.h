@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "models/architecture.h"
+#include "tercel/backend.h"
+
+namespace tercel {
+
+struct Projection {
+  const Weight* weight = nullptr;
+  const float* bias = nullptr;
+};
+
+/// A gate's outputs alternate with those that it gates. So do the two halves of each query and key head,
+/// which leaves their dot products as they were and makes every rotary pair neighbours.
+struct LayerWeights {
+  Norm attention_norm;
+  Projection qkv;
+  Norm query_norm;
+  Norm key_norm;
+  Projection attention_output;
+  Norm mlp_norm;
+  Projection mlp_input;
+  Projection mlp_output;
+};
+
+struct LoadOptions {
+  DType dtype = DType::float32;  ///< of the activations
+  bool quantize_int4 = false;
+  std::function<void(double)> on_progress;
+};
+
+/// A decoder's weights on a device.
+struct DecoderWeights {
+  static DecoderWeights load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                             const LoadOptions& options);
+
+  const Weight* token_embedding = nullptr;
+  const Weight* position_embedding = nullptr;
+  std::vector<LayerWeights> layers;
+  Norm final_norm;
+  const Weight* head = nullptr;
+
+  bool int4 = false;
+  int64_t bytes_per_step = 0;
+
+  // What the pointers above point to.
+  std::vector<std::unique_ptr<Weight>> matrices;
+  std::vector<Buffer> vectors;
+};
+
+/// Copies floats to a back end's device, and waits for them to arrive.
+Buffer upload(Backend& backend, Stream& stream, std::span<const float> values);
+
+}  // namespace tercel

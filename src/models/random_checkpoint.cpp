@@ -1,0 +1,121 @@
+#include "models/random_checkpoint.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "checkpoint/gptq.h"
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "core/float16.h"
+#include "core/noise.h"
+#include "models/architecture.h"
+
+namespace tercel {
+namespace {
+
+template <class T>
+std::span<T> as(std::span<std::byte> bytes) {
+  return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
+}
+
+/// Fills `values` from a table, with one random byte for each.
+template <class T>
+void fill_from(const std::array<T, 256>& table, uint64_t key, std::span<T> values) {
+  uint64_t bits = 0;
+  for (size_t i = 0; i < values.size(); ++i, bits >>= 8) {
+    if (i % 8 == 0) bits = random_bits(key, i);
+    values[i] = table[bits & 255];
+  }
+}
+
+class RandomTensors {
+ public:
+  RandomTensors(const Architecture& model, std::optional<GptqSettings> gptq, uint64_t seed)
+      : model_(model), gptq_(gptq), bfloat16_(model.prefers_bfloat16 && !gptq), seed_(seed) {
+    add_dense(model.prefix + model.token_embedding, {model.vocabulary, model.width}, model.width);
+    if (!model.position_embedding.empty()) {
+      add_dense(model.prefix + model.position_embedding, {model.positions, model.width}, model.width);
+    }
+    for (const LayerArchitecture& layer : model.layers) {
+      for (const auto& name : {layer.attention_norm, layer.mlp_norm}) add_norm(name, model.width);
+      for (const auto& name : {layer.query_norm, layer.key_norm}) add_norm(name, model.heads.head_size);
+      for (const auto& names : {layer.qkv, layer.attention_output, layer.mlp_input, layer.mlp_output}) add_projection(names);
+    }
+    add_norm(model.final_norm, model.width);
+    if (!model.head.empty()) add_dense(model.head, {model.vocabulary, model.width}, model.width);
+  }
+
+  std::span<const TensorToWrite> all() const { return tensors_; }
+
+ private:
+  uint64_t next_key() const { return random_bits(seed_, tensors_.size()); }
+
+  void add_uniform(std::string name, Shape shape, double centre, double radius) {
+    std::array<uint16_t, 256> table{};
+    for (int i = 0; i < 256; ++i) {
+      const auto value = static_cast<float>(centre + radius * (i / 127.5 - 1));
+      table[i] = bfloat16_ ? BFloat16(value).bits : Float16(value).bits;
+    }
+    tensors_.push_back({std::move(name), bfloat16_ ? "BF16" : "F16", std::move(shape),
+                        [table, key = next_key()](auto bytes) { fill_from(table, key, as<uint16_t>(bytes)); }});
+  }
+
+  void add_dense(const std::string& name, Shape shape, int64_t inputs) {
+    add_uniform(name + ".weight", std::move(shape), 0, std::sqrt(3.0 / static_cast<double>(inputs)));
+  }
+
+  void add_norm(const std::string& name, int64_t width) {
+    if (name.empty()) return;
+    add_uniform(model_.prefix + name + ".weight", {width}, 1, 0.25);
+    if (model_.norm == Norm::Kind::layer) add_uniform(model_.prefix + name + ".bias", {width}, 0, 0.25);
+  }
+
+  void add_gptq(const std::string& name, int64_t outputs, int64_t inputs) {
+    constexpr double kCodeDeviation = 4.2;
+    const Int4Matrix sizes{outputs, inputs, gptq_->group_size > 0 ? gptq_->group_size : inputs};
+    std::array<uint8_t, 256> pairs{};  // a code of 0 becomes 8, which centres the weights on zero
+    for (int i = 0; i < 256; ++i) pairs[i] = (i % 16 == 0 ? 8 : i % 16) + (i / 16 == 0 ? 8 : i / 16) * 16;
+    const uint32_t zeros = gptq_->zeros_less_one ? 0x77777777 : 0x88888888;
+    const double scale = 1 / (kCodeDeviation * std::sqrt(inputs));
+
+    tensors_.push_back({name + ".qweight", "I32", {sizes.words(), outputs},
+                        [pairs, key = next_key()](auto bytes) { fill_from(pairs, key, as<uint8_t>(bytes)); }});
+    tensors_.push_back({name + ".qzeros", "I32", {sizes.groups(), ceil_div(outputs, 8)},
+                        [zeros](auto bytes) { std::ranges::fill(as<uint32_t>(bytes), zeros); }});
+    add_uniform(name + ".scales", {sizes.groups(), outputs}, scale, scale / 2);
+    tensors_.push_back({name + ".g_idx", "I32", {inputs}, [group_size = sizes.group_size](auto bytes) {
+                          std::ranges::generate(as<int32_t>(bytes), [&, k = 0]() mutable { return k++ / group_size; });
+                        }});
+  }
+
+  void add_projection(const ProjectionNames& names) {
+    for (const auto& [part, outputs] : names.parts) {
+      const std::string name = model_.prefix + part;
+      if (gptq_) {
+        add_gptq(name, outputs, names.inputs);
+      } else {
+        add_dense(name, model_.transposed ? Shape{names.inputs, outputs} : Shape{outputs, names.inputs}, names.inputs);
+      }
+      if (names.has_bias) add_uniform(name + ".bias", {outputs}, 0, 0.25);
+    }
+  }
+
+  const Architecture& model_;
+  std::optional<GptqSettings> gptq_;
+  bool bfloat16_;
+  uint64_t seed_;
+  std::vector<TensorToWrite> tensors_;
+};
+
+}  // namespace
+
+void write_random_weights(const std::filesystem::path& folder, uint64_t seed) {
+  const auto path = folder / "model.safetensors";
+  require(!std::filesystem::exists(path), "{} exists already", path.string());
+  const Settings config = Settings::read(folder / "config.json");
+  const Architecture model = Architecture::read(config);
+  write_safetensors(path, RandomTensors(model, GptqSettings::read(config, folder), seed).all());
+}
+
+}  // namespace tercel

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/settings.h"
+
+namespace tercel {
+
+/// How fast each pair of channels turns, after any scaling for long contexts.
+struct RotaryFrequencies {
+  std::vector<double> radians;  ///< for each position; empty if the model does not rotate
+  double magnitude = 1;
+  int64_t positions = 0;  ///< that the scaling is meant for, or 0 if it does not say
+
+  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+  static RotaryFrequencies read(const Settings& config, int32_t size);
+
+  int32_t size() const { return static_cast<int32_t>(2 * radians.size()); }
+
+  /// As `Rotary::table`.
+  std::vector<float> table(int64_t length) const;
+};
+
+}  // namespace tercel
