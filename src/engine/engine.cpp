@@ -1,0 +1,222 @@
+// One thread owns the scheduler, the jobs and the device. Other threads leave it commands.
+#include "tercel/engine.h"
+
+#include <condition_variable>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+#include <utility>
+
+#include "core/check.h"
+#include "engine/job.h"
+#include "engine/loaded_model.h"
+
+namespace tercel {
+
+class Engine::Impl {
+ public:
+  explicit Impl(LoadedModel model) : model_(std::move(model)), scheduler_(model_.limits) {
+    publish_stats();
+    thread_ = std::thread([this] { serve(); });
+  }
+
+  ~Impl() {
+    post([this] { stopping_ = true; });
+    thread_.join();
+  }
+
+  const LoadedModel& model() const { return model_; }
+
+  EngineStats stats() const {
+    const auto free_memory = static_cast<int64_t>(model_.backend->free_memory());
+    const std::scoped_lock lock(mutex_);
+    EngineStats stats = stats_;
+    stats.free_memory = free_memory;
+    return stats;
+  }
+
+  RequestId start(Job job, Listener listener) {
+    const RequestId id = job.sequence()->id = next_id_++;
+    job.listener = std::move(listener);
+    post([this, id, job = std::move(job)]() mutable {
+      scheduler_.add(job.sequence());
+      jobs_.emplace(id, std::move(job));
+    });
+    return id;
+  }
+
+  /// Starts a job, and waits for all its pieces.
+  Output run(Job job) {
+    const auto answer = std::make_shared<std::promise<Output>>();
+    start(std::move(job), [answer, whole = Output()](const Output& piece) mutable {
+      whole.append(piece);
+      if (whole.finish_reason != FinishReason::none) answer->set_value(std::move(whole));
+    });
+    Output output = answer->get_future().get();
+    require<Error>(output.finish_reason != FinishReason::error, "{}", output.error);
+    return output;
+  }
+
+  void cancel(RequestId id) {
+    post([this, id] {
+      if (Job* job = find(id)) deliver(*job, job->end(FinishReason::cancelled));
+    });
+  }
+
+  void set_mask(RequestId id, std::vector<uint32_t> mask) {
+    post([this, id, mask = std::move(mask)]() mutable {
+      if (const Job* job = find(id)) job->sequence()->mask = std::move(mask);
+    });
+  }
+
+ private:
+  using Command = std::function<void()>;
+
+  void post(Command command) {
+    const std::scoped_lock lock(mutex_);
+    commands_.push_back(std::move(command));
+    commands_posted_.notify_one();
+  }
+
+  void obey_commands(bool wait) {
+    std::unique_lock lock(mutex_);
+    if (wait) commands_posted_.wait(lock, [&] { return !commands_.empty(); });
+    const std::vector<Command> commands = std::exchange(commands_, {});
+    lock.unlock();
+    for (const Command& command : commands) command();
+  }
+
+  void serve() {
+    for (bool busy = false; !stopping_ || in_flight_;) {
+      obey_commands(!busy);
+      try {
+        busy = !failure_ && advance();
+      } catch (const std::exception& error) {
+        failure_ = error.what();  // nothing on the device can be trusted now
+        in_flight_.reset();
+        busy = false;
+      }
+      if (failure_) end_all(FinishReason::error, *failure_);
+    }
+    end_all(FinishReason::cancelled, {});
+  }
+
+  /// Launches the next step, and then retires the last, so that a GPU never waits for the host. Returns false if
+  /// there was nothing to do.
+  bool advance() {
+    Step step = stopping_ ? Step() : scheduler_.schedule();
+    publish_stats();
+    std::optional<StepRunner::Launched> launched;
+    if (!step.empty()) launched = model_.runner->launch(std::move(step));
+    // On the host the step is done already, and running ahead would only delay its tokens.
+    if (!model_.info.device.is_host) launched.swap(in_flight_);
+    if (launched) retire(*launched);
+    return launched || in_flight_;
+  }
+
+  void retire(const StepRunner::Launched& launched) {
+    launched.wait();
+    const Sampled* result = launched.results.data();
+    for (const Piece& piece : launched.step) {
+      const Sequence& sequence = *piece.sequence;
+      Job* job = find(sequence.id);  // gone if it ended after this step was launched
+      if (job && piece.samples) {
+        deliver(*job, job->accept(piece.end(), *result));
+      } else if (job && sequence.scoring && piece.end() == sequence.length()) {
+        deliver(*job, job->end(FinishReason::length));
+      }
+      result += piece.outputs();
+    }
+  }
+
+  void deliver(Job& job, const Output& piece) {
+    if (piece.finish_reason == FinishReason::none) return notify(job, piece);
+    scheduler_.remove(*job.sequence());
+    publish_stats();
+    notify(jobs_.extract(piece.id).mapped(), piece);
+  }
+
+  void notify(const Job& job, const Output& piece) {
+    try {
+      job.listener(piece);
+    } catch (...) {
+      cancel(piece.id);  // one caller's fault must not reach the others
+    }
+  }
+
+  void end_all(FinishReason reason, const std::string& error) {
+    while (!jobs_.empty()) {
+      Job& job = jobs_.begin()->second;
+      deliver(job, job.end(reason, error));
+    }
+  }
+
+  Job* find(RequestId id) {
+    const auto found = jobs_.find(id);
+    return found == jobs_.end() ? nullptr : &found->second;
+  }
+
+  void publish_stats() {
+    const std::scoped_lock lock(mutex_);
+    stats_ = {scheduler_.running(), scheduler_.waiting(), scheduler_.pool().available(), scheduler_.pool().total(),
+              scheduler_.preemptions()};
+  }
+
+  LoadedModel model_;
+  std::atomic<RequestId> next_id_ = 1;
+
+  mutable std::mutex mutex_;
+  std::condition_variable commands_posted_;
+  std::vector<Command> commands_;
+  EngineStats stats_;
+
+  // The engine thread's own.
+  Scheduler scheduler_;
+  std::unordered_map<RequestId, Job> jobs_;
+  std::optional<StepRunner::Launched> in_flight_;
+  std::optional<std::string> failure_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+Engine::Engine(const std::filesystem::path& checkpoint, const EngineOptions& options) try
+    : impl_(std::make_unique<Impl>(LoadedModel::load(checkpoint, options))) {
+} catch (const std::bad_alloc&) {
+  fail<OutOfMemory>("out of memory while loading {}", checkpoint.string());
+} catch (const std::system_error& error) {
+  fail<Error>("cannot load {}: {}", checkpoint.string(), error.what());
+}
+
+Engine::~Engine() = default;
+
+const ModelInfo& Engine::model() const { return impl_->model().info; }
+
+EngineStats Engine::stats() const { return impl_->stats(); }
+
+RequestId Engine::submit(const Request& request, Listener listener) {
+  require(listener != nullptr, "the listener is empty");
+  return impl_->start(Job(request, model(), impl_->model().vocabulary), std::move(listener));
+}
+
+void Engine::cancel(RequestId id) { impl_->cancel(id); }
+
+void Engine::set_mask(RequestId id, std::vector<uint32_t> mask) {
+  const int32_t words = ceil_div(model().vocabulary, 32);
+  require(std::ssize(mask) == words, "the mask has {} words, expected {}", mask.size(), words);
+  impl_->set_mask(id, std::move(mask));
+}
+
+Output Engine::generate(const Request& request) {
+  require(!request.masked, "a masked request needs submit, so that its masks can be set");
+  return impl_->run(Job(request, model(), impl_->model().vocabulary));
+}
+
+std::vector<float> Engine::logits(std::span<const int32_t> tokens) {
+  Job job = Job::scoring(tokens, model(), impl_->model().vocabulary);
+  const auto sequence = job.sequence();
+  impl_->run(std::move(job));
+  return std::move(sequence->logits);
+}
+
+}  // namespace tercel

@@ -1,0 +1,115 @@
+#include "engine/loaded_model.h"
+
+#include <algorithm>
+#include <bit>
+#include <future>
+
+#include "core/check.h"
+#include "engine/generation_config.h"
+
+namespace tercel {
+namespace {
+
+// On the host a long step only delays the other requests. A GPU needs many rows to be busy.
+constexpr int32_t kHostStepTokens = 512;
+constexpr int32_t kDeviceStepTokens = 2048;
+
+// The shares of free memory that the cache may take by default. A host has other work to do.
+constexpr double kHostCacheShare = 0.5;
+constexpr double kDeviceCacheShare = 0.85;
+
+void check(const EngineOptions& options) {
+  const auto check_range = [](const char* name, std::optional<int64_t> value, int64_t most) {
+    require(!value || (*value >= 1 && *value <= most), "{} is {}, expected 1 to {}", name, value.value_or(0), most);
+  };
+  check_range("the cache size", options.cache_bytes, int64_t{1} << 50);
+  check_range("max_context", options.max_context, 1 << 24);
+  check_range("max_batch", options.max_batch, 4096);
+  check_range("step_tokens", options.step_tokens, 1 << 16);
+  check_range("page_size", options.page_size, 1024);
+  require(std::has_single_bit(static_cast<uint32_t>(options.page_size)), "page_size is {}, expected a power of two",
+          options.page_size);
+}
+
+DType choose_dtype(const EngineOptions& options, const Architecture& model, const DeviceInfo& device) {
+  if (device.is_host) return options.dtype.value_or(DType::float32);
+  require(options.dtype != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu", device.backend);
+  return options.dtype.value_or(model.prefers_bfloat16 ? DType::bfloat16 : DType::float16);
+}
+
+int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64_t token_bytes, int32_t context) {
+  const auto free = static_cast<int64_t>(backend.free_memory());
+  const double share = backend.info().is_host ? kHostCacheShare : kDeviceCacheShare;
+  const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(share * static_cast<double>(free)));
+  require<OutOfMemory>(bytes <= free, "out of memory: a cache of {} does not fit in the {} left beside the weights",
+                       format_bytes(bytes), format_bytes(free));
+
+  const int64_t page_bytes = token_bytes * options.page_size;
+  const int64_t least = ceil_div(options.max_context.value_or(1), options.page_size);
+  require<OutOfMemory>(bytes / page_bytes >= least, "out of memory: a context of {} tokens needs a cache of {}, and there is {}",
+                       options.max_context.value_or(options.page_size), format_bytes(least * page_bytes), format_bytes(bytes));
+  const int64_t most_used = int64_t{options.max_batch} * ceil_div(context, options.page_size);
+  const int64_t most_numbered = std::numeric_limits<int32_t>::max() / options.page_size;
+  return static_cast<int32_t>(std::min({bytes / page_bytes, most_used, most_numbered}));
+}
+
+/// Runs one token, so that a model which the device cannot run is refused now, and the first request is quick.
+void warm_up(StepRunner& runner) {
+  const auto sequence = std::make_shared<Sequence>(Sequence{.tokens = {0}, .pages = {0}});
+  runner.launch({{sequence, 0, 1, true}}).wait();
+}
+
+}  // namespace
+
+LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
+  check(options);
+  const Settings config = Settings::read(folder / "config.json");
+  const Architecture model = Architecture::read(config);
+  const int32_t context = options.max_context.value_or(model.positions);
+  require(context <= model.positions, "max_context is {}, and the model has only {} positions", context, model.positions);
+  const GenerationConfig generation = GenerationConfig::read(folder, config);
+  const Checkpoint checkpoint(folder, config);
+  auto vocabulary = std::async(std::launch::async | std::launch::deferred, [&] {
+    const Settings tokenizer = Settings::read_if_present(folder / "tokenizer.json");
+    return tokenizer ? Vocabulary::read(tokenizer, generation.end_token_text) : Vocabulary{};
+  });
+
+  LoadedModel loaded{.backend = open_backend(options.device, {options.threads})};
+  Backend& backend = *loaded.backend;
+  const DeviceInfo device = backend.info();
+  const DType dtype = choose_dtype(options, model, device);
+  const int32_t step_tokens = options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
+  loaded.decoder = std::make_unique<Decoder>(
+      backend, checkpoint, model,
+      LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize_int4, options.on_progress},
+      BatchLimits{std::max(step_tokens, options.max_batch), options.max_batch, context});
+  loaded.vocabulary = vocabulary.get();
+
+  // The cache comes last, because it takes a share of what is left.
+  Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
+  const int32_t pages = choose_pages(backend, options, KvCache::bytes_per_token(model, dtype), context);
+  loaded.cache = std::make_unique<KvCache>(backend, model, dtype, pages, options.page_size);
+  loaded.limits = {step_tokens, options.max_batch, pages, options.page_size};
+
+  const auto known_tokens = static_cast<int32_t>(loaded.vocabulary.pieces.size());
+  loaded.runner = std::make_unique<StepRunner>(backend, *loaded.decoder, *loaded.cache, std::move(workspace),
+                                               known_tokens > 0 ? std::min(known_tokens, model.vocabulary) : model.vocabulary);
+  warm_up(*loaded.runner);
+
+  loaded.info = {.family = model.family,
+                 .device = device,
+                 .dtype = dtype,
+                 .int4 = loaded.decoder->weights().int4,
+                 .vocabulary = model.vocabulary,
+                 .max_context = std::min(context, pages * options.page_size),
+                 .cache_tokens = int64_t{pages} * options.page_size,
+                 .cache_bytes = static_cast<int64_t>(loaded.cache->bytes()),
+                 .weight_bytes = loaded.decoder->weights().bytes_per_step,
+                 .end_tokens = generation.end_tokens,
+                 .sampling = generation.sampling};
+  auto& ends = loaded.info.end_tokens;
+  if (const auto end = loaded.vocabulary.end_token; end && std::ranges::find(ends, *end) == ends.end()) ends.push_back(*end);
+  return loaded;
+}
+
+}  // namespace tercel

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "engine/scheduler.h"
+#include "engine/step_runner.h"
+#include "engine/vocabulary.h"
+#include "tercel/engine.h"
+
+namespace tercel {
+
+/// A checkpoint on a device, ready to run steps, with every default in `EngineOptions` settled.
+struct LoadedModel {
+  static LoadedModel load(const std::filesystem::path& folder, const EngineOptions& options);
+
+  ModelInfo info;
+  Vocabulary vocabulary;  ///< empty if there is no tokenizer.json
+  Scheduler::Limits limits;
+  std::shared_ptr<Backend> backend;
+  std::unique_ptr<Decoder> decoder;
+  std::unique_ptr<KvCache> cache;
+  std::unique_ptr<StepRunner> runner;
+};
+
+}  // namespace tercel

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "engine/page_pool.h"
+#include "engine/sequence.h"
+
+namespace tercel {
+
+/// Decides what each step computes: first come, first served, within a budget of tokens. When the cache runs
+/// out, the latest arrival gives up its pages and is recomputed later. It touches no device.
+class Scheduler {
+ public:
+  struct Limits {
+    int32_t step_tokens = 0;
+    int32_t batch = 0;  ///< sequences running, and rows of logits in a step
+    int32_t pages = 0;
+    int32_t page_size = 0;
+  };
+
+  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {}
+
+  /// The sequence must fit the cache by itself.
+  void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
+  void remove(Sequence& sequence);
+
+  /// The next step, whose tokens then count as computed. It is empty if nothing can be done yet.
+  Step schedule();
+
+  int64_t running() const { return std::ssize(running_); }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  int64_t preemptions() const { return preemptions_; }
+  const PagePool& pool() const { return pool_; }
+
+ private:
+  bool reserve_pages(Sequence& sequence);
+  bool admit_next();
+  void preempt_latest();
+
+  Limits limits_;
+  PagePool pool_;
+  std::vector<std::shared_ptr<Sequence>> running_;  ///< in order of arrival, and all before those that wait
+  std::deque<std::shared_ptr<Sequence>> waiting_;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace tercel

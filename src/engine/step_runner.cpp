@@ -1,0 +1,163 @@
+#include "engine/step_runner.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+namespace tercel {
+namespace {
+
+constexpr size_t kFirstArenaBytes = size_t{256} << 10;
+
+/// Decoding steps are padded to one of a few sizes, so that few graphs are recorded.
+int64_t bucket_of(int64_t rows, int64_t most) {
+  constexpr int64_t kStep = 8;
+  return rows <= kStep ? rows : std::min(round_up(rows, kStep), most);
+}
+
+bool is_single(const Piece& piece) { return piece.count == 1; }
+
+template <class Measure>
+int64_t total(const Step& step, const Measure& measure) {
+  int64_t sum = 0;
+  for (const Piece& piece : step) sum += std::invoke(measure, piece);
+  return sum;
+}
+
+}  // namespace
+
+StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& cache, Buffer workspace,
+                       int32_t sampled_vocabulary)
+    : backend_(backend),
+      decoder_(decoder),
+      cache_(cache),
+      sampled_vocabulary_(sampled_vocabulary),
+      uses_graphs_(!backend.info().is_host),
+      stream_(backend.create_stream()),
+      workspace_(std::move(workspace)),
+      arena_(backend, kFirstArenaBytes),
+      results_(backend.allocate(2 * decoder.limits().outputs * sizeof(Sampled))),
+      host_results_(backend.allocate_staging(results_.size())) {}
+
+StepRunner::Launched StepRunner::launch(Step step) {
+  std::ranges::stable_partition(step, is_single);
+  const int64_t outputs = total(step, &Piece::outputs);
+  const bool replays = uses_graphs_ && outputs == std::ssize(step) && is_single(step.back());
+  first_result_ = decoder_.limits().outputs - first_result_;
+
+  make_room(step);
+  const Inputs inputs = stage(step, replays ? bucket_of(outputs, decoder_.limits().outputs) - outputs : 0);
+  arena_.send(*stream_);
+  replays ? replay(inputs) : compute(inputs);
+
+  const std::span results(host_results_.data<Sampled>() + first_result_, outputs);
+  stream_->copy(results.data(), results_.data<Sampled>() + first_result_, results.size_bytes());
+  const Matrix logits = decoder_.logits(outputs);
+  const auto* row = static_cast<const float*>(logits.data);
+  for (const Piece& piece : step) {
+    if (piece.sequence->scoring) {
+      stream_->copy(&piece.sequence->logits[piece.first * logits.columns], row, piece.count * logits.columns * sizeof(float));
+    }
+    row += piece.outputs() * logits.stride;
+  }
+  return {std::move(step), results, stream_->mark()};
+}
+
+void StepRunner::make_room(const Step& step) {
+  // A generous bound on all that `stage` takes, alignment included.
+  const BatchLimits& limits = decoder_.limits();
+  const size_t needed = (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
+                        total(step, [](const Piece& piece) {
+                          const Sequence& s = *piece.sequence;
+                          return (std::ssize(s.pages) + std::ssize(s.mask) + 2 * std::ssize(s.seen.all()) + 32) * 4;
+                        });
+  if (needed <= arena_.capacity()) return;
+  stream_->synchronize();
+  graphs_.clear();
+  arena_ = StepArena(backend_, 2 * needed);
+}
+
+/// A row of padding is a sequence with no queries, which stores nothing and samples nothing.
+StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
+  const int32_t page_size = cache_.page_size();
+  const int64_t size = total(step, &Piece::count) + padding;
+  const int64_t outputs = total(step, &Piece::outputs) + padding;
+  const int64_t sequences = std::ssize(step) + padding;
+  const auto tokens = arena_.take<int32_t>(size);
+  const auto positions = arena_.take<int32_t>(size);
+  const auto slots = arena_.take<int32_t>(size, -1);
+  const auto output_rows = arena_.take<int32_t>(outputs);
+  const auto sample_rows = arena_.take<SampleRow>(outputs);
+  const auto query_starts = arena_.take<int32_t>(sequences);
+  const auto query_lengths = arena_.take<int32_t>(sequences);
+  const auto key_starts = arena_.take<int32_t>(sequences);
+  const auto key_lengths = arena_.take<int32_t>(sequences);
+  const auto pages = arena_.take<int32_t>(total(step, [](const Piece& p) { return std::ssize(p.sequence->pages); }));
+
+  const auto group_of = [&](int64_t first, int64_t end) {
+    return Batch::Group{static_cast<int32_t>(end - first),
+                        {query_starts.device + first, query_lengths.device + first},
+                        {key_starts.device + first, key_lengths.device + first}};
+  };
+  const int64_t singles = std::ranges::count_if(step, is_single) + padding;
+  Batch batch{size, tokens.device, results_.data<Sampled>(), positions.device, slots.device, pages.device,
+              {group_of(0, singles), group_of(singles, sequences)}, outputs, output_rows.device};
+
+  int32_t row = 0;
+  int32_t output = 0;
+  int32_t page = 0;
+  for (size_t i = 0; i < step.size(); ++i) {
+    const Piece& piece = step[i];
+    Sequence& sequence = *piece.sequence;
+    query_starts.host[i] = row;
+    query_lengths.host[i] = piece.count;
+    key_starts.host[i] = page * page_size;
+    key_lengths.host[i] = piece.end();
+    Batch::Group& group = batch.groups[is_single(piece) ? 0 : 1];
+    group.queries.max_length = std::max(group.queries.max_length, piece.count);
+    group.keys.max_length = std::max(group.keys.max_length, piece.end());
+
+    for (const int32_t number : sequence.pages) pages.host[page++] = number;
+    for (int32_t position = piece.first; position < piece.end(); ++position, ++row) {
+      tokens.host[row] = sequence.tokens[position];
+      positions.host[row] = position;
+      slots.host[row] = sequence.pages[position / page_size] * page_size + position % page_size;
+      if (position >= piece.end() - piece.outputs()) output_rows.host[output++] = row;
+    }
+    if (piece.samples) sample_rows.host[output - 1] = stage_sampling(sequence, first_result_ + output - 1);
+  }
+  return {batch, sample_rows.device};
+}
+
+SampleRow StepRunner::stage_sampling(Sequence& sequence, int64_t result) {
+  auto* results = results_.data<Sampled>();
+  SampleRow row{sequence.sampling, sequence.seed, sequence.length(), sequence.logprobs};
+  row.result = results + result;
+  if (sequence.masked) row.mask = arena_.copy_of(std::exchange(sequence.mask, {}));
+  if (sequence.has_penalties()) {
+    row.seen = arena_.copy_of(sequence.seen.all());
+    row.seen_count = static_cast<int32_t>(sequence.seen.all().size());
+    if (const int32_t last = sequence.tokens.back(); last < 0) row.latest = results + ~last;
+  }
+  sequence.tokens.push_back(~static_cast<int32_t>(result));
+  return row;
+}
+
+void StepRunner::compute(const Inputs& inputs) const {
+  const Context context{stream_.get(), workspace_.bytes()};
+  decoder_.forward(context, inputs.batch, cache_);
+  Matrix logits = decoder_.logits(inputs.batch.outputs);
+  logits.columns = sampled_vocabulary_;
+  backend_.sample(context, {logits, inputs.rows});
+}
+
+void StepRunner::replay(Inputs inputs) {
+  Stream::Task& graph = graphs_[inputs.batch.size];
+  if (!graph) {
+    inputs.batch.groups[0].keys.max_length = static_cast<int32_t>(decoder_.limits().positions);
+    graph = stream_->record([this, inputs] { compute(inputs); });
+  }
+  graph();
+}
+
+}  // namespace tercel
