@@ -21,6 +21,9 @@ endif()
 
 # Descriptions of ops leave out the fields that they do not need.
 set(host_options -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno -fno-semantic-interposition)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  list(APPEND host_options -Wno-restrict) # GCC bug 105329: false alarms inside std::string
+endif()
 if(TERCEL_STRICT)
   list(APPEND host_options -Werror)
 endif()

@@ -77,6 +77,7 @@ struct DeviceInfo {
   std::string backend;      ///< such as "cpu" or "cuda"
   std::string description;  ///< the hardware
   bool is_host = true;      ///< ops finish before they return, and memory is committed only when touched
+  double bandwidth = 0;     ///< of its memory, in bytes a second, as rated; 0 if that is unknown
 };
 
 /// One device, and the kernels for it. Invalid ops are refused with `InvalidArgument` before they start.

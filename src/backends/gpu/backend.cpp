@@ -26,7 +26,7 @@ class GpuBackend final : public Backend {
   GpuBackend() : device_(open_device()), packing_stream_(create_device_stream()) {}
 
  private:
-  DeviceInfo info() const override { return {device_.backend, device_.name, false}; }
+  DeviceInfo info() const override { return {device_.backend, device_.name, false, device_.bandwidth}; }
   size_t free_memory() const override { return free_device_memory(); }
   std::vector<std::string> kernels() const override { return {kKernelNames.begin(), kKernelNames.end()}; }
   Buffer allocate(size_t bytes) override { return allocate_device(bytes); }

@@ -13,6 +13,7 @@ struct Device {
   std::string backend;
   std::string name;
   int32_t multiprocessors = 0;
+  double bandwidth = 0;
 };
 
 }  // namespace tercel::gpu

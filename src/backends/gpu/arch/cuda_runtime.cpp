@@ -71,7 +71,10 @@ Device open_device() {
   require<DeviceError>(properties.major >= 8,
                        "{} has compute capability {}.{}, and Tercel needs 8.0 (Ampere) or later",
                        properties.name, properties.major, properties.minor);
-  return {"cuda", properties.name, properties.multiProcessorCount};
+  int kilohertz = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0), "looking for a GPU");
+  const double bandwidth = 2e3 * kilohertz * properties.memoryBusWidth / 8;  // two transfers a cycle
+  return {"cuda", properties.name, properties.multiProcessorCount, bandwidth};
 }
 
 size_t free_device_memory() {

@@ -161,9 +161,9 @@ struct Int4Format {
     const std::byte* record_;
     int groups_;
     bool has_zeros_;
-    Packet<uint32_t> codes_;
-    uint32_t scales_[Lanes::kRows];
-    uint32_t zeros_[Lanes::kRows];  ///< integers, as they are in the record
+    Packet<uint32_t> codes_{};
+    uint32_t scales_[Lanes::kRows] = {};
+    uint32_t zeros_[Lanes::kRows] = {};  ///< integers, as they are in the record
   };
 };
 

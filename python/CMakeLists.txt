@@ -1,0 +1,8 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_native PRIVATE tercel tercel_internals)

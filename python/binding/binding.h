@@ -1,0 +1,11 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace tercel::python {
+
+namespace nb = nanobind;
+
+void bind_engine(nb::module_& module);
+
+}  // namespace tercel::python

@@ -1,0 +1,126 @@
+#include "tercel/engine.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "binding.h"
+#include "outbox.h"
+
+namespace tercel::python {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+void bind_requests(nb::module_& module) {
+  nb::class_<Sampling>(module, "Sampling")
+      .def_rw("repetition_penalty", &Sampling::repetition_penalty)
+      .def_rw("frequency_penalty", &Sampling::frequency_penalty)
+      .def_rw("presence_penalty", &Sampling::presence_penalty)
+      .def_rw("temperature", &Sampling::temperature)
+      .def_rw("top_k", &Sampling::top_k)
+      .def_rw("top_p", &Sampling::top_p)
+      .def_rw("min_p", &Sampling::min_p);
+  nb::class_<Request>(module, "Request")
+      .def(nb::init())
+      .def_rw("prompt", &Request::prompt)
+      .def_rw("sampling", &Request::sampling)
+      .def_rw("seed", &Request::seed)
+      .def_rw("max_tokens", &Request::max_tokens)
+      .def_rw("stop", &Request::stop)
+      .def_rw("ignore_eos", &Request::ignore_eos)
+      .def_rw("logprobs", &Request::logprobs);
+}
+
+void bind_outputs(nb::module_& module) {
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("none", FinishReason::none)
+      .value("stop", FinishReason::stop)
+      .value("length", FinishReason::length)
+      .value("cancelled", FinishReason::cancelled)
+      .value("error", FinishReason::error);
+  nb::class_<TokenLogprobs>(module, "TokenLogprobs")
+      .def_ro("logprob", &TokenLogprobs::logprob)
+      .def_ro("top", &TokenLogprobs::top);
+  nb::class_<Output>(module, "Output")
+      .def_ro("id", &Output::id)
+      .def_ro("token_ids", &Output::token_ids)
+      .def_ro("text", &Output::text)
+      .def_ro("logprobs", &Output::logprobs)
+      .def_ro("finish_reason", &Output::finish_reason)
+      .def_ro("error", &Output::error);
+  // The wait is short, so that Python sees signals.
+  nb::class_<Outbox>(module, "Outbox")
+      .def(nb::init())
+      .def("take", [](const Outbox& outbox) { return outbox.take(std::chrono::milliseconds(100)); }, WithoutGil());
+}
+
+void bind_descriptions(nb::module_& module) {
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init())
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("threads", &EngineOptions::threads)
+      .def_prop_rw(
+          "dtype", [](const EngineOptions& options) { return options.dtype ? name_of(*options.dtype) : "auto"; },
+          [](EngineOptions& options, std::string_view name) {
+            options.dtype = name == "auto" ? std::nullopt : std::optional(parse_dtype(name));
+          })
+      .def_rw("quantize_int4", &EngineOptions::quantize_int4)
+      .def_rw("cache_size", &EngineOptions::cache_bytes)
+      .def_rw("max_context", &EngineOptions::max_context)
+      .def_rw("max_batch", &EngineOptions::max_batch)
+      .def_rw("step_tokens", &EngineOptions::step_tokens)
+      .def_rw("on_progress", &EngineOptions::on_progress);
+  nb::class_<ModelInfo>(module, "ModelInfo")
+      .def_ro("family", &ModelInfo::family)
+      .def_ro("device", &ModelInfo::device)
+      .def_prop_ro("dtype", [](const ModelInfo& model) { return name_of(model.dtype); })
+      .def_ro("int4", &ModelInfo::int4)
+      .def_ro("vocabulary", &ModelInfo::vocabulary)
+      .def_ro("max_context", &ModelInfo::max_context)
+      .def_ro("cache_tokens", &ModelInfo::cache_tokens)
+      .def_ro("cache_bytes", &ModelInfo::cache_bytes)
+      .def_ro("weight_bytes", &ModelInfo::weight_bytes)
+      .def_ro("sampling", &ModelInfo::sampling);
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("free_pages", &EngineStats::free_pages)
+      .def_ro("total_pages", &EngineStats::total_pages)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("free_memory", &EngineStats::free_memory);
+}
+
+nb::ndarray<nb::numpy, float> logits(Engine& engine, const Request& request) {
+  auto values = std::make_unique<std::vector<float>>();
+  {
+    const nb::gil_scoped_release release;
+    *values = engine.logits(request.prompt);
+  }
+  float* data = values->data();
+  const nb::capsule owner(values.release(), [](void* owned) noexcept { delete static_cast<std::vector<float>*>(owned); });
+  return {data, {request.prompt.size(), static_cast<size_t>(engine.model().vocabulary)}, owner};
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_requests(module);
+  bind_outputs(module);
+  bind_descriptions(module);
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<const std::filesystem::path&, const EngineOptions&>(), WithoutGil())
+      .def_prop_ro("model", [](const Engine& engine) { return engine.model(); })
+      .def("stats", &Engine::stats)
+      .def("submit", [](Engine& engine, const Request& request, const Outbox& outbox,
+                        bool streams) { return engine.submit(request, outbox.listener(streams)); })
+      .def("cancel", &Engine::cancel)
+      .def("logits", logits);
+}
+
+}  // namespace tercel::python

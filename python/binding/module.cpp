@@ -1,0 +1,71 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <cstring>
+
+#include "binding.h"
+#include "core/host.h"
+#include "models/architecture.h"
+#include "models/random_checkpoint.h"
+#include "tercel/backend.h"
+
+namespace tercel::python {
+namespace {
+
+/// Raises the class of the same name in tercel.errors. A message may quote bytes that are not UTF-8.
+void raise(const char* name, const std::exception& error) {
+  const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "replace"));
+  PyErr_SetObject(nb::module_::import_("tercel.errors").attr(name).ptr(), message.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InvalidArgument& error) {
+    raise("InvalidArgument", error);
+  } catch (const CheckpointError& error) {
+    raise("CheckpointError", error);
+  } catch (const DeviceError& error) {
+    raise("DeviceError", error);
+  } catch (const OutOfMemory& error) {
+    raise("OutOfMemory", error);
+  } catch (const Error& error) {
+    raise("Error", error);
+  } catch (const std::bad_alloc&) {
+    raise("OutOfMemory", OutOfMemory("out of memory"));
+  }
+}
+
+void bind_devices(nb::module_& module) {
+  nb::class_<DeviceInfo>(module, "DeviceInfo")
+      .def_ro("backend", &DeviceInfo::backend)
+      .def_ro("description", &DeviceInfo::description)
+      .def_ro("is_host", &DeviceInfo::is_host)
+      .def_ro("bandwidth", &DeviceInfo::bandwidth);
+  nb::class_<Backend>(module, "Backend")
+      .def_prop_ro("info", &Backend::info)
+      .def_prop_ro("free_memory", &Backend::free_memory);
+  module.def("open_backend", [](std::string_view name) { return open_backend(name); });
+  module.def("available_processors", available_processors);
+}
+
+void bind_checkpoints(nb::module_& module) {
+  module.def("check_decoder_config", [](const std::filesystem::path& folder) {
+    Architecture::read(Settings::read(folder / "config.json"));
+  });
+  module.def("write_random_weights", write_random_weights, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+}  // namespace tercel::python
+
+NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // an engine may rightly live until the process ends
+  nanobind::register_exception_translator(tercel::python::translate);
+  tercel::python::bind_devices(module);
+  tercel::python::bind_checkpoints(module);
+  tercel::python::bind_engine(module);
+}

@@ -1,0 +1,93 @@
+"""Times the whole engine, with sampling, by the wall clock."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tercel import _native
+from tercel.bench.hardware import memory_bandwidth
+from tercel.bench.report import Report, Row
+from tercel.completion import outputs
+from tercel.errors import InvalidArgument
+from tercel.llm import LLM
+
+Prompts = list[list[int]]
+Speeds = tuple[float, float]
+"""Tokens a second, read and written."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    streams: list[int]
+    context: int
+    tokens: int
+    repeats: int
+
+    def measure(self, engine: str, vocabulary: int, run: Callable[[Prompts, int], Speeds]) -> list[Row]:
+        rows: list[Row] = []
+        for streams in self.streams:
+            batches = np.random.default_rng(0).integers(vocabulary, size=(1 + self.repeats, streams, self.context))
+            read, written = zip(*[run(prompts, self.tokens) for prompts in batches.tolist()][1:], strict=True)
+            rows.append(_row(engine, streams, statistics.median(read), statistics.median(written)))
+        return rows
+
+
+def run(folder: Path, workload: Workload, *, peers: bool, say: Callable[[str], None], **options: Any) -> Report:
+    backend = _native.open_backend(options["device"])
+    free_memory = backend.free_memory
+    say("Timing Tercel")
+    llm = LLM(folder, max_batch=max(128, *workload.streams), **options)
+    model = llm._model
+    report = Report(
+        {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens},
+        workload.measure("Tercel", model.vocabulary, lambda prompts, tokens: _time(llm, prompts, tokens)),
+    )
+    if not model.device.is_host:
+        report.setting["GB of device memory besides the cache"] = round((free_memory - backend.free_memory - model.cache_bytes) / 1e9, 2)
+    del llm
+
+    if peers and importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+        from tercel.bench.transformers_peer import TransformersPeer
+
+        say("Timing transformers")
+        peer = TransformersPeer(folder, model, options["threads"])
+        report.rows += workload.measure(peer.name, model.vocabulary, peer.time)
+
+    # Each step reads the weights once, and every stream's keys and values.
+    bandwidth = memory_bandwidth(model.device, options["threads"])
+    cache_bytes = model.cache_bytes / model.cache_tokens * (workload.context + workload.tokens / 2)
+    for streams in workload.streams:
+        limit = streams * bandwidth / (model.weight_bytes + streams * cache_bytes)
+        report.rows.append(_row(f"Memory's limit, at {bandwidth / 1e9:,.0f} GB/s", streams, None, limit))
+    return report
+
+
+def _row(engine: str, streams: int, read: float | None, written: float) -> Row:
+    return {"engine": engine, "streams": streams, "prompt tokens/s": read, "generated tokens/s": written}
+
+
+def _time(llm: LLM, prompts: Prompts, tokens: int) -> Speeds:
+    """Generation is timed from the last stream's first token, so that every step in it is a full batch."""
+    if len(prompts[0]) + tokens >= llm.max_context:
+        raise InvalidArgument(f"--context and --tokens must sum to less than the context of {llm.max_context}")
+    requests = [llm._request(prompt, {"temperature": 1, "ignore_eos": True}) for prompt in prompts]
+    answering: set[int] = set()
+    written = 0
+    started = first = time.perf_counter()
+    for index, output in outputs(llm._engine, requests, streams=True):
+        if len(answering) < len(prompts):
+            answering.add(index)
+            first = time.perf_counter()
+        else:
+            written += 1
+        if written == tokens * len(prompts) or output.finish_reason != _native.FinishReason.none:
+            break
+    if written == 0 or llm._engine.stats().preemptions:
+        raise InvalidArgument(f"the cache or the context is too small to keep {len(prompts)} streams running")
+    return sum(map(len, prompts)) / (first - started), written / (time.perf_counter() - first)

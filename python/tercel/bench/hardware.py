@@ -1,0 +1,19 @@
+"""The limits that the hardware sets."""
+
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from tercel import _native
+
+
+def memory_bandwidth(device: _native.DeviceInfo, threads: int | None) -> float:
+    """Bytes a second: as rated for a GPU, and as measured with these threads for the host."""
+    if not device.is_host:
+        return device.bandwidth
+    threads = threads or _native.available_processors()
+    data = np.ones(2**27, np.float32)  # larger than any cache
+    parts = np.array_split(data, threads)
+    with ThreadPoolExecutor(threads) as pool:
+        return data.nbytes / min(timeit.repeat(lambda: list(pool.map(np.max, parts)), number=1, repeat=5))

@@ -1,0 +1,73 @@
+"""`tercel bench`."""
+
+import contextlib
+import dataclasses
+import json
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from typer import Option
+
+from tercel.cli import models
+from tercel.cli.terminal import note, write
+from tercel.bench.report import Report
+
+app = typer.Typer(help="Measure speed, beside the installed peers and the hardware's limit.", no_args_is_help=True)
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
+Peers = Annotated[bool, Option(help="Also time the peers that are installed.")]
+
+
+@app.command()
+def generate(
+    model: models.Model = None,
+    *,
+    random: Annotated[bool, Option("--random", help="Make random weights from the model's config.json.")] = False,
+    streams: Annotated[list[int] | None, Option(min=1, max=4096, help="Requests at once. May be repeated.  [default: 1]")] = None,
+    context: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 1024,
+    tokens: Annotated[int, Option(min=2, help="Tokens to time in each answer.")] = 128,
+    repeats: Annotated[int, Option(min=1, help="Runs, of which the median counts.")] = 3,
+    peers: Peers = True,
+    as_json: AsJson = False,
+    device: models.Device = "auto",
+    dtype: models.DType = "auto",
+    quantize: models.Quantize = None,
+    threads: models.Threads = None,
+    cache_size: models.CacheSize = None,
+) -> None:
+    """Time reading prompts and generating tokens, through the whole engine, by the wall clock."""
+    from tercel.bench import generation, random_checkpoint  # NumPy is slow to import
+
+    folder = models.find(model, weights=not random)
+    workload = generation.Workload(streams or [1], context, tokens, repeats)
+    with contextlib.ExitStack() as stack:
+        if random:
+            note("Writing random weights")
+            folder = stack.enter_context(random_checkpoint.beside(folder / "config.json"))
+        report = generation.run(folder, workload, peers=peers, device=device, dtype=dtype, quantize=quantize,
+                                threads=threads, cache_size=cache_size, say=note)
+    report.setting = {"model": model or "the default", "random weights": random} | report.setting
+    _show(report, as_json)
+
+
+def _show(report: Report, as_json: bool) -> None:
+    if as_json:
+        write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
+        return
+    write("".join(f"{name}: {value}\n" for name, value in report.setting.items()))
+    columns = list(dict.fromkeys(name for row in report.rows for name in row))
+    table = Table(box=box.SIMPLE_HEAD)
+    for index, name in enumerate(columns):
+        table.add_column(name, justify="right" if index else "left")
+    for row in report.rows:
+        table.add_row(*(_cell(row.get(name)) for name in columns))
+    Console(markup=False, highlight=False, width=160).print(table)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    return "" if value is None else str(value)

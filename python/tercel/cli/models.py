@@ -1,0 +1,36 @@
+"""The options that say which model to run and where, and loading it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from tercel import _native, hub
+from tercel.cli.terminal import note, progress
+from tercel.errors import CheckpointError
+from tercel.llm import DEFAULT_MODEL, LLM
+
+FALLBACK_MODEL = "distilbert/distilgpt2"
+
+Model = Annotated[str | None, Argument(help=f"A Hub id or a folder.  [default: {DEFAULT_MODEL}]", show_default=False)]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda|rocm", help="Where to run.")]
+DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="On a CPU, of the cache alone.")]
+Quantize = Annotated[str | None, Option(metavar="int4", help="Round the weights while loading.")]
+Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
+CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
+MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]
+
+
+def find(model: str | None, *, weights: bool = True) -> Path:
+    try:
+        return hub.resolve(DEFAULT_MODEL if model is None else model, _native.check_decoder_config, weights=weights)
+    except CheckpointError as error:
+        if model is not None:
+            raise
+        note(f"{error}; trying {FALLBACK_MODEL}")
+        return find(FALLBACK_MODEL, weights=weights)
+
+
+def load(folder: Path, **options: Any) -> LLM:
+    with progress("Loading") as show:
+        return LLM(folder, on_progress=show, **options)

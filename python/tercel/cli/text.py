@@ -1,0 +1,134 @@
+"""`tercel generate` and `tercel chat`."""
+
+import contextlib
+import sys
+import time
+from typing import Annotated
+
+from typer import Option
+
+from tercel.cli import models
+from tercel.cli.terminal import note, write
+from tercel.completion import Completion
+from tercel.errors import InvalidArgument
+from tercel.files import decode
+from tercel.llm import LLM
+from tercel.options import GenerationOptions
+
+MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
+Temperature = Annotated[float | None, Option(help="0 takes the likeliest token.  [default: the model's]")]
+TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that sum to this.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+System = Annotated[str | None, Option(help="A system message.")]
+
+
+def generate(
+    model: models.Model = None,
+    *,
+    prompt: Annotated[str, Option(help="The text to answer, or - for standard input.")],
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    system: System = None,
+    max_tokens: MaxTokens = 512,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    device: models.Device = "auto",
+    dtype: models.DType = "auto",
+    quantize: models.Quantize = None,
+    threads: models.Threads = None,
+    cache_size: models.CacheSize = None,
+    max_context: models.MaxContext = None,
+) -> None:
+    """Stream an answer to a prompt."""
+    if raw and system is not None:
+        raise InvalidArgument("--system needs the chat template, which --raw turns off")
+    if prompt == "-":
+        prompt = _read_standard_input()
+    llm = models.load(models.find(model), device=device, dtype=dtype, quantize=quantize, threads=threads,
+                      cache_size=cache_size, max_context=max_context)
+    is_plain = raw or (system is None and llm._tokenizer.chat_template is None)
+    ids = llm.tokenize(prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}])
+    _answer(llm, ids, GenerationOptions(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop))
+
+
+def chat(
+    model: models.Model = None,
+    *,
+    system: System = None,
+    max_tokens: MaxTokens = 1024,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    device: models.Device = "auto",
+    dtype: models.DType = "auto",
+    quantize: models.Quantize = None,
+    threads: models.Threads = None,
+    cache_size: models.CacheSize = None,
+    max_context: models.MaxContext = None,
+) -> None:
+    """Hold a conversation in the terminal."""
+    llm = models.load(models.find(model), device=device, dtype=dtype, quantize=quantize, threads=threads,
+                      cache_size=cache_size, max_context=max_context)
+    if llm._tokenizer.chat_template is None:
+        raise InvalidArgument("this model has no chat template: use tercel generate to continue a text")
+    options = GenerationOptions(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    note("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+    messages = _opening(system)
+    while (line := _read_turn()) not in ("/exit", "/quit"):
+        if line == "/clear":
+            messages = _opening(system)
+        elif line:
+            question = {"role": "user", "content": line}
+            try:
+                answer = _answer(llm, llm.tokenize([*messages, question]), options)
+                messages += [question, {"role": "assistant", "content": answer.text}]
+            except KeyboardInterrupt:
+                note("Stopped. That turn is left out of the conversation.")
+            except InvalidArgument as error:
+                if not sys.stdin.isatty():
+                    raise
+                note(f"tercel: {error}")
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _read_standard_input() -> str:
+    try:
+        return decode(sys.stdin.buffer.read())
+    except UnicodeError as error:
+        raise InvalidArgument("standard input is not UTF-8 text") from error
+
+
+def _read_turn() -> str:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives input its line editing)
+    try:
+        return input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()
+    except EOFError:
+        return "/exit"
+
+
+def _answer(llm: LLM, prompt: list[int], options: GenerationOptions) -> Completion:
+    started = first = time.perf_counter()
+    early_tokens = 0
+    with contextlib.closing(llm.stream(prompt, **options)) as stream:
+        try:
+            for text in stream:
+                if not early_tokens:
+                    first, early_tokens = time.perf_counter(), len(stream.completion.token_ids)
+                write(text)
+        finally:
+            if stream.completion.token_ids:
+                write("\n")
+    answer = stream.completion
+    speed = (len(answer.token_ids) - early_tokens) / (time.perf_counter() - first)
+    ending = ", cut at the limit" if answer.finish_reason == "length" else ""
+    note(f"[{len(prompt)} tokens read in {first - started:.3f} s; {len(answer.token_ids)} written at "
+         f"{speed:.1f} a second{ending}; {llm._describe()}]")
+    return answer

@@ -1,0 +1,26 @@
+"""Everything that Tercel raises. A message is one line that names the cause."""
+
+
+class Error(Exception):
+    """The base of Tercel's errors."""
+
+
+class InvalidArgument(Error, ValueError):
+    """The caller passed a value that cannot be used. Nothing was changed."""
+
+
+class CheckpointError(Error):
+    """A checkpoint is missing, damaged, or of a kind that Tercel does not run."""
+
+
+class DeviceError(Error):
+    """A device is unavailable or has failed."""
+
+
+class OutOfMemory(Error, MemoryError):
+    """The host or the device has too little memory."""
+
+
+def first_line(error: BaseException) -> str:
+    """What another library's error says, fit for one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,59 @@
+"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from tercel.errors import CheckpointError, first_line
+from tercel.files import read_json
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "*.index.json"]
+_UNWANTED = ["*/*", "consolidated*"]  # other runtimes' copies of the same weights
+
+
+def resolve(model: str | os.PathLike[str], check: Callable[[Path], None], *, weights: bool = True) -> Path:
+    """The folder of a path or a Hub id. A whole copy in the cache is used without asking the Hub.
+
+    `check` sees the small files, and may refuse the model before its weights are downloaded.
+    """
+    name = os.fspath(model)
+    folder = Path(name).expanduser()
+    if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on some names)
+        return folder
+    if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or os.path.lexists(folder):
+        raise CheckpointError(f"{name!r} is neither a folder nor a Hub id")
+
+    with contextlib.suppress(CheckpointError):
+        folder = _snapshot(name, _SETTINGS, cached=True)
+        if (folder / "config.json").exists() and (not weights or _is_whole(folder)):
+            return folder
+    folder = _snapshot(name, _SETTINGS)
+    check(folder)
+    return _snapshot(name, ["*.safetensors"]) if weights else folder
+
+
+def _is_whole(folder: Path) -> bool:
+    shards = read_json(folder / "model.safetensors.index.json").get("weight_map")
+    if isinstance(shards, dict):
+        has_weights = all((folder / str(shard)).exists() for shard in shards.values())
+    else:
+        has_weights = any(folder.glob("*.safetensors"))
+    return has_weights and (folder / "tokenizer.json").exists()
+
+
+def _snapshot(name: str, patterns: list[str], *, cached: bool = False) -> Path:
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNWANTED, local_files_only=cached))
+    except errors.GatedRepoError as error:
+        raise CheckpointError(f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN") from error
+    except errors.RepositoryNotFoundError as error:
+        raise CheckpointError(f"{name} is neither a folder nor a model that the Hub shows you") from error
+    except errors.LocalEntryNotFoundError as error:
+        raise CheckpointError(f"{name} is not a folder or in the cache, and the Hub cannot be reached") from error
+    except Exception as error:  # its HTTP library, and so the errors, differ between releases
+        raise CheckpointError(f"cannot download {name}: {first_line(error)}") from error

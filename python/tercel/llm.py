@@ -1,0 +1,131 @@
+"""Text generation."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, overload
+
+from tercel import _native, hub
+from tercel.completion import Completion, Stream, complete
+from tercel.errors import InvalidArgument
+from tercel.options import GenerationOptions, assign, make_request, parse_size
+from tercel.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+    from tercel.chat_template import Message
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Prompt = str | Sequence[int]
+
+
+class LLM:
+    """A decoder on a device. Any thread may call it, and calls that overlap share their batches.
+
+    Args:
+        model: A Hub id, or a folder in Hugging Face's layout.
+        device: `auto`, `cpu`, `cuda` or `rocm`.
+        dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU computes in float32, and uses this for its cache.
+        quantize: `int4` rounds the layers' weights while loading.
+        threads: For the CPU. By default, as many as the process may use.
+        cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of the free memory.
+        max_context: Tokens in a prompt and its answer. By default the model's own, or what the cache holds.
+        max_batch: Sequences in one step. More wait their turn.
+        step_tokens: Tokens in one step. Longer prompts go in chunks.
+        on_progress: Is called with the share of the weights loaded.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        device: str = "auto",
+        dtype: str = "auto",
+        quantize: str | None = None,
+        *,
+        threads: int | None = None,
+        cache_size: int | str | None = None,
+        max_context: int | None = None,
+        max_batch: int | None = None,
+        step_tokens: int | None = None,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> None:
+        if quantize not in (None, "int4"):
+            raise InvalidArgument(f"quantize is {quantize!r}, and the only choice is int4")
+        options = _native.EngineOptions()
+        assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
+        assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
+        assign(options, step_tokens=step_tokens, on_progress=on_progress or (lambda _: None))  # lets Ctrl-C in
+        folder = hub.resolve(model, _native.check_decoder_config)
+        self._tokenizer = Tokenizer(folder)
+        self._engine = _native.Engine(folder, options)
+        self._model = self._engine.model
+
+    def __repr__(self) -> str:
+        return f"<tercel.LLM: {self._describe()}>"
+
+    @property
+    def max_context(self) -> int:
+        return self._model.max_context
+
+    def tokenize(self, prompt: str | Sequence[Message], /, **template_variables: Any) -> list[int]:
+        """The ids that the model sees for a text, or for a conversation in its chat template."""
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt)
+        return self._tokenizer.encode_chat(prompt, **template_variables)
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
+        """Continues a text or token ids. A list of them runs as one batch, and gives a list."""
+        prompt = _plain(prompt)
+        if isinstance(prompt, list) and all(isinstance(_plain(item), str | list) for item in prompt):
+            return complete(self._engine, [self._request(item, options) for item in prompt])
+        return complete(self._engine, [self._request(prompt, options)])[0]
+
+    @overload
+    def chat(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Sequence[Message]], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    def chat(self, messages: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
+        """Answers a conversation, or each of a list of them."""
+        messages = _plain(messages)
+        if not isinstance(messages, list):
+            raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
+        if messages and all(isinstance(_plain(item), list) for item in messages):
+            return self.generate([self._tokenizer.encode_chat(item) for item in messages], **options)
+        return self.generate(self._tokenizer.encode_chat(messages), **options)
+
+    def stream(self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]) -> Stream:
+        """Yields the text that continues a prompt, or answers a conversation, as it comes."""
+        return Stream(self._engine, self._request(prompt, options))
+
+    def logits(self, ids: Prompt) -> NDArray[np.float32]:
+        """The logits after each token: [len(ids), vocabulary]."""
+        return self._engine.logits(self._request(ids, {}))
+
+    def _request(self, prompt: Any, options: GenerationOptions) -> _native.Request:
+        prompt = _plain(prompt)
+        if not isinstance(prompt, str | list):
+            raise InvalidArgument(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
+        if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
+            prompt = self.tokenize(prompt)
+        return make_request(self._model, prompt, options)
+
+    def _describe(self) -> str:
+        model = self._model
+        weights = "int4, " if model.int4 else ""
+        return f"{model.family} ({weights}{model.dtype}) on {model.device.description}, context {model.max_context}"
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors, tuples and ranges as lists."""
+    if isinstance(value, tuple | range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value

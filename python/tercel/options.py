@@ -1,0 +1,62 @@
+"""From Python's keyword arguments to the engine's descriptions."""
+
+import re
+import reprlib
+from collections.abc import Sequence
+from typing import TypedDict
+
+from tercel import _native
+from tercel.errors import InvalidArgument
+
+
+class GenerationOptions(TypedDict, total=False):
+    """A sampling option that is missing or None is as the model's generation_config.json recommends."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    logprobs: int | None
+
+
+def assign(target: object, **values: object) -> None:
+    """Sets a native object's fields, but for those that are None."""
+    for name, value in values.items():
+        try:
+            if value is not None:
+                setattr(target, name, value)
+        except TypeError as error:
+            raise InvalidArgument(f"{name} is {reprlib.repr(value)}: the wrong type, or out of range") from error
+
+
+def make_request(model: _native.ModelInfo, prompt: Sequence[int], options: GenerationOptions) -> _native.Request:
+    request = _native.Request()
+    assign(request, prompt=prompt, sampling=model.sampling)
+    for name, value in options.items():
+        if name not in GenerationOptions.__annotations__:
+            raise InvalidArgument(f"there is no option {name!r}: expected {', '.join(GenerationOptions.__annotations__)}")
+        if name == "stop" and isinstance(value, str):
+            value = [value]
+        elif name == "seed" and isinstance(value, int):
+            value %= 2**64
+        assign(request if hasattr(request, name) else request.sampling, **{name: value})
+    return request
+
+
+def parse_size(size: int | str | None) -> int | None:
+    """Bytes, from a number or from text such as "512MiB", "2G" (also binary) or "1.5 GB" (decimal)."""
+    if not isinstance(size, str):
+        return size
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*(?:([kmgt])(i?b?)|b?)\s*", size.lower())
+    if not match:
+        raise InvalidArgument(f"the size {size!r} is not like 512MiB or 2GB")
+    number, prefix, unit = match.groups()
+    base = 1000 if unit == "b" else 1024
+    return int(float(number) * base ** " kmgt".index(prefix or " "))
