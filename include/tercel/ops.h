@@ -165,8 +165,8 @@ struct SampleRow {
   Sampling sampling;
   uint64_t seed = 0;  ///< the draw depends on the seed and the position, and on nothing else
   int32_t position = 0;
-  int32_t logprobs = -1;           ///< how many alternatives to report; negative for no logprobs at all
-  const uint32_t* mask = nullptr;  ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
+  int32_t logprobs = -1;            ///< how many alternatives to report; negative for no logprobs at all
+  const uint32_t* mask = nullptr;   ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
   const SeenToken* seen = nullptr;  ///< distinct tokens
   int32_t seen_count = 0;
   const Sampled* latest = nullptr;  ///< optional: one more generated token, which `seen` does not count yet

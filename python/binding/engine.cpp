@@ -57,7 +57,9 @@ void bind_outputs(nb::module_& module) {
   // The wait is short, so that Python sees signals.
   nb::class_<Outbox>(module, "Outbox")
       .def(nb::init())
-      .def("take", [](const Outbox& outbox) { return outbox.take(std::chrono::milliseconds(100)); }, WithoutGil());
+      .def(
+          "take", [](const Outbox& outbox) { return outbox.take(std::chrono::milliseconds(100)); },
+          WithoutGil());
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -66,7 +68,8 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("device", &EngineOptions::device)
       .def_rw("threads", &EngineOptions::threads)
       .def_prop_rw(
-          "dtype", [](const EngineOptions& options) { return options.dtype ? name_of(*options.dtype) : "auto"; },
+          "dtype",
+          [](const EngineOptions& options) { return options.dtype ? name_of(*options.dtype) : "auto"; },
           [](EngineOptions& options, std::string_view name) {
             options.dtype = name == "auto" ? std::nullopt : std::optional(parse_dtype(name));
           })
@@ -103,7 +106,8 @@ nb::ndarray<nb::numpy, float> logits(Engine& engine, const Request& request) {
     *values = engine.logits(request.prompt);
   }
   float* data = values->data();
-  const nb::capsule owner(values.release(), [](void* owned) noexcept { delete static_cast<std::vector<float>*>(owned); });
+  const nb::capsule owner(values.release(),
+                          [](void* owned) noexcept { delete static_cast<std::vector<float>*>(owned); });
   return {data, {request.prompt.size(), static_cast<size_t>(engine.model().vocabulary)}, owner};
 }
 

@@ -30,7 +30,9 @@ class ChatTemplate:
             return None
         named = source if isinstance(source, list) else [{"name": "default", "template": source}]
         if not all(isinstance(entry, dict) and isinstance(entry.get("template"), str) for entry in named):
-            raise CheckpointError(f"the chat_template in {folder} is neither text nor a list of named templates")
+            raise CheckpointError(
+                f"the chat_template in {folder} is neither text nor a list of named templates"
+            )
         tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in config.items()
@@ -43,7 +45,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The prompt for the assistant's next turn. The template also sees `variables`, such as `tools`."""
-        if not messages or not all(isinstance(message, Mapping) and "role" in message for message in messages):
+        if not messages or not all(
+            isinstance(message, Mapping) and "role" in message for message in messages
+        ):
             raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
         name = "tool_use" if variables.get("tools") and "tool_use" in self._sources else "default"
         if name not in self._sources:

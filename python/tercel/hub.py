@@ -10,7 +10,13 @@ from tercel.errors import CheckpointError, first_line
 from tercel.files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "*.index.json"]
+_SETTINGS = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "*.index.json",
+]
 _UNWANTED = ["*/*", "consolidated*"]  # other runtimes' copies of the same weights
 
 
@@ -48,12 +54,18 @@ def _snapshot(name: str, patterns: list[str], *, cached: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_UNWANTED, local_files_only=cached))
+        return Path(
+            snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=_UNWANTED, local_files_only=cached
+            )
+        )
     except errors.GatedRepoError as error:
         raise CheckpointError(f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:
         raise CheckpointError(f"{name} is neither a folder nor a model that the Hub shows you") from error
     except errors.LocalEntryNotFoundError as error:
-        raise CheckpointError(f"{name} is not a folder or in the cache, and the Hub cannot be reached") from error
+        raise CheckpointError(
+            f"{name} is not a folder or in the cache, and the Hub cannot be reached"
+        ) from error
     except Exception as error:  # its HTTP library, and so the errors, differ between releases
         raise CheckpointError(f"cannot download {name}: {first_line(error)}") from error

@@ -59,7 +59,9 @@ class LLM:
         options = _native.EngineOptions()
         assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
-        assign(options, step_tokens=step_tokens, on_progress=on_progress or (lambda _: None))  # lets Ctrl-C in
+        assign(
+            options, step_tokens=step_tokens, on_progress=on_progress or (lambda _: None)
+        )  # lets Ctrl-C in
         folder = hub.resolve(model, _native.check_decoder_config)
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)
@@ -81,7 +83,9 @@ class LLM:
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    def generate(
+        self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]
+    ) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
         """Continues a text or token ids. A list of them runs as one batch, and gives a list."""
         prompt = _plain(prompt)
@@ -92,7 +96,9 @@ class LLM:
     @overload
     def chat(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> Completion: ...
     @overload
-    def chat(self, messages: Sequence[Sequence[Message]], **options: Unpack[GenerationOptions]) -> list[Completion]: ...
+    def chat(
+        self, messages: Sequence[Sequence[Message]], **options: Unpack[GenerationOptions]
+    ) -> list[Completion]: ...
     def chat(self, messages: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
         """Answers a conversation, or each of a list of them."""
         messages = _plain(messages)

@@ -33,15 +33,21 @@ def assign(target: object, **values: object) -> None:
             if value is not None:
                 setattr(target, name, value)
         except TypeError as error:
-            raise InvalidArgument(f"{name} is {reprlib.repr(value)}: the wrong type, or out of range") from error
+            raise InvalidArgument(
+                f"{name} is {reprlib.repr(value)}: the wrong type, or out of range"
+            ) from error
 
 
-def make_request(model: _native.ModelInfo, prompt: Sequence[int], options: GenerationOptions) -> _native.Request:
+def make_request(
+    model: _native.ModelInfo, prompt: Sequence[int], options: GenerationOptions
+) -> _native.Request:
     request = _native.Request()
     assign(request, prompt=prompt, sampling=model.sampling)
     for name, value in options.items():
         if name not in GenerationOptions.__annotations__:
-            raise InvalidArgument(f"there is no option {name!r}: expected {', '.join(GenerationOptions.__annotations__)}")
+            raise InvalidArgument(
+                f"there is no option {name!r}: expected {', '.join(GenerationOptions.__annotations__)}"
+            )
         if name == "stop" and isinstance(value, str):
             value = [value]
         elif name == "seed" and isinstance(value, int):

@@ -27,9 +27,12 @@ void require_plain_order(const Tensors& tensors, const std::string& layer, const
   }
 }
 
-std::vector<uint8_t> read_zeros(std::span<const uint32_t> words, const GptqSettings& settings, const Int4Matrix& matrix) {
+std::vector<uint8_t> read_zeros(std::span<const uint32_t> words, const GptqSettings& settings,
+                                const Int4Matrix& matrix) {
   // A symmetric layer's zeros are all 8, so they tell the version even when the label is wrong.
-  const auto all_are = [&](uint32_t word) { return std::ranges::all_of(words, [&](uint32_t w) { return w == word; }); };
+  const auto all_are = [&](uint32_t word) {
+    return std::ranges::all_of(words, [&](uint32_t w) { return w == word; });
+  };
   const bool less_one = settings.symmetric && all_are(7 * kEachNibble)   ? true
                         : settings.symmetric && all_are(8 * kEachNibble) ? false
                                                                          : settings.zeros_less_one;
@@ -48,17 +51,20 @@ std::vector<uint8_t> read_zeros(std::span<const uint32_t> words, const GptqSetti
 }  // namespace
 
 std::optional<GptqSettings> GptqSettings::read(const Settings& config, const std::filesystem::path& folder) {
-  const Settings settings = config["quantization_config"] | Settings::read_if_present(folder / "quantize_config.json") |
+  const Settings settings = config["quantization_config"] |
+                            Settings::read_if_present(folder / "quantize_config.json") |
                             Settings::read_if_present(folder / "quant_config.json");
   if (!settings) return std::nullopt;
 
   const std::string method = settings["quant_method"].text(settings["zero_point"] ? "awq" : "gptq");
-  require<CheckpointError>(method == "gptq", "the quantization {} is not supported: Tercel reads GPTQ int4", quote(method));
+  require<CheckpointError>(method == "gptq", "the quantization {} is not supported: Tercel reads GPTQ int4",
+                           quote(method));
   (settings["bits"] | settings["w_bit"]).integer(4, 4, 4);
   const Settings label = settings["checkpoint_format"] | settings["format"];
   const std::string format = settings["is_marlin_format"].flag(false) ? "marlin" : label.text("gptq");
   require<CheckpointError>(format == "gptq" || format == "gptq_v2",
-                           "the GPTQ layout {} is not supported: Tercel reads gptq and gptq_v2", quote(format));
+                           "the GPTQ layout {} is not supported: Tercel reads gptq and gptq_v2",
+                           quote(format));
 
   const int64_t group_size = (settings["group_size"] | settings["q_group_size"]).integer(-1, 1 << 24, -1);
   return GptqSettings{std::max<int64_t>(group_size, 0), settings["sym"].flag(true), format == "gptq"};

@@ -28,7 +28,8 @@ struct Grid {
       finite &= std::isfinite(weight);
     }
     scale = static_cast<float>(Float16(std::max((most - least) / kTopCode, kSmallestScale)));
-    require<CheckpointError>(finite && std::isfinite(scale), "cannot quantize weights that are NaN, infinite or huge");
+    require<CheckpointError>(finite && std::isfinite(scale),
+                             "cannot quantize weights that are NaN, infinite or huge");
     zero = to_code(-least / scale);
   }
 
@@ -50,7 +51,8 @@ Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size) {
   for (int64_t n = 0; n < matrix.outputs; ++n) {
     widen(matrix.values.get(), matrix.dtype, n * matrix.inputs, matrix.inputs, row.data());
     for (int64_t g = 0; g < result.groups(); ++g) {
-      const auto group = std::span(row).subspan(g * group_size, std::min(group_size, matrix.inputs - g * group_size));
+      const auto group =
+          std::span(row).subspan(g * group_size, std::min(group_size, matrix.inputs - g * group_size));
       const Grid grid(group);
       result.scales[g * matrix.outputs + n] = grid.scale;
       result.zeros[g * matrix.outputs + n] = static_cast<uint8_t>(grid.zero);

@@ -14,14 +14,16 @@ std::vector<const Form*> all_as(std::span<const HostMatrix> parts) {
   std::vector<const Form*> forms;
   for (const HostMatrix& part : parts) {
     forms.push_back(std::get_if<Form>(&part));
-    require<CheckpointError>(forms.back() != nullptr, "projections that share an input must all be quantized, or none");
+    require<CheckpointError>(forms.back() != nullptr,
+                             "projections that share an input must all be quantized, or none");
   }
   return forms;
 }
 
 DenseMatrix select(const std::vector<const DenseMatrix*>& parts, std::span<const OutputSource> sources) {
   const int64_t inputs = parts[0]->inputs;
-  const bool alike = std::ranges::all_of(parts, [&](const auto* part) { return part->dtype == parts[0]->dtype; });
+  const bool alike =
+      std::ranges::all_of(parts, [&](const auto* part) { return part->dtype == parts[0]->dtype; });
   const DType dtype = alike ? parts[0]->dtype : DType::float32;
   const int64_t row_bytes = inputs * size_of(dtype);
   const auto values = allocate_shared<std::byte>(sources.size() * row_bytes);
@@ -42,7 +44,8 @@ Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const O
   Int4Matrix result{std::ssize(sources), parts[0]->inputs, parts[0]->group_size};
   for (const Int4Matrix* part : parts) {
     require<CheckpointError>(part->group_size == result.group_size,
-                             "projections that share an input have groups of {} and of {}", result.group_size, part->group_size);
+                             "projections that share an input have groups of {} and of {}", result.group_size,
+                             part->group_size);
   }
   // Each of the three arrays has a column for each output.
   const auto select_columns = [&]<class T>(int64_t rows, T* to, const auto& array_of) {
@@ -65,7 +68,8 @@ Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const O
 }  // namespace
 
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources) {
-  return std::visit([&]<class Form>(const Form&) -> HostMatrix { return select(all_as<Form>(parts), sources); }, parts[0]);
+  return std::visit(
+      [&]<class Form>(const Form&) -> HostMatrix { return select(all_as<Form>(parts), sources); }, parts[0]);
 }
 
 DenseMatrix transpose(const DenseMatrix& matrix) {
@@ -86,7 +90,8 @@ DenseMatrix transpose(const DenseMatrix& matrix) {
 }
 
 int64_t stored_bytes(const HostMatrix& matrix) {
-  if (const auto* dense = std::get_if<DenseMatrix>(&matrix)) return dense->outputs * dense->inputs * size_of(dense->dtype);
+  if (const auto* dense = std::get_if<DenseMatrix>(&matrix))
+    return dense->outputs * dense->inputs * size_of(dense->dtype);
   const auto& int4 = std::get<Int4Matrix>(matrix);
   return int4.outputs * (int4.words() * 4 + int4.groups() * 2);
 }

@@ -20,7 +20,7 @@ constexpr size_t kLengthBytes = sizeof(uint64_t);
 /// 0 for a type that we do not know. Such a tensor is an error only if it is needed.
 size_t element_bytes(std::string_view type) {
   static const std::map<std::string_view, size_t> kSizes = {
-      {"F64", 8}, {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4}, {"U32", 4}, {"F16", 2},
+      {"F64", 8},  {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4}, {"U32", 4}, {"F16", 2},
       {"BF16", 2}, {"I16", 2}, {"U16", 2}, {"I8", 1},  {"U8", 1},  {"BOOL", 1}};
   const auto found = kSizes.find(type);
   return found == kSizes.end() ? 0 : found->second;
@@ -41,7 +41,8 @@ StoredTensor read_entry(const Settings& entry, const MappedFile& file, size_t da
   const int64_t begin = offsets[0].integer(0, kLargest);
   tensor.offset = data_start + begin;
   tensor.size = offsets[1].integer(begin, kLargest) - begin;
-  if (element_bytes(tensor.type) != 0 && bytes_of(tensor.type, tensor.shape) != static_cast<double>(tensor.size)) {
+  if (element_bytes(tensor.type) != 0 &&
+      bytes_of(tensor.type, tensor.shape) != static_cast<double>(tensor.size)) {
     entry["shape"].refuse(fmt::format("a shape of {} bytes", tensor.size));
   }
   return tensor;
@@ -54,11 +55,13 @@ void check_coverage(const TensorMap& tensors, size_t data_start, size_t file_siz
   std::ranges::sort(spans);
   size_t end = data_start;
   for (const auto& [offset, size] : spans) {
-    require<CheckpointError>(offset == end, "{} is damaged: its tensors overlap or leave a gap at byte {}", path, end);
+    require<CheckpointError>(offset == end, "{} is damaged: its tensors overlap or leave a gap at byte {}",
+                             path, end);
     end += size;
   }
   require<CheckpointError>(end <= file_size, "{} is truncated: it has {} bytes of {}", path, file_size, end);
-  require<CheckpointError>(end == file_size, "{} is damaged: {} bytes follow its last tensor", path, file_size - end);
+  require<CheckpointError>(end == file_size, "{} is damaged: {} bytes follow its last tensor", path,
+                           file_size - end);
 }
 
 }  // namespace
@@ -74,14 +77,17 @@ std::shared_ptr<const std::byte> StoredTensor::bytes() const {
 TensorMap read_safetensors(const std::filesystem::path& path) {
   const MappedFile file(path);
   const std::string_view contents = file.text();
-  require<CheckpointError>(contents.size() >= kLengthBytes, "{} is truncated: it has {} bytes", path.string(), contents.size());
+  require<CheckpointError>(contents.size() >= kLengthBytes, "{} is truncated: it has {} bytes", path.string(),
+                           contents.size());
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, contents.data(), kLengthBytes);
-  require<CheckpointError>(header_bytes <= contents.size() - kLengthBytes,
-                           "{} is truncated or is not safetensors: it has {} bytes, and claims a header of {}",
-                           path.string(), contents.size(), header_bytes);
+  require<CheckpointError>(
+      header_bytes <= contents.size() - kLengthBytes,
+      "{} is truncated or is not safetensors: it has {} bytes, and claims a header of {}", path.string(),
+      contents.size(), header_bytes);
 
-  const Settings header = Settings::parse(contents.substr(kLengthBytes, header_bytes), "the header of " + path.string());
+  const Settings header =
+      Settings::parse(contents.substr(kLengthBytes, header_bytes), "the header of " + path.string());
   TensorMap tensors;
   for (const auto& [name, entry] : header.members()) {
     if (name != "__metadata__") tensors.emplace(name, read_entry(entry, file, kLengthBytes + header_bytes));
@@ -96,7 +102,8 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
   size_t largest = 0;
   for (const TensorToWrite& tensor : tensors) {
     const auto size = static_cast<size_t>(bytes_of(tensor.type, tensor.shape));
-    entries[tensor.name] = {{"dtype", tensor.type}, {"shape", tensor.shape}, {"data_offsets", {end, end + size}}};
+    entries[tensor.name] = {
+        {"dtype", tensor.type}, {"shape", tensor.shape}, {"data_offsets", {end, end + size}}};
     end += size;
     largest = std::max(largest, size);
   }

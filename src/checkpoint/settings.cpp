@@ -23,6 +23,16 @@ bool is_too_deep(std::string_view text) {
   return depth > Settings::kMaxDepth;
 }
 
+/// PowerShell saves little-endian UTF-16. In JSON, all but ASCII is inside strings, where it may be escaped.
+std::string from_utf16(std::string_view bytes) {
+  std::string text;
+  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
+    const int unit = static_cast<uint8_t>(bytes[i]) | static_cast<uint8_t>(bytes[i + 1]) << 8;
+    text += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
+  }
+  return text;
+}
+
 }  // namespace
 
 struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type's destructor may allocate
@@ -50,7 +60,12 @@ Settings Settings::parse(std::string_view text, std::string file) {
   return root;
 }
 
-Settings Settings::read(const std::filesystem::path& path) { return parse(MappedFile(path).text(), path.string()); }
+Settings Settings::read(const std::filesystem::path& path) {
+  const MappedFile file(path);
+  const std::string_view text = file.text();
+  if (text.starts_with("\xff\xfe") && text.size() <= kMaxBytes) return parse(from_utf16(text), path.string());
+  return parse(text, path.string());
+}
 
 Settings Settings::read_if_present(const std::filesystem::path& path) {
   std::error_code error;
@@ -79,7 +94,8 @@ Settings Settings::operator[](std::string_view key) const {
 int64_t Settings::integer(int64_t least, int64_t most, std::optional<int64_t> fallback) const {
   if (!value_ && fallback) return *fallback;
   const double value = value_ && value_->is_number() ? value_->get<double>() : NAN;
-  if (!(value >= static_cast<double>(least) && value <= static_cast<double>(most)) || value != std::floor(value)) {
+  if (!(value >= static_cast<double>(least) && value <= static_cast<double>(most)) ||
+      value != std::floor(value)) {
     refuse(least == most ? std::to_string(least) : fmt::format("a whole number from {} to {}", least, most));
   }
   return static_cast<int64_t>(value);
@@ -120,13 +136,15 @@ std::vector<std::pair<std::string, Settings>> Settings::members() const {
   std::vector<std::pair<std::string, Settings>> members;
   if (!value_) return members;
   if (!value_->is_object()) refuse("an object");
-  for (const auto& [name, value] : value_->items()) members.emplace_back(name, child(&value, key_ + quote(name)));
+  for (const auto& [name, value] : value_->items())
+    members.emplace_back(name, child(&value, key_ + quote(name)));
   return members;
 }
 
 void Settings::refuse(std::string_view expectation) const {
   const std::string shown = value_ ? quote(value_->is_string() ? text() : value_->dump()) : "missing";
-  fail<CheckpointError>("{}: {} is {}, expected {}", document_ ? document_->file : "settings", key_, shown, expectation);
+  fail<CheckpointError>("{}: {} is {}, expected {}", document_ ? document_->file : "settings", key_, shown,
+                        expectation);
 }
 
 }  // namespace tercel

@@ -32,16 +32,19 @@ std::set<std::string> weight_files(const fs::path& folder) {
     files.clear();
     for (const auto& [tensor, file] : index["weight_map"].members()) {
       const std::string name = file.text();
-      if (name.find_first_of(std::string_view("/\n\0", 3)) != std::string::npos) file.refuse("a file in the same folder");
+      if (name.find_first_of(std::string_view("/\n\0", 3)) != std::string::npos)
+        file.refuse("a file in the same folder");
       files.insert(name);
     }
     return files;
   }
   require<CheckpointError>(!files.empty() || files_ending(folder, ".bin").empty(),
                            "{} has only pickled .bin weights, which Tercel never loads: save the model again "
-                           "with transformers' save_pretrained, which writes safetensors", folder.string());
+                           "with transformers' save_pretrained, which writes safetensors",
+                           folder.string());
   require<CheckpointError>(!files.empty(), "{} has no .safetensors file", folder.string());
-  require<CheckpointError>(files.size() == 1, "{} has {} .safetensors files and no model.safetensors.index.json",
+  require<CheckpointError>(files.size() == 1,
+                           "{} has {} .safetensors files and no model.safetensors.index.json",
                            folder.string(), files.size());
   return files;
 }
@@ -59,7 +62,8 @@ Tensors::Tensors(const fs::path& folder) : folder_(folder) {
   for (const std::string& file : weight_files(folder)) {
     TensorMap shard = read_safetensors(folder / file);
     tensors_.merge(shard);
-    if (!shard.empty()) fail<CheckpointError>("{} has the tensor {} in two files", folder_, quote(shard.begin()->first));
+    if (!shard.empty())
+      fail<CheckpointError>("{} has the tensor {} in two files", folder_, quote(shard.begin()->first));
   }
 }
 
@@ -71,8 +75,8 @@ const StoredTensor& Tensors::at(std::string_view name) const {
 
 const StoredTensor& Tensors::at(std::string_view name, const Shape& shape) const {
   const StoredTensor& tensor = at(name);
-  require<CheckpointError>(tensor.shape == shape, "the tensor {} has shape {}, and the config implies {}", name,
-                           tensor.shape, shape);
+  require<CheckpointError>(tensor.shape == shape, "the tensor {} has shape {}, and the config implies {}",
+                           name, tensor.shape, shape);
   return tensor;
 }
 
@@ -91,7 +95,8 @@ std::vector<float> Tensors::floats(std::string_view name, const Shape& shape) co
 
 std::shared_ptr<const uint32_t> Tensors::words(std::string_view name, const Shape& shape) const {
   const StoredTensor& tensor = at(name, shape);
-  require<CheckpointError>(tensor.type == "I32", "the tensor {} has type {}, expected I32", name, quote(tensor.type));
+  require<CheckpointError>(tensor.type == "I32", "the tensor {} has type {}, expected I32", name,
+                           quote(tensor.type));
   return std::reinterpret_pointer_cast<const uint32_t>(tensor.bytes());
 }
 

@@ -59,7 +59,8 @@ void check(const RotaryAppend& op) {
   check("rotary_append", op.query_norm);
   check("rotary_append", op.key_norm);
   require(op.rotary.size >= 0 && op.rotary.size <= head_size && op.rotary.size % 2 == 0,
-          "rotary_append: the rotary size is {}, expected an even number up to {}", op.rotary.size, head_size);
+          "rotary_append: the rotary size is {}, expected an even number up to {}", op.rotary.size,
+          head_size);
   require(op.page_size > 0, "rotary_append: the page size is {}", op.page_size);
   if (op.qkv.rows == 0) return;
   require(op.rotary.size == 0 || (op.rotary.table && op.positions),

@@ -27,7 +27,8 @@ std::optional<int64_t> read_number(const std::string& path, std::string_view key
 }
 
 /// What a control group has left. Its page cache gives way, so only anonymous memory counts as used.
-std::optional<int64_t> group_headroom(const std::string& folder, const char* limit_file, const char* used_key) {
+std::optional<int64_t> group_headroom(const std::string& folder, const char* limit_file,
+                                      const char* used_key) {
   const auto limit = read_number(folder + limit_file);
   if (!limit) return std::nullopt;
   return *limit - read_number(folder + "memory.stat", used_key).value_or(0);
@@ -36,7 +37,8 @@ std::optional<int64_t> group_headroom(const std::string& folder, const char* lim
 std::optional<int64_t> address_space_headroom() {
   rlimit limit{};
   if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return std::nullopt;
-  return static_cast<int64_t>(limit.rlim_cur) - read_number("/proc/self/status", "VmSize:").value_or(0) * 1024;
+  return static_cast<int64_t>(limit.rlim_cur) -
+         read_number("/proc/self/status", "VmSize:").value_or(0) * 1024;
 }
 
 std::optional<int64_t> processor_quota() {
@@ -80,7 +82,8 @@ int available_processors() {
 
 Buffer allocate_host(size_t bytes) {
   if (bytes == 0) return {};
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* data =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) fail<OutOfMemory>("out of memory: cannot allocate {}", format_bytes(bytes));
   return {data, bytes, [](void* pages, size_t size) { munmap(pages, size); }};
 }

@@ -36,7 +36,8 @@ struct AttentionSequence {
   }
 
   /// The offset of a head in the keys or the values.
-  TERCEL_PORTABLE int64_t key_offset(const Heads& heads, const Pages& pages, int32_t key, int32_t head) const {
+  TERCEL_PORTABLE int64_t key_offset(const Heads& heads, const Pages& pages, int32_t key,
+                                     int32_t head) const {
     const int32_t token = first_key + key;
     if (!pages.table) return index * heads.outer + token * heads.token + head * heads.head;
     const int32_t page = pages.table[index * pages.stride + (token >> log2_of_power(pages.size))];

@@ -27,7 +27,8 @@ struct Character {
 
 }  // namespace
 
-Detokenizer::Detokenizer(const Vocabulary& vocabulary, std::span<const int32_t> prompt, std::vector<std::string> stops)
+Detokenizer::Detokenizer(const Vocabulary& vocabulary, std::span<const int32_t> prompt,
+                         std::vector<std::string> stops)
     : vocabulary_(&vocabulary),
       stops_(std::move(stops)),
       // After a special token a new text begins. After any other, the space is a real one.
@@ -70,7 +71,8 @@ std::string Detokenizer::release(bool at_end) {
     const auto could_become_stop = [&](std::string_view tail) {
       return std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.starts_with(tail); });
     };
-    for (end = 0; end < text_.size() && (at_end || !could_become_stop(std::string_view(text_).substr(end)));) ++end;
+    for (end = 0; end < text_.size() && (at_end || !could_become_stop(std::string_view(text_).substr(end)));)
+      ++end;
   }
   std::string released = text_.substr(0, end);
   text_.erase(0, end);

@@ -8,8 +8,8 @@
 
 namespace tercel {
 
-/// Turns tokens into text as they come. It never gives out part of a character, or the start of what may prove to
-/// be a stop string. Bytes that are not UTF-8 become U+FFFD.
+/// Turns tokens into text as they come. It never gives out part of a character, or the start of what may
+/// prove to be a stop string. Bytes that are not UTF-8 become U+FFFD.
 class Detokenizer {
  public:
   Detokenizer(const Vocabulary& vocabulary, std::span<const int32_t> prompt, std::vector<std::string> stops);

@@ -102,8 +102,8 @@ class Engine::Impl {
     end_all(FinishReason::cancelled, {});
   }
 
-  /// Launches the next step, and then retires the last, so that a GPU never waits for the host. Returns false if
-  /// there was nothing to do.
+  /// Launches the next step, and then retires the last, so that a GPU never waits for the host. Returns false
+  /// if there was nothing to do.
   bool advance() {
     Step step = stopping_ ? Step() : scheduler_.schedule();
     publish_stats();
@@ -159,8 +159,8 @@ class Engine::Impl {
 
   void publish_stats() {
     const std::scoped_lock lock(mutex_);
-    stats_ = {scheduler_.running(), scheduler_.waiting(), scheduler_.pool().available(), scheduler_.pool().total(),
-              scheduler_.preemptions()};
+    stats_ = {scheduler_.running(), scheduler_.waiting(), scheduler_.pool().available(),
+              scheduler_.pool().total(), scheduler_.preemptions()};
   }
 
   LoadedModel model_;

@@ -21,24 +21,29 @@ void check(const Sampling& sampling) {
   require(sampling.top_k >= 0, "top_k is {}, expected 0 (for all tokens) or more", sampling.top_k);
 }
 
-const Request& checked(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary, int32_t spare_positions) {
+const Request& checked(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary,
+                       int32_t spare_positions) {
   require(!request.prompt.empty(), "the prompt is empty");
   require(std::ssize(request.prompt) + spare_positions <= model.max_context,
-          "the prompt has {} tokens, too many for the context of {}", request.prompt.size(), model.max_context);
+          "the prompt has {} tokens, too many for the context of {}", request.prompt.size(),
+          model.max_context);
   for (const int32_t token : request.prompt) {
-    require(token >= 0 && token < model.vocabulary, "the prompt has the token {}, expected 0 to {}", token, model.vocabulary - 1);
+    require(token >= 0 && token < model.vocabulary, "the prompt has the token {}, expected 0 to {}", token,
+            model.vocabulary - 1);
   }
   check(request.sampling);
-  require(request.max_tokens.value_or(1) >= 1, "max_tokens is {}, expected 1 or more", request.max_tokens.value_or(1));
+  require(request.max_tokens.value_or(1) >= 1, "max_tokens is {}, expected 1 or more",
+          request.max_tokens.value_or(1));
   const int32_t logprobs = request.logprobs.value_or(0);
-  require(logprobs >= 0 && logprobs <= Sampled::kMaxAlternatives, "logprobs is {}, expected 0 to {}", logprobs,
-          Sampled::kMaxAlternatives);
-  require(request.stop.empty() || !vocabulary.pieces.empty(), "stop strings need a tokenizer.json in the checkpoint");
-  require(request.stop.size() <= Request::kMaxStops, "there are {} stop strings, and the limit is {}", request.stop.size(),
-          Request::kMaxStops);
+  require(logprobs >= 0 && logprobs <= Sampled::kMaxAlternatives, "logprobs is {}, expected 0 to {}",
+          logprobs, Sampled::kMaxAlternatives);
+  require(request.stop.empty() || !vocabulary.pieces.empty(),
+          "stop strings need a tokenizer.json in the checkpoint");
+  require(request.stop.size() <= Request::kMaxStops, "there are {} stop strings, and the limit is {}",
+          request.stop.size(), Request::kMaxStops);
   for (const std::string& stop : request.stop) {
-    require(!stop.empty() && stop.size() <= Request::kMaxStopBytes, "a stop string has {} bytes, expected 1 to {}",
-            stop.size(), Request::kMaxStopBytes);
+    require(!stop.empty() && stop.size() <= Request::kMaxStopBytes,
+            "a stop string has {} bytes, expected 1 to {}", stop.size(), Request::kMaxStopBytes);
   }
   return request;
 }
@@ -67,11 +72,14 @@ void Output::append(const Output& piece) {
   error = piece.error;
 }
 
-Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary, int32_t spare_positions)
-    : sequence_(std::make_shared<Sequence>(Sequence{.tokens = checked(request, model, vocabulary, spare_positions).prompt})),
+Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary,
+         int32_t spare_positions)
+    : sequence_(std::make_shared<Sequence>(
+          Sequence{.tokens = checked(request, model, vocabulary, spare_positions).prompt})),
       detokenizer_(vocabulary, request.prompt, request.stop) {}
 
-Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary) : Job(request, model, vocabulary, 1) {
+Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary)
+    : Job(request, model, vocabulary, 1) {
   Sequence& sequence = *sequence_;
   const int32_t room = model.max_context - sequence.length();
   sequence.max_length = sequence.length() + std::min(request.max_tokens.value_or(room), room);
@@ -95,8 +103,10 @@ Job Job::scoring(std::span<const int32_t> tokens, const ModelInfo& model, const 
 Output Job::accept(int32_t position, const Sampled& sampled) {
   Sequence& sequence = *sequence_;
   if (sampled.token == Sampled::kNoToken) {
-    return end(FinishReason::error, fmt::format("{}the logits are NaN or infinite: the weights are damaged, or the model "
-                                                "overflows its dtype", sequence.masked ? "the mask allows no token, or " : ""));
+    return end(FinishReason::error,
+               fmt::format("{}the logits are NaN or infinite: the weights are damaged, or the model "
+                           "overflows its dtype",
+                           sequence.masked ? "the mask allows no token, or " : ""));
   }
   sequence.tokens[position] = sampled.token;
   if (sequence.has_penalties()) sequence.seen.add(sampled.token, 1);
@@ -114,7 +124,8 @@ Output Job::accept(int32_t position, const Sampled& sampled) {
 }
 
 Output Job::end(FinishReason reason, std::string error) {
-  return {.id = sequence_->id, .text = detokenizer_.flush(), .finish_reason = reason, .error = std::move(error)};
+  return {
+      .id = sequence_->id, .text = detokenizer_.flush(), .finish_reason = reason, .error = std::move(error)};
 }
 
 }  // namespace tercel

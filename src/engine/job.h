@@ -9,7 +9,8 @@
 
 namespace tercel {
 
-/// A request in progress: it turns what is sampled into pieces of the answer, and knows when that is complete.
+/// A request in progress: it turns what is sampled into pieces of the answer, and knows when that is
+/// complete.
 class Job {
  public:
   /// Throws `InvalidArgument` unless the model can serve the request.

@@ -20,40 +20,47 @@ constexpr double kDeviceCacheShare = 0.85;
 
 void check(const EngineOptions& options) {
   const auto check_range = [](const char* name, std::optional<int64_t> value, int64_t most) {
-    require(!value || (*value >= 1 && *value <= most), "{} is {}, expected 1 to {}", name, value.value_or(0), most);
+    require(!value || (*value >= 1 && *value <= most), "{} is {}, expected 1 to {}", name, value.value_or(0),
+            most);
   };
   check_range("the cache size", options.cache_bytes, int64_t{1} << 50);
   check_range("max_context", options.max_context, 1 << 24);
   check_range("max_batch", options.max_batch, 4096);
   check_range("step_tokens", options.step_tokens, 1 << 16);
   check_range("page_size", options.page_size, 1024);
-  require(std::has_single_bit(static_cast<uint32_t>(options.page_size)), "page_size is {}, expected a power of two",
-          options.page_size);
+  require(std::has_single_bit(static_cast<uint32_t>(options.page_size)),
+          "page_size is {}, expected a power of two", options.page_size);
 }
 
 DType choose_dtype(const EngineOptions& options, const Architecture& model, const DeviceInfo& device) {
   if (device.is_host) return options.dtype.value_or(DType::float32);
-  require(options.dtype != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu", device.backend);
+  require(options.dtype != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
+          device.backend);
   return options.dtype.value_or(model.prefers_bfloat16 ? DType::bfloat16 : DType::float16);
 }
 
-int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64_t token_bytes, int32_t context) {
+int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64_t token_bytes,
+                     int32_t context) {
   const auto free = static_cast<int64_t>(backend.free_memory());
   const double share = backend.info().is_host ? kHostCacheShare : kDeviceCacheShare;
   const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(share * static_cast<double>(free)));
-  require<OutOfMemory>(bytes <= free, "out of memory: a cache of {} does not fit in the {} left beside the weights",
+  require<OutOfMemory>(bytes <= free,
+                       "out of memory: a cache of {} does not fit in the {} left beside the weights",
                        format_bytes(bytes), format_bytes(free));
 
   const int64_t page_bytes = token_bytes * options.page_size;
   const int64_t least = ceil_div(options.max_context.value_or(1), options.page_size);
-  require<OutOfMemory>(bytes / page_bytes >= least, "out of memory: a context of {} tokens needs a cache of {}, and there is {}",
-                       options.max_context.value_or(options.page_size), format_bytes(least * page_bytes), format_bytes(bytes));
+  require<OutOfMemory>(bytes / page_bytes >= least,
+                       "out of memory: a context of {} tokens needs a cache of {}, and there is {}",
+                       options.max_context.value_or(options.page_size), format_bytes(least * page_bytes),
+                       format_bytes(bytes));
   const int64_t most_used = int64_t{options.max_batch} * ceil_div(context, options.page_size);
   const int64_t most_numbered = std::numeric_limits<int32_t>::max() / options.page_size;
   return static_cast<int32_t>(std::min({bytes / page_bytes, most_used, most_numbered}));
 }
 
-/// Runs one token, so that a model which the device cannot run is refused now, and the first request is quick.
+/// Runs one token, so that a model which the device cannot run is refused now, and the first request is
+/// quick.
 void warm_up(StepRunner& runner) {
   const auto sequence = std::make_shared<Sequence>(Sequence{.tokens = {0}, .pages = {0}});
   runner.launch({{sequence, 0, 1, true}}).wait();
@@ -66,7 +73,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const Settings config = Settings::read(folder / "config.json");
   const Architecture model = Architecture::read(config);
   const int32_t context = options.max_context.value_or(model.positions);
-  require(context <= model.positions, "max_context is {}, and the model has only {} positions", context, model.positions);
+  require(context <= model.positions, "max_context is {}, and the model has only {} positions", context,
+          model.positions);
   const GenerationConfig generation = GenerationConfig::read(folder, config);
   const Checkpoint checkpoint(folder, config);
   auto vocabulary = std::async(std::launch::async | std::launch::deferred, [&] {
@@ -78,7 +86,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options, model, device);
-  const int32_t step_tokens = options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
+  const int32_t step_tokens =
+      options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
   loaded.decoder = std::make_unique<Decoder>(
       backend, checkpoint, model,
       LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize_int4, options.on_progress},
@@ -92,8 +101,9 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   loaded.limits = {step_tokens, options.max_batch, pages, options.page_size};
 
   const auto known_tokens = static_cast<int32_t>(loaded.vocabulary.pieces.size());
-  loaded.runner = std::make_unique<StepRunner>(backend, *loaded.decoder, *loaded.cache, std::move(workspace),
-                                               known_tokens > 0 ? std::min(known_tokens, model.vocabulary) : model.vocabulary);
+  loaded.runner = std::make_unique<StepRunner>(
+      backend, *loaded.decoder, *loaded.cache, std::move(workspace),
+      known_tokens > 0 ? std::min(known_tokens, model.vocabulary) : model.vocabulary);
   warm_up(*loaded.runner);
 
   loaded.info = {.family = model.family,
@@ -108,7 +118,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .end_tokens = generation.end_tokens,
                  .sampling = generation.sampling};
   auto& ends = loaded.info.end_tokens;
-  if (const auto end = loaded.vocabulary.end_token; end && std::ranges::find(ends, *end) == ends.end()) ends.push_back(*end);
+  if (const auto end = loaded.vocabulary.end_token; end && std::ranges::find(ends, *end) == ends.end())
+    ends.push_back(*end);
   return loaded;
 }
 

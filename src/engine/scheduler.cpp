@@ -29,7 +29,8 @@ Step Scheduler::schedule() {
   int32_t outputs_left = limits_.batch;
   for (size_t i = 0; tokens_left > 0 && outputs_left > 0 && (i < running_.size() || admit_next()); ++i) {
     Sequence& sequence = *running_[i];
-    const int32_t count = std::min({ready_tokens(sequence), tokens_left, sequence.scoring ? outputs_left : tokens_left});
+    const int32_t count =
+        std::min({ready_tokens(sequence), tokens_left, sequence.scoring ? outputs_left : tokens_left});
     if (count <= 0) continue;
 
     while (!reserve_pages(sequence)) {

@@ -46,7 +46,8 @@ struct Sequence {
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
   bool has_penalties() const {
-    return sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 || sampling.presence_penalty != 0;
+    return sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 ||
+           sampling.presence_penalty != 0;
   }
 };
 

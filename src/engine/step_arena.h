@@ -10,8 +10,8 @@
 
 namespace tercel {
 
-/// A step's small arrays, gathered on the host and sent to the device in one copy. There are two host buffers,
-/// because the last step's copy may not have happened when the next is being filled.
+/// A step's small arrays, gathered on the host and sent to the device in one copy. There are two host
+/// buffers, because the last step's copy may not have happened when the next is being filled.
 class StepArena {
  public:
   static constexpr size_t kAlignment = 16;

@@ -56,7 +56,8 @@ StepRunner::Launched StepRunner::launch(Step step) {
   const auto* row = static_cast<const float*>(logits.data);
   for (const Piece& piece : step) {
     if (piece.sequence->scoring) {
-      stream_->copy(&piece.sequence->logits[piece.first * logits.columns], row, piece.count * logits.columns * sizeof(float));
+      stream_->copy(&piece.sequence->logits[piece.first * logits.columns], row,
+                    piece.count * logits.columns * sizeof(float));
     }
     row += piece.outputs() * logits.stride;
   }
@@ -66,11 +67,12 @@ StepRunner::Launched StepRunner::launch(Step step) {
 void StepRunner::make_room(const Step& step) {
   // A generous bound on all that `stage` takes, alignment included.
   const BatchLimits& limits = decoder_.limits();
-  const size_t needed = (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
-                        total(step, [](const Piece& piece) {
-                          const Sequence& s = *piece.sequence;
-                          return (std::ssize(s.pages) + std::ssize(s.mask) + 2 * std::ssize(s.seen.all()) + 32) * 4;
-                        });
+  const size_t needed =
+      (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
+      total(step, [](const Piece& piece) {
+        const Sequence& s = *piece.sequence;
+        return (std::ssize(s.pages) + std::ssize(s.mask) + 2 * std::ssize(s.seen.all()) + 32) * 4;
+      });
   if (needed <= arena_.capacity()) return;
   stream_->synchronize();
   graphs_.clear();
@@ -92,7 +94,8 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
   const auto query_lengths = arena_.take<int32_t>(sequences);
   const auto key_starts = arena_.take<int32_t>(sequences);
   const auto key_lengths = arena_.take<int32_t>(sequences);
-  const auto pages = arena_.take<int32_t>(total(step, [](const Piece& p) { return std::ssize(p.sequence->pages); }));
+  const auto pages =
+      arena_.take<int32_t>(total(step, [](const Piece& p) { return std::ssize(p.sequence->pages); }));
 
   const auto group_of = [&](int64_t first, int64_t end) {
     return Batch::Group{static_cast<int32_t>(end - first),
@@ -100,8 +103,15 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
                         {key_starts.device + first, key_lengths.device + first}};
   };
   const int64_t singles = std::ranges::count_if(step, is_single) + padding;
-  Batch batch{size, tokens.device, results_.data<Sampled>(), positions.device, slots.device, pages.device,
-              {group_of(0, singles), group_of(singles, sequences)}, outputs, output_rows.device};
+  Batch batch{size,
+              tokens.device,
+              results_.data<Sampled>(),
+              positions.device,
+              slots.device,
+              pages.device,
+              {group_of(0, singles), group_of(singles, sequences)},
+              outputs,
+              output_rows.device};
 
   int32_t row = 0;
   int32_t output = 0;

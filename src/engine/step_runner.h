@@ -11,7 +11,8 @@
 namespace tercel {
 
 /// Turns the scheduler's steps into work on the device. A step may be launched while the one before it still
-/// runs: a token that is being sampled stays on the device, and its sequence holds a reference to it meanwhile.
+/// runs: a token that is being sampled stays on the device, and its sequence holds a reference to it
+/// meanwhile.
 class StepRunner {
  public:
   struct Launched {
@@ -21,7 +22,8 @@ class StepRunner {
   };
 
   /// Tokens from `sampled_vocabulary` on are only padding, and are never chosen.
-  StepRunner(Backend& backend, const Decoder& decoder, const KvCache& cache, Buffer workspace, int32_t sampled_vocabulary);
+  StepRunner(Backend& backend, const Decoder& decoder, const KvCache& cache, Buffer workspace,
+             int32_t sampled_vocabulary);
 
   /// The step before the last must have been waited for.
   Launched launch(Step step);

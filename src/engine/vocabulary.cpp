@@ -44,7 +44,8 @@ struct Spelling {
         space = stage["pattern"]["String"].text();
       } else if (type == "Metaspace") {
         space = stage["replacement"].text();
-        marks_first_word = stage["prepend_scheme"].text("always") != "never" && stage["add_prefix_space"].flag(true);
+        marks_first_word =
+            stage["prepend_scheme"].text("always") != "never" && stage["add_prefix_space"].flag(true);
       } else if (type == "Strip") {
         marks_first_word = stage["start"].number() > 0;
       } else if (type != "Fuse") {

@@ -30,7 +30,8 @@ Window causal(int32_t length) { return {.left = length > 0 ? length - 1 : Window
 
 int32_t window_length(const Settings& config, std::string_view family, int32_t layer) {
   // A window that is not mentioned is 4096 long. One that is null is none.
-  const auto length = static_cast<int32_t>(config["sliding_window"].integer(0, kMaxPositions, config.has("sliding_window") ? 0 : 4096));
+  const auto length = static_cast<int32_t>(
+      config["sliding_window"].integer(0, kMaxPositions, config.has("sliding_window") ? 0 : 4096));
   if (family == "mistral") return length;
   if (family == "llama" || !config["use_sliding_window"].flag(false)) return 0;
   const auto types = config["layer_types"].items();
@@ -49,7 +50,8 @@ void describe_llama(const Settings& config, Architecture& model) {
                  size(config["head_dim"], is_qwen3 ? 128 : model.width / heads)};
   model.rotary = RotaryFrequencies::read(config, model.heads.head_size);
   const int64_t positions = size(config["max_position_embeddings"], 2048, kMaxPositions);
-  model.positions = static_cast<int32_t>(std::clamp<int64_t>(model.rotary.positions, positions, kMaxPositions));
+  model.positions =
+      static_cast<int32_t>(std::clamp<int64_t>(model.rotary.positions, positions, kMaxPositions));
   model.norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive(1e-6));
   model.activation = activation(config["hidden_act"], "silu");
 
@@ -124,21 +126,25 @@ Architecture Architecture::read(const Settings& config) {
   model.family = !config["model_type"] && config["n_embd"] ? "gpt2" : config["model_type"].text();
   if (model.family == "gpt2") {
     describe_gpt2(config, model);
-  } else if (model.family == "llama" || model.family == "mistral" || model.family == "qwen2" || model.family == "qwen3") {
+  } else if (model.family == "llama" || model.family == "mistral" || model.family == "qwen2" ||
+             model.family == "qwen3") {
     describe_llama(config, model);
   } else {
-    fail<CheckpointError>("the architecture {} is not supported: Tercel runs gpt2, llama, mistral, qwen2 and qwen3",
-                          quote(model.family));
+    fail<CheckpointError>(
+        "the architecture {} is not supported: Tercel runs gpt2, llama, mistral, qwen2 and qwen3",
+        quote(model.family));
   }
   model.vocabulary = size(config["vocab_size"]);
   model.prefers_bfloat16 = (config["dtype"] | config["torch_dtype"]).text("") == "bfloat16";
 
   const auto [query_heads, kv_heads, head_size] = model.heads;
-  require<CheckpointError>(query_heads % kv_heads == 0, "the config has {} attention heads, which cannot share {} KV heads evenly",
+  require<CheckpointError>(query_heads % kv_heads == 0,
+                           "the config has {} attention heads, which cannot share {} KV heads evenly",
                            query_heads, kv_heads);
-  require<CheckpointError>(head_size > 0 && head_size <= Attention::kMaxHeadSize && model.rotary.size() <= head_size,
-                           "the config has a head size of {}, expected an even number up to {}", head_size,
-                           Attention::kMaxHeadSize);
+  require<CheckpointError>(
+      head_size > 0 && head_size <= Attention::kMaxHeadSize && model.rotary.size() <= head_size,
+      "the config has a head size of {}, expected an even number up to {}", head_size,
+      Attention::kMaxHeadSize);
   return model;
 }
 

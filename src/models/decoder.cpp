@@ -4,8 +4,8 @@
 
 namespace tercel {
 
-Decoder::Decoder(Backend& backend, const Checkpoint& checkpoint, Architecture model, const LoadOptions& options,
-                 const BatchLimits& limits)
+Decoder::Decoder(Backend& backend, const Checkpoint& checkpoint, Architecture model,
+                 const LoadOptions& options, const BatchLimits& limits)
     : backend_(backend),
       model_(std::move(model)),
       limits_(limits),
@@ -29,14 +29,22 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
   const Matrix qkv = qkv_.first(batch.size);
   const Matrix attended = attended_.first(batch.size);
   const Matrix hidden = hidden_.first(batch.size);
-  const auto heads_of = [&](const Matrix& m) { return Heads{m.data, m.dtype, 0, m.stride, model_.heads.head_size}; };
+  const auto heads_of = [&](const Matrix& m) {
+    return Heads{m.data, m.dtype, 0, m.stride, model_.heads.head_size};
+  };
   const auto add_to_residual = [&](const Matrix& input, const Projection& projection) {
-    backend_.linear(context, {.input = input, .weight = projection.weight, .bias = projection.bias,
-                              .accumulate = true, .output = residual});
+    backend_.linear(context, {.input = input,
+                              .weight = projection.weight,
+                              .bias = projection.bias,
+                              .accumulate = true,
+                              .output = residual});
   };
 
-  backend_.embed(context, {.table = weights_.token_embedding, .tokens = batch.tokens, .sampled = batch.sampled,
-                           .position_table = weights_.position_embedding, .positions = batch.positions,
+  backend_.embed(context, {.table = weights_.token_embedding,
+                           .tokens = batch.tokens,
+                           .sampled = batch.sampled,
+                           .position_table = weights_.position_embedding,
+                           .positions = batch.positions,
                            .output = residual});
 
   for (int64_t i = 0; i < std::ssize(model_.layers); ++i) {
@@ -45,28 +53,51 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
 
     backend_.project_qkv(
         context,
-        {.input = residual, .norm = layer.attention_norm, .weight = layer.qkv.weight, .bias = layer.qkv.bias, .output = qkv},
-        {.qkv = qkv, .shape = model_.heads, .query_norm = layer.query_norm, .key_norm = layer.key_norm,
+        {.input = residual,
+         .norm = layer.attention_norm,
+         .weight = layer.qkv.weight,
+         .bias = layer.qkv.bias,
+         .output = qkv},
+        {.qkv = qkv,
+         .shape = model_.heads,
+         .query_norm = layer.query_norm,
+         .key_norm = layer.key_norm,
          .rotary = {.table = rotary_table_.data<float>(), .size = model_.rotary.size(), .interleaved = true},
-         .positions = batch.positions, .slots = batch.slots, .page_size = cache.page_size(),
-         .keys = cache.keys(i), .values = cache.values(i)});
+         .positions = batch.positions,
+         .slots = batch.slots,
+         .page_size = cache.page_size(),
+         .keys = cache.keys(i),
+         .values = cache.values(i)});
     for (const Batch::Group& group : batch.groups) {
-      backend_.attention(context, {.batch = group.sequences, .shape = model_.heads, .queries = heads_of(qkv),
-                                   .keys = cache.keys(i), .values = cache.values(i), .output = heads_of(attended),
-                                   .query_extents = group.queries, .key_extents = group.keys,
+      backend_.attention(context, {.batch = group.sequences,
+                                   .shape = model_.heads,
+                                   .queries = heads_of(qkv),
+                                   .keys = cache.keys(i),
+                                   .values = cache.values(i),
+                                   .output = heads_of(attended),
+                                   .query_extents = group.queries,
+                                   .key_extents = group.keys,
                                    .pages = {.table = batch.pages, .size = cache.page_size()},
-                                   .window = form.window, .scale = form.scale});
+                                   .window = form.window,
+                                   .scale = form.scale});
     }
     add_to_residual(attended, layer.attention_output);
 
-    backend_.linear(context, {.input = residual, .norm = layer.mlp_norm, .weight = layer.mlp_input.weight,
-                              .bias = layer.mlp_input.bias, .activation = model_.activation,
-                              .gated = form.mlp_input.parts.size() == 2, .output = hidden});
+    backend_.linear(context, {.input = residual,
+                              .norm = layer.mlp_norm,
+                              .weight = layer.mlp_input.weight,
+                              .bias = layer.mlp_input.bias,
+                              .activation = model_.activation,
+                              .gated = form.mlp_input.parts.size() == 2,
+                              .output = hidden});
     add_to_residual(hidden, layer.mlp_output);
   }
 
-  backend_.linear(context, {.input = residual, .rows = batch.output_rows, .norm = weights_.final_norm,
-                            .weight = weights_.head, .output = logits(batch.outputs)});
+  backend_.linear(context, {.input = residual,
+                            .rows = batch.output_rows,
+                            .norm = weights_.final_norm,
+                            .weight = weights_.head,
+                            .output = logits(batch.outputs)});
 }
 
 }  // namespace tercel

@@ -29,13 +29,15 @@ Order qkv_order(const ProjectionNames& qkv, const Architecture& model) {
 
 Order gate_order(const ProjectionNames& mlp) {
   Order order;
-  for (int32_t i = 0; mlp.parts.size() == 2 && i < 2 * mlp.parts[0].outputs; ++i) order.push_back({i % 2, i / 2});
+  for (int32_t i = 0; mlp.parts.size() == 2 && i < 2 * mlp.parts[0].outputs; ++i)
+    order.push_back({i % 2, i / 2});
   return order;
 }
 
 class Loader {
  public:
-  Loader(Backend& backend, const Checkpoint& checkpoint, const Architecture& model, const LoadOptions& options)
+  Loader(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+         const LoadOptions& options)
       : backend_(backend),
         stream_(backend.create_stream()),
         checkpoint_(checkpoint),
@@ -52,7 +54,8 @@ class Loader {
       weights_.position_embedding = keep(table(model_.position_embedding, model_.positions));
     }
     for (const LayerArchitecture& layer : model_.layers) {
-      report_progress(static_cast<double>(weights_.layers.size() + 1) / static_cast<double>(model_.layers.size() + 2));
+      report_progress(static_cast<double>(weights_.layers.size() + 1) /
+                      static_cast<double>(model_.layers.size() + 2));
       weights_.layers.push_back({
           .attention_norm = norm(layer.attention_norm),
           .qkv = projection(layer.qkv, qkv_order(layer.qkv, model_)),
@@ -84,7 +87,8 @@ class Loader {
     const bool keeps_type = backend_.info().is_host;
     double needed = 0;
     const auto count = [&](const std::string& layer, bool quantized) {
-      if (tensors_.has(layer + ".qweight")) needed += static_cast<double>(tensors_.at(layer + ".qweight").size);
+      if (tensors_.has(layer + ".qweight"))
+        needed += static_cast<double>(tensors_.at(layer + ".qweight").size);
       if (!tensors_.has(layer + ".weight")) return;
       const StoredTensor& tensor = tensors_.at(layer + ".weight");
       const double stored = tensor.type == "F32" ? 4 : 2;
@@ -99,8 +103,8 @@ class Loader {
     }
     const auto bytes = static_cast<size_t>(needed);
     const size_t free = backend_.free_memory();
-    require<OutOfMemory>(bytes <= free, "out of memory: the weights need {}, and {} has {} free", format_bytes(bytes),
-                         backend_.info().backend, format_bytes(free));
+    require<OutOfMemory>(bytes <= free, "out of memory: the weights need {}, and {} has {} free",
+                         format_bytes(bytes), backend_.info().backend, format_bytes(free));
   }
 
   const Weight* keep(const HostMatrix& matrix) {
@@ -116,8 +120,11 @@ class Loader {
   }
 
   Norm norm(const std::string& name) {
-    const auto vector = [&](const char* kind) { return keep(tensors_.floats(prefix_ + name + kind, {model_.width})); };
-    return {model_.norm, vector(".weight"), model_.norm == Norm::Kind::layer ? vector(".bias") : nullptr, model_.norm_epsilon};
+    const auto vector = [&](const char* kind) {
+      return keep(tensors_.floats(prefix_ + name + kind, {model_.width}));
+    };
+    return {model_.norm, vector(".weight"), model_.norm == Norm::Kind::layer ? vector(".bias") : nullptr,
+            model_.norm_epsilon};
   }
 
   Norm head_norm(const std::string& name) {
@@ -133,7 +140,8 @@ class Loader {
     std::vector<HostMatrix> parts;
     std::vector<std::vector<float>> biases;
     for (const auto& [name, outputs] : names.parts) {
-      HostMatrix& part = parts.emplace_back(checkpoint_.matrix(prefix_ + name, outputs, names.inputs, model_.transposed));
+      HostMatrix& part =
+          parts.emplace_back(checkpoint_.matrix(prefix_ + name, outputs, names.inputs, model_.transposed));
       const auto* dense = std::get_if<DenseMatrix>(&part);
       if (dense && options_.quantize_int4) part = quantize(*dense, kGroupSize);
       if (names.has_bias) biases.push_back(tensors_.floats(prefix_ + name + ".bias", {outputs}));

@@ -40,7 +40,8 @@ class RandomTensors {
     for (const LayerArchitecture& layer : model.layers) {
       for (const auto& name : {layer.attention_norm, layer.mlp_norm}) add_norm(name, model.width);
       for (const auto& name : {layer.query_norm, layer.key_norm}) add_norm(name, model.heads.head_size);
-      for (const auto& names : {layer.qkv, layer.attention_output, layer.mlp_input, layer.mlp_output}) add_projection(names);
+      for (const auto& names : {layer.qkv, layer.attention_output, layer.mlp_input, layer.mlp_output})
+        add_projection(names);
     }
     add_norm(model.final_norm, model.width);
     if (!model.head.empty()) add_dense(model.head, {model.vocabulary, model.width}, model.width);
@@ -57,8 +58,9 @@ class RandomTensors {
       const auto value = static_cast<float>(centre + radius * (i / 127.5 - 1));
       table[i] = bfloat16_ ? BFloat16(value).bits : Float16(value).bits;
     }
-    tensors_.push_back({std::move(name), bfloat16_ ? "BF16" : "F16", std::move(shape),
-                        [table, key = next_key()](auto bytes) { fill_from(table, key, as<uint16_t>(bytes)); }});
+    tensors_.push_back(
+        {std::move(name), bfloat16_ ? "BF16" : "F16", std::move(shape),
+         [table, key = next_key()](auto bytes) { fill_from(table, key, as<uint16_t>(bytes)); }});
   }
 
   void add_dense(const std::string& name, Shape shape, int64_t inputs) {
@@ -79,13 +81,17 @@ class RandomTensors {
     const uint32_t zeros = gptq_->zeros_less_one ? 0x77777777 : 0x88888888;
     const double scale = 1 / (kCodeDeviation * std::sqrt(inputs));
 
-    tensors_.push_back({name + ".qweight", "I32", {sizes.words(), outputs},
-                        [pairs, key = next_key()](auto bytes) { fill_from(pairs, key, as<uint8_t>(bytes)); }});
-    tensors_.push_back({name + ".qzeros", "I32", {sizes.groups(), ceil_div(outputs, 8)},
-                        [zeros](auto bytes) { std::ranges::fill(as<uint32_t>(bytes), zeros); }});
+    tensors_.push_back(
+        {name + ".qweight", "I32", {sizes.words(), outputs}, [pairs, key = next_key()](auto bytes) {
+           fill_from(pairs, key, as<uint8_t>(bytes));
+         }});
+    tensors_.push_back({name + ".qzeros", "I32", {sizes.groups(), ceil_div(outputs, 8)}, [zeros](auto bytes) {
+                          std::ranges::fill(as<uint32_t>(bytes), zeros);
+                        }});
     add_uniform(name + ".scales", {sizes.groups(), outputs}, scale, scale / 2);
     tensors_.push_back({name + ".g_idx", "I32", {inputs}, [group_size = sizes.group_size](auto bytes) {
-                          std::ranges::generate(as<int32_t>(bytes), [&, k = 0]() mutable { return k++ / group_size; });
+                          std::ranges::generate(as<int32_t>(bytes),
+                                                [&, k = 0]() mutable { return k++ / group_size; });
                         }});
   }
 
@@ -95,7 +101,8 @@ class RandomTensors {
       if (gptq_) {
         add_gptq(name, outputs, names.inputs);
       } else {
-        add_dense(name, model_.transposed ? Shape{names.inputs, outputs} : Shape{outputs, names.inputs}, names.inputs);
+        add_dense(name, model_.transposed ? Shape{names.inputs, outputs} : Shape{outputs, names.inputs},
+                  names.inputs);
       }
       if (names.has_bias) add_uniform(name + ".bias", {outputs}, 0, 0.25);
     }

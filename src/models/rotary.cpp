@@ -41,13 +41,15 @@ void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained,
   low = std::max(low, 0.0);
   high = std::min(high, rotary.size() - 1.0);
   for (size_t i = 0; i < rotary.radians.size(); ++i) {
-    rotary.radians[i] = slowed(rotary.radians[i], factor, (static_cast<double>(i) - low) / std::max(high - low, 1e-3));
+    rotary.radians[i] =
+        slowed(rotary.radians[i], factor, (static_cast<double>(i) - low) / std::max(high - low, 1e-3));
   }
 
   const auto sharpening = [&](double weight) { return 1 + 0.1 * weight * std::log(std::max(factor, 1.0)); };
   const double above = rope["mscale"].number(0);
   const double below = rope["mscale_all_dim"].number(0);
-  rotary.magnitude = rope["attention_factor"].positive(above != 0 && below != 0 ? sharpening(above) / sharpening(below) : sharpening(1));
+  rotary.magnitude = rope["attention_factor"].positive(
+      above != 0 && below != 0 ? sharpening(above) / sharpening(below) : sharpening(1));
   rotary.positions = static_cast<int64_t>(std::min(trained * factor, 1e9));
 }
 
@@ -58,10 +60,12 @@ RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t size) 
   if (given["full_attention"] || given["sliding_attention"]) given.refuse("one setting for all layers");
   const Settings partial = given["partial_rotary_factor"] | config["partial_rotary_factor"];
   if (partial.number(1) != 1) partial.refuse("1");
-  const double theta = (given["rope_theta"] | config["rope_parameters"]["rope_theta"] | config["rope_theta"]).positive(10000);
+  const double theta =
+      (given["rope_theta"] | config["rope_parameters"]["rope_theta"] | config["rope_theta"]).positive(10000);
 
   RotaryFrequencies rotary;
-  for (int32_t i = 0; i < size; i += 2) rotary.radians.push_back(std::pow(theta, -static_cast<double>(i) / size));
+  for (int32_t i = 0; i < size; i += 2)
+    rotary.radians.push_back(std::pow(theta, -static_cast<double>(i) / size));
 
   const Settings type = given["rope_type"] | given["type"];
   const Settings trained = given["original_max_position_embeddings"] | config["max_position_embeddings"];

@@ -32,13 +32,17 @@ class Workload:
     def measure(self, engine: str, vocabulary: int, run: Callable[[Prompts, int], Speeds]) -> list[Row]:
         rows: list[Row] = []
         for streams in self.streams:
-            batches = np.random.default_rng(0).integers(vocabulary, size=(1 + self.repeats, streams, self.context))
+            batches = np.random.default_rng(0).integers(
+                vocabulary, size=(1 + self.repeats, streams, self.context)
+            )
             read, written = zip(*[run(prompts, self.tokens) for prompts in batches.tolist()][1:], strict=True)
             rows.append(_row(engine, streams, statistics.median(read), statistics.median(written)))
         return rows
 
 
-def run(folder: Path, workload: Workload, *, peers: bool, say: Callable[[str], None], **options: Any) -> Report:
+def run(
+    folder: Path, workload: Workload, *, peers: bool, say: Callable[[str], None], **options: Any
+) -> Report:
     backend = _native.open_backend(options["device"])
     free_memory = backend.free_memory
     say("Timing Tercel")
@@ -49,7 +53,9 @@ def run(folder: Path, workload: Workload, *, peers: bool, say: Callable[[str], N
         workload.measure("Tercel", model.vocabulary, lambda prompts, tokens: _time(llm, prompts, tokens)),
     )
     if not model.device.is_host:
-        report.setting["GB of device memory besides the cache"] = round((free_memory - backend.free_memory - model.cache_bytes) / 1e9, 2)
+        report.setting["GB of device memory besides the cache"] = round(
+            (free_memory - backend.free_memory - model.cache_bytes) / 1e9, 2
+        )
     del llm
 
     if peers and importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
@@ -75,7 +81,9 @@ def _row(engine: str, streams: int, read: float | None, written: float) -> Row:
 def _time(llm: LLM, prompts: Prompts, tokens: int) -> Speeds:
     """Generation is timed from the last stream's first token, so that every step in it is a full batch."""
     if len(prompts[0]) + tokens >= llm.max_context:
-        raise InvalidArgument(f"--context and --tokens must sum to less than the context of {llm.max_context}")
+        raise InvalidArgument(
+            f"--context and --tokens must sum to less than the context of {llm.max_context}"
+        )
     requests = [llm._request(prompt, {"temperature": 1, "ignore_eos": True}) for prompt in prompts]
     answering: set[int] = set()
     written = 0

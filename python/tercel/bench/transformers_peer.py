@@ -21,7 +21,9 @@ class TransformersPeer:
         config = transformers.AutoConfig.from_pretrained(folder)
         vars(config).pop("quantization_config", None)
         with torch.device(self._device):
-            self._model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, ours.dtype)).eval()
+            self._model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=getattr(torch, ours.dtype)
+            ).eval()
 
     def time(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
         ids = torch.tensor(prompts, device=self._device)

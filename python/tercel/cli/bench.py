@@ -11,11 +11,13 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
+from tercel.bench.report import Report
 from tercel.cli import models
 from tercel.cli.terminal import note, write
-from tercel.bench.report import Report
 
-app = typer.Typer(help="Measure speed, beside the installed peers and the hardware's limit.", no_args_is_help=True)
+app = typer.Typer(
+    help="Measure speed, beside the installed peers and the hardware's limit.", no_args_is_help=True
+)
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Peers = Annotated[bool, Option(help="Also time the peers that are installed.")]
@@ -25,8 +27,12 @@ Peers = Annotated[bool, Option(help="Also time the peers that are installed.")]
 def generate(
     model: models.Model = None,
     *,
-    random: Annotated[bool, Option("--random", help="Make random weights from the model's config.json.")] = False,
-    streams: Annotated[list[int] | None, Option(min=1, max=4096, help="Requests at once. May be repeated.  [default: 1]")] = None,
+    random: Annotated[
+        bool, Option("--random", help="Make random weights from the model's config.json.")
+    ] = False,
+    streams: Annotated[
+        list[int] | None, Option(min=1, max=4096, help="Requests at once. May be repeated.  [default: 1]")
+    ] = None,
     context: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 1024,
     tokens: Annotated[int, Option(min=2, help="Tokens to time in each answer.")] = 128,
     repeats: Annotated[int, Option(min=1, help="Runs, of which the median counts.")] = 3,
@@ -47,8 +53,17 @@ def generate(
         if random:
             note("Writing random weights")
             folder = stack.enter_context(random_checkpoint.beside(folder / "config.json"))
-        report = generation.run(folder, workload, peers=peers, device=device, dtype=dtype, quantize=quantize,
-                                threads=threads, cache_size=cache_size, say=note)
+        report = generation.run(
+            folder,
+            workload,
+            peers=peers,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            threads=threads,
+            cache_size=cache_size,
+            say=note,
+        )
     report.setting = {"model": model or "the default", "random weights": random} | report.setting
     _show(report, as_json)
 

@@ -12,7 +12,9 @@ from tercel.llm import DEFAULT_MODEL, LLM
 
 FALLBACK_MODEL = "distilbert/distilgpt2"
 
-Model = Annotated[str | None, Argument(help=f"A Hub id or a folder.  [default: {DEFAULT_MODEL}]", show_default=False)]
+Model = Annotated[
+    str | None, Argument(help=f"A Hub id or a folder.  [default: {DEFAULT_MODEL}]", show_default=False)
+]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|rocm", help="Where to run.")]
 DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="On a CPU, of the cache alone.")]
 Quantize = Annotated[str | None, Option(metavar="int4", help="Round the weights while loading.")]
@@ -23,7 +25,9 @@ MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answe
 
 def find(model: str | None, *, weights: bool = True) -> Path:
     try:
-        return hub.resolve(DEFAULT_MODEL if model is None else model, _native.check_decoder_config, weights=weights)
+        return hub.resolve(
+            DEFAULT_MODEL if model is None else model, _native.check_decoder_config, weights=weights
+        )
     except CheckpointError as error:
         if model is not None:
             raise

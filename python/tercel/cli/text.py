@@ -47,11 +47,24 @@ def generate(
         raise InvalidArgument("--system needs the chat template, which --raw turns off")
     if prompt == "-":
         prompt = _read_standard_input()
-    llm = models.load(models.find(model), device=device, dtype=dtype, quantize=quantize, threads=threads,
-                      cache_size=cache_size, max_context=max_context)
+    llm = models.load(
+        models.find(model),
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        threads=threads,
+        cache_size=cache_size,
+        max_context=max_context,
+    )
     is_plain = raw or (system is None and llm._tokenizer.chat_template is None)
     ids = llm.tokenize(prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}])
-    _answer(llm, ids, GenerationOptions(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop))
+    _answer(
+        llm,
+        ids,
+        GenerationOptions(
+            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+        ),
+    )
 
 
 def chat(
@@ -71,11 +84,20 @@ def chat(
     max_context: models.MaxContext = None,
 ) -> None:
     """Hold a conversation in the terminal."""
-    llm = models.load(models.find(model), device=device, dtype=dtype, quantize=quantize, threads=threads,
-                      cache_size=cache_size, max_context=max_context)
+    llm = models.load(
+        models.find(model),
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        threads=threads,
+        cache_size=cache_size,
+        max_context=max_context,
+    )
     if llm._tokenizer.chat_template is None:
         raise InvalidArgument("this model has no chat template: use tercel generate to continue a text")
-    options = GenerationOptions(max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    options = GenerationOptions(
+        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    )
     note("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
     messages = _opening(system)
     while (line := _read_turn()) not in ("/exit", "/quit"):
@@ -129,6 +151,8 @@ def _answer(llm: LLM, prompt: list[int], options: GenerationOptions) -> Completi
     answer = stream.completion
     speed = (len(answer.token_ids) - early_tokens) / (time.perf_counter() - first)
     ending = ", cut at the limit" if answer.finish_reason == "length" else ""
-    note(f"[{len(prompt)} tokens read in {first - started:.3f} s; {len(answer.token_ids)} written at "
-         f"{speed:.1f} a second{ending}; {llm._describe()}]")
+    note(
+        f"[{len(prompt)} tokens read in {first - started:.3f} s; {len(answer.token_ids)} written at "
+        f"{speed:.1f} a second{ending}; {llm._describe()}]"
+    )
     return answer

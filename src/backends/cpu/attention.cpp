@@ -63,7 +63,8 @@ HWY_INLINE void accumulate(float* output, float decay, const float* weights, con
   if constexpr (kVectors > 1) return accumulate<1>(output, decay, weights, tile, keys, c, size);
   for (; c < size; ++c) {
     output[c] *= decay;
-    for (int32_t j = keys.begin; j < keys.end; ++j) output[c] += weights[j] * static_cast<float>(tile.values[j][c]);
+    for (int32_t j = keys.begin; j < keys.end; ++j)
+      output[c] += weights[j] * static_cast<float>(tile.values[j][c]);
   }
 }
 
@@ -97,7 +98,8 @@ void attend(const Attention& op, const AttentionSequence& sequence, int32_t kv_h
   if (count <= 0) return;
   const auto query_of = [&](int64_t i) { return static_cast<int32_t>((first_row + i) / group); };
   const auto place = [&](const Heads& heads, int64_t i) {
-    return sequence.query_offset(heads, query_of(i), kv_head * group + static_cast<int32_t>((first_row + i) % group));
+    return sequence.query_offset(heads, query_of(i),
+                                 kv_head * group + static_cast<int32_t>((first_row + i) % group));
   };
 
   Row rows[kTaskRows];
@@ -116,8 +118,10 @@ void attend(const Attention& op, const AttentionSequence& sequence, int32_t kv_h
     };
     Tile<T> tile;
     for (int32_t j = in_tile(all).begin; j < in_tile(all).end; ++j) {
-      tile.keys[j] = static_cast<const T*>(op.keys.data) + sequence.key_offset(op.keys, op.pages, first + j, kv_head);
-      tile.values[j] = static_cast<const T*>(op.values.data) + sequence.key_offset(op.values, op.pages, first + j, kv_head);
+      tile.keys[j] =
+          static_cast<const T*>(op.keys.data) + sequence.key_offset(op.keys, op.pages, first + j, kv_head);
+      tile.values[j] = static_cast<const T*>(op.values.data) +
+                       sequence.key_offset(op.values, op.pages, first + j, kv_head);
     }
     for (Row& row : std::span(rows, count)) {
       if (const Range keys = in_tile(row.visible); keys.begin < keys.end) absorb(row, tile, keys, op);

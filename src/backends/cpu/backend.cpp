@@ -22,7 +22,9 @@ Matrix scratch(const Context& context, int64_t rows, int64_t columns, int64_t st
   return {context.workspace.data(), DType::float32, rows, columns, stride};
 }
 
-float* row_of(const Matrix& matrix, int64_t row) { return static_cast<float*>(matrix.data) + row * matrix.stride; }
+float* row_of(const Matrix& matrix, int64_t row) {
+  return static_cast<float*>(matrix.data) + row * matrix.stride;
+}
 
 bool is_dense(const Weight* weight) { return dynamic_cast<const DensePanels*>(weight) != nullptr; }
 

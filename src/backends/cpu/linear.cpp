@@ -19,8 +19,8 @@ namespace tercel::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kSumRegisters = HWY_ARCH_X86 && kLanes < 16 ? 12 : 24;
-constexpr int64_t kTileRows = 6;     // rows whose sums are in registers together
-constexpr int64_t kBlockRows = 96;   // rows that share one expansion of the weights
+constexpr int64_t kTileRows = 6;      // rows whose sums are in registers together
+constexpr int64_t kBlockRows = 96;    // rows that share one expansion of the weights
 constexpr int64_t kBlockDepth = 128;  // inputs whose expanded weights fit the first-level cache
 
 // A slice is some consecutive inputs of a panel. `at` gives a vector of outputs for the input k + step.
@@ -41,7 +41,8 @@ struct Int4Slice {
     const hn::RebindToSigned<Floats> ints;
     const auto* words = reinterpret_cast<const int32_t*>(codes + k / kInputStep * kPanelWidth + output);
     const auto code = hn::And(hn::ShiftRightSame(hn::LoadU(ints, words), 4 * step), hn::Set(ints, 15));
-    return hn::MulAdd(hn::ConvertTo(kFloats, code), load(group->scales + output), load(group->offsets + output));
+    return hn::MulAdd(hn::ConvertTo(kFloats, code), load(group->scales + output),
+                      load(group->offsets + output));
   }
 };
 
@@ -59,7 +60,9 @@ HWY_NOINLINE void multiply_tile(const Rows& rows, const Slice slice, int64_t dep
   constexpr int64_t kVectors = std::min(kPanelWidth / kLanes, kFitting);
   for (int64_t first = 0; first < kPanelWidth; first += kVectors * kLanes) {
     Vec sums[kRows * kVectors];
-    const auto place = [&](int64_t i) { return rows.sums + i / kVectors * kPanelWidth + first + i % kVectors * kLanes; };
+    const auto place = [&](int64_t i) {
+      return rows.sums + i / kVectors * kPanelWidth + first + i % kVectors * kLanes;
+    };
 #pragma GCC unroll 24
     for (int64_t i = 0; i < kRows * kVectors; ++i) sums[i] = load(place(i));
     for (int64_t k = 0; k < depth; k += kInputStep) {
@@ -118,7 +121,8 @@ void multiply_panel(Rows rows, const Int4Panels& weight, int64_t panel) {
   const int64_t depth = std::min(kBlockDepth, weight.group_size);
   const auto* groups = weight.groups.data<Int4Panels::Group>() + panel * weight.groups_per_panel;
   for (int64_t k = 0; k < weight.depth; k += depth, rows.input += depth) {
-    const uint32_t* codes = weight.codes.data<uint32_t>() + (panel * weight.depth + k) / kInputStep * kPanelWidth;
+    const uint32_t* codes =
+        weight.codes.data<uint32_t>() + (panel * weight.depth + k) / kInputStep * kPanelWidth;
     multiply(rows, Int4Slice{codes, groups + k / weight.group_size}, std::min(depth, weight.depth - k));
   }
 }

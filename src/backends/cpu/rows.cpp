@@ -64,7 +64,8 @@ void embed(ThreadPool& pool, const Embed& op, float* scratch) {
 void normalize(ThreadPool& pool, const Normalize& op) {
   pool.for_each(op.output.rows, [&](int64_t i) {
     const std::span row(static_cast<float*>(op.output.data) + i * op.output.stride, op.output.columns);
-    widen(op.input.data, op.input.dtype, (op.rows ? op.rows[i] : i) * op.input.stride, op.input.columns, row.data());
+    widen(op.input.data, op.input.dtype, (op.rows ? op.rows[i] : i) * op.input.stride, op.input.columns,
+          row.data());
     apply(op.norm, row);
   });
 }

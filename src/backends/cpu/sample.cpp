@@ -22,7 +22,8 @@ float mass_from(Scores scores, float floor, float best) {
 void adjust(Scores logits, const SampleRow& row, std::span<float> scores) {
   std::ranges::copy(logits, scores.begin());
   const auto penalize_token = [&](int32_t token, int32_t generated) {
-    if (token >= 0 && token < std::ssize(logits)) scores[token] = penalize(row.sampling, logits[token], generated);
+    if (token >= 0 && token < std::ssize(logits))
+      scores[token] = penalize(row.sampling, logits[token], generated);
   };
   const int32_t latest = row.latest ? row.latest->token : Sampled::kNoToken;
   penalize_token(latest, 1);
@@ -74,7 +75,8 @@ void report_logprobs(Scores logits, int32_t alternatives, std::span<float> scrat
   std::ranges::copy(logits, scratch.begin());
   for (int32_t i = 0; i < alternatives; ++i) {
     const auto next = std::ranges::max_element(scratch);
-    result.top_tokens[i] = *next > -INFINITY ? static_cast<int32_t>(next - scratch.begin()) : Sampled::kNoToken;
+    result.top_tokens[i] =
+        *next > -INFINITY ? static_cast<int32_t>(next - scratch.begin()) : Sampled::kNoToken;
     result.top_logprobs[i] = *next - log_sum;
     *next = -INFINITY;
   }

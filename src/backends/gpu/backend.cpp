@@ -52,32 +52,38 @@ class GpuBackend final : public Backend {
   }
 
   std::byte* scratch(const Context& context, int64_t bytes) const {
-    require(split_bytes() + bytes <= std::ssize(context.workspace), "the workspace has {} bytes, and the op needs {}",
-            context.workspace.size(), split_bytes() + bytes);
+    require(split_bytes() + bytes <= std::ssize(context.workspace),
+            "the workspace has {} bytes, and the op needs {}", context.workspace.size(),
+            split_bytes() + bytes);
     return context.workspace.data() + split_bytes();
   }
 
   SplitSpace split_space(const Context& context, const Plan& plan) const {
     if (plan.splits == 1) return {};
     std::byte* start = scratch(context, 0) - split_bytes();
-    return {plan.splits, reinterpret_cast<int32_t*>(start), reinterpret_cast<float*>(start + counter_bytes())};
+    return {plan.splits, reinterpret_cast<int32_t*>(start),
+            reinterpret_cast<float*>(start + counter_bytes())};
   }
 
   void run(const Context& context, const Embed& op) override {
-    const EmbedParams params{op, packed(op.table), op.position_table ? packed(op.position_table) : PackedWeight{}};
+    const EmbedParams params{op, packed(op.table),
+                             op.position_table ? packed(op.position_table) : PackedWeight{}};
     require(params.table.format == Format::dense && params.position_table.format == Format::dense,
             "embed: a table is not dense");
     launch_embed(context.stream, params);
   }
 
   void run(const Context& context, const Normalize& op) override { launch_normalize(context.stream, op); }
-  void run(const Context& context, const RotaryAppend& op) override { launch_rotary_append(context.stream, op); }
+  void run(const Context& context, const RotaryAppend& op) override {
+    launch_rotary_append(context.stream, op);
+  }
   void run(const Context& context, const Linear& op) override { multiply(context, {.op = op}); }
 
   void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) override {
     // The products finish two neighbouring outputs at a time, and never see a whole head.
-    const bool by_pairs = (append.rotary.interleaved || append.rotary.size == 0) && append.shape.head_size % 2 == 0 &&
-                          append.query_norm.kind == Norm::Kind::none && append.key_norm.kind == Norm::Kind::none;
+    const bool by_pairs = (append.rotary.interleaved || append.rotary.size == 0) &&
+                          append.shape.head_size % 2 == 0 && append.query_norm.kind == Norm::Kind::none &&
+                          append.key_norm.kind == Norm::Kind::none;
     if (!by_pairs) return Backend::run_fused(context, projection, append);
     multiply(context, {.op = projection, .appends = true, .append = append});
   }
@@ -90,7 +96,8 @@ class GpuBackend final : public Backend {
     params.outputs = static_cast<int32_t>(op.weight->outputs());
     params.strips_per_block = plan.strips_per_block;
     params.split = split_space(context, plan);
-    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows && op.norm.kind == Norm::Kind::none &&
+    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows &&
+                            op.norm.kind == Norm::Kind::none &&
                             is_aligned(op.input.data, {op.input.stride, op.input.columns});
     if (plan.kernel == Kernel::few_rows) return launch_few_rows(context.stream, plan, params);
 
@@ -104,11 +111,12 @@ class GpuBackend final : public Backend {
   }
 
   void run(const Context& context, const Attention& op) override {
-    require(op.shape.head_size % kVector == 0, "attention: the head size is {}, and a GPU needs a multiple of 8",
-            op.shape.head_size);
+    require(op.shape.head_size % kVector == 0,
+            "attention: the head size is {}, and a GPU needs a multiple of 8", op.shape.head_size);
     for (const Heads& heads : {op.queries, op.keys, op.values, op.output}) {
       require(heads.dtype == op.queries.dtype && heads.dtype != DType::float32,
-              "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16", name_of(heads.dtype));
+              "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16",
+              name_of(heads.dtype));
       require(is_aligned(heads.data, {heads.outer, heads.token, heads.head}),
               "attention: a GPU needs every head to start at a multiple of 16 bytes");
     }

@@ -19,7 +19,7 @@ struct ProductParams {
   PackedWeight weight;
   int32_t outputs = 0;
   bool input_is_ready = false;  ///< it has the weight's type and aligned rows, and needs no norm or gathering
-  bool appends = false;         ///< the output goes through `append`, whose pairs are interleaved and not normed
+  bool appends = false;  ///< the output goes through `append`, whose pairs are interleaved and not normed
   RotaryAppend append;
   int32_t strips_per_block = 0;
   SplitSpace split;

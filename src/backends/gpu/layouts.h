@@ -27,8 +27,8 @@ constexpr int depth_of(Format format) { return format == Format::int4 ? 128 : 64
 ///
 /// An int4 weight is its records one after another, strip by strip. Each holds its codes in the order in
 /// which the lanes use them as the register operand of a product, then 16 scales for each of its groups, then
-/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup, and a
-/// run of records is one bulk copy.
+/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup, and
+/// a run of records is one bulk copy.
 struct PackedWeight {
   static constexpr int kCodeBytes = kTile * depth_of(Format::int4) / 2;
   static constexpr int kGroupBytes = kTile * 2;
@@ -50,7 +50,8 @@ struct PackedWeight {
   }
 
   constexpr int64_t bytes() const {
-    return int64_t{strips} * chunks * (format == Format::dense ? kTile * depth_of(format) * 2 : record_bytes());
+    return int64_t{strips} * chunks *
+           (format == Format::dense ? kTile * depth_of(format) * 2 : record_bytes());
   }
 };
 

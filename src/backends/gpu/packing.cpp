@@ -12,8 +12,8 @@ namespace {
 PackedWeight layout_of(Format format, DType dtype, int64_t outputs, int64_t inputs) {
   constexpr int64_t kLongestSide = 1 << 24;
   require(dtype != DType::float32, "a GPU computes in float16 or bfloat16, not float32");
-  require(std::max(outputs, inputs) <= kLongestSide, "pack: the matrix is {} by {}, and the limit is 2^24 a side",
-          outputs, inputs);
+  require(std::max(outputs, inputs) <= kLongestSide,
+          "pack: the matrix is {} by {}, and the limit is 2^24 a side", outputs, inputs);
   return {.format = format,
           .dtype = dtype,
           .strips = static_cast<int32_t>(ceil_div(outputs, kTile)),
@@ -36,7 +36,8 @@ DeviceWeight::DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& 
 
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, DType dtype) {
   const int64_t inputs = matrix.inputs;
-  auto weight = std::make_unique<DeviceWeight>(matrix.outputs, inputs, layout_of(Format::dense, dtype, matrix.outputs, inputs));
+  auto weight = std::make_unique<DeviceWeight>(matrix.outputs, inputs,
+                                               layout_of(Format::dense, dtype, matrix.outputs, inputs));
   const int64_t stride = weight->packed.padded_inputs();
 
   // The device converts and pads, a slab at a time so that no matrix is ever there twice.
@@ -47,8 +48,9 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, 
   for (int64_t first = 0; first < matrix.outputs; first += slab_rows) {
     const int64_t rows = std::min(slab_rows, matrix.outputs - first);
     stream.copy(slab.data(), matrix.values.get() + first * row_bytes, rows * row_bytes);
-    launch_normalize(&stream, {.input = {slab.data(), matrix.dtype, rows, inputs, inputs},
-                               .output = {weight->packed.data + first * stride * 2, dtype, rows, inputs, stride}});
+    launch_normalize(&stream,
+                     {.input = {slab.data(), matrix.dtype, rows, inputs, inputs},
+                      .output = {weight->packed.data + first * stride * 2, dtype, rows, inputs, stride}});
   }
   stream.synchronize();
   return weight;

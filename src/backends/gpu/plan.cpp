@@ -18,7 +18,8 @@ std::optional<Kernel> forced_kernel(std::string_view name, std::string_view op) 
 
 /// Splits work that would leave multiprocessors idle, into `most` parts at most.
 int32_t splits_to_fill(const Device& device, int64_t blocks, int64_t most) {
-  return static_cast<int32_t>(std::max<int64_t>(1, std::min(max_split_blocks(device.multiprocessors) / blocks, most)));
+  return static_cast<int32_t>(
+      std::max<int64_t>(1, std::min(max_split_blocks(device.multiprocessors) / blocks, most)));
 }
 
 /// One block for each multiprocessor, so that each prepares the input only once.
@@ -51,7 +52,8 @@ Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows,
   if (kernel && kernel != Kernel::few_rows) return plan_tiles(device, weight, rows, *kernel);
   if (const auto plan = plan_few_rows(device, weight, rows)) return *plan;
   require(!kernel, "{} cannot hold {} rows of {} inputs", forced, rows, weight.padded_inputs());
-  return plan_tiles(device, weight, rows, rows <= int64_t{2} * kShortTile.rows ? Kernel::short_tiles : Kernel::tall_tiles);
+  return plan_tiles(device, weight, rows,
+                    rows <= int64_t{2} * kShortTile.rows ? Kernel::short_tiles : Kernel::tall_tiles);
 }
 
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced) {
@@ -63,7 +65,8 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
   const AttentionShape shape(op.shape.head_size, kernel == Kernel::split_keys);
   const int64_t tiles = ceil_div(rows, shape.rows) * op.shape.kv_heads * op.batch;
   const int32_t key_tiles = ceil_div(op.key_extents.max_length, shape.keys);
-  const int32_t splits = kernel == Kernel::split_keys ? splits_to_fill(device, tiles, std::min(key_tiles, kMostSplits)) : 1;
+  const int32_t splits =
+      kernel == Kernel::split_keys ? splits_to_fill(device, tiles, std::min(key_tiles, kMostSplits)) : 1;
   return {.kernel = kernel, .blocks = tiles * splits, .shared_bytes = shape.shared_bytes(), .splits = splits};
 }
 

@@ -13,8 +13,9 @@ namespace tercel::gpu {
 
 enum class Kernel : uint8_t { few_rows, short_tiles, tall_tiles, query_tiles, split_keys };
 
-constexpr std::array<std::string_view, 5> kKernelNames = {
-    "linear/few-rows", "linear/short-tiles", "linear/tall-tiles", "attention/query-tiles", "attention/split-keys"};
+constexpr std::array<std::string_view, 5> kKernelNames = {"linear/few-rows", "linear/short-tiles",
+                                                          "linear/tall-tiles", "attention/query-tiles",
+                                                          "attention/split-keys"};
 
 struct Plan {
   Kernel kernel;
@@ -29,7 +30,8 @@ constexpr int64_t max_split_blocks(int64_t multiprocessors) { return 2 * multipr
 constexpr int64_t kMaxPartialFloats = int64_t{kTallTile.rows} * TiledShape::kOutputs;
 
 /// `forced` is `Context::kernel`. It is ignored if it names another op's kernel.
-Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced = {});
+Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows,
+                 std::string_view forced = {});
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});
 
 }  // namespace tercel::gpu

@@ -35,7 +35,9 @@ int64_t offset(const Heads& heads, int64_t outer, int64_t token, int64_t head) {
   return outer * heads.outer + token * heads.token + head * heads.head;
 }
 
-double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+double dot(const Vector& a, const Vector& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
 
 void add(Vector& sum, const Vector& term, double factor = 1) {
   for (size_t i = 0; i < sum.size(); ++i) sum[i] += factor * term[i];
@@ -168,7 +170,9 @@ class ReferenceBackend final : public HostBackend {
   void run(const Context&, const Linear& op) override {
     for (int64_t i = 0; i < op.output.rows; ++i) {
       const Vector x = normed(read_row(op.input, op.rows ? op.rows[i] : i), op.norm);
-      const auto product = [&](int64_t n) { return dot(x, row_of(op.weight, n)) + (op.bias ? op.bias[n] : 0); };
+      const auto product = [&](int64_t n) {
+        return dot(x, row_of(op.weight, n)) + (op.bias ? op.bias[n] : 0);
+      };
       Vector y = op.accumulate ? read_row(op.output, i) : Vector(op.output.columns);
       for (int64_t j = 0; j < op.output.columns; ++j) {
         y[j] += op.gated ? activated(product(2 * j), op.activation) * product(2 * j + 1)

@@ -56,7 +56,8 @@ int32_t draw(Ranking ranking, const SampleRow& row) {
   };
   for (Candidate& candidate : ranking) candidate.score /= sampling.temperature;
   const double best = ranking.front().score;
-  if (sampling.top_k > 0 && sampling.top_k < std::ssize(ranking)) drop_below(ranking[sampling.top_k - 1].score);
+  if (sampling.top_k > 0 && sampling.top_k < std::ssize(ranking))
+    drop_below(ranking[sampling.top_k - 1].score);
 
   const double wanted = sampling.top_p * mass_above(ranking, -INFINITY);
   size_t last = 0;
@@ -80,7 +81,8 @@ Sampled sample_row(std::span<const float> logits, const SampleRow& row) {
   if (std::ranges::any_of(logits, [](float logit) { return !(logit < INFINITY); })) return result;
   const Ranking ranking = allowed_and_penalized(logits, row);
   if (ranking.empty()) return result;
-  result.token = row.sampling.temperature < Sampling::kGreedyBelow ? ranking.front().token : draw(ranking, row);
+  result.token =
+      row.sampling.temperature < Sampling::kGreedyBelow ? ranking.front().token : draw(ranking, row);
 
   const Ranking raw = allowed_and_penalized(logits, SampleRow{});
   const double log_sum = raw.front().score + std::log(mass_above(raw, -INFINITY));

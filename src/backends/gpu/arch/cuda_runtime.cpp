@@ -107,7 +107,8 @@ CudaKernel::CudaKernel(const void* entry, int threads) : entry_(entry), threads_
   check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kPortableSharedBytes),
         "loading a kernel");
   // Kernels can share a multiprocessor only if they divide its memory alike.
-  check(cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         "loading a kernel");
   // A newer card may be running Ampere's PTX, in which `await_predecessor` does nothing.
   cudaFuncAttributes attributes{};
@@ -116,8 +117,8 @@ CudaKernel::CudaKernel(const void* entry, int threads) : entry_(entry), threads_
 }
 
 void CudaKernel::launch(const Grid& grid, const void* params) const {
-  require(grid.blocks <= std::numeric_limits<int32_t>::max(), "the op needs {} blocks, too many for one launch",
-          grid.blocks);
+  require(grid.blocks <= std::numeric_limits<int32_t>::max(),
+          "the op needs {} blocks, too many for one launch", grid.blocks);
   const auto* stream = dynamic_cast<const CudaStream*>(grid.stream);
   require(stream != nullptr, "the op needs a stream from the same back end");
 

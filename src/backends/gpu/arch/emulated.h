@@ -37,7 +37,9 @@ inline uint32_t shuffle_xor(uint32_t word, int mask) {
   return words[lane_index() ^ mask];
 }
 
-inline void copy_async(void* to, const void* from, bool valid) { emulator::copy_async(to, valid ? from : nullptr); }
+inline void copy_async(void* to, const void* from, bool valid) {
+  emulator::copy_async(to, valid ? from : nullptr);
+}
 inline void stream_async(void* to, const void* from) { emulator::copy_async(to, from); }
 
 template <int kPending>
@@ -102,7 +104,8 @@ Operand<T> load_x(const T* tile, int stride) {
 
 template <class T>
 Operand<T> load_few(const T* tile, int stride, int rows) {
-  return gather(tile, stride, Lanes::y, [&](Coordinate at) { return std::min(at.row, rows - 1) * stride + at.column; });
+  return gather(tile, stride, Lanes::y,
+                [&](Coordinate at) { return std::min(at.row, rows - 1) * stride + at.column; });
 }
 
 template <class T>

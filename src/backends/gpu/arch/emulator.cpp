@@ -71,7 +71,8 @@ State run_warp(int warp) {
       machine.running = first + lane;
       machine.current = &machine.threads[machine.running];
       machine.current->fibre.resume();
-      if (lane > 0 && machine.current->state != state) machine.fault = "the lanes of a warp wait at different barriers";
+      if (lane > 0 && machine.current->state != state)
+        machine.fault = "the lanes of a warp wait at different barriers";
       state = machine.current->state;
     }
     if (machine.fault) return State::done;
@@ -96,16 +97,18 @@ void run_block(int threads) {
     for (int i = 0; i < warps && !machine.fault; ++i) {
       finished += run_warp(machine.block % 2 == 0 ? i : warps - 1 - i) == State::done ? 1 : 0;
     }
-    if (finished > 0 && finished < warps && !machine.fault) machine.fault = "a warp ended while others wait for it";
+    if (finished > 0 && finished < warps && !machine.fault)
+      machine.fault = "a warp ended while others wait for it";
   }
-  if (!machine.threads[0].awaited_predecessor && !machine.fault) machine.fault = "it never awaited its predecessor";
+  if (!machine.threads[0].awaited_predecessor && !machine.fault)
+    machine.fault = "it never awaited its predecessor";
 }
 
 }  // namespace
 
 void run(const Grid& grid, int threads, int lanes, const std::function<void()>& kernel) {
-  require<DeviceError>(grid.shared_bytes <= kPortableSharedBytes, "a kernel asks for {} bytes of shared memory",
-                       grid.shared_bytes);
+  require<DeviceError>(grid.shared_bytes <= kPortableSharedBytes,
+                       "a kernel asks for {} bytes of shared memory", grid.shared_bytes);
   const std::scoped_lock lock(machine.busy);
   machine.threads.resize(std::max<size_t>(machine.threads.size(), threads));
   machine.kernel = &kernel;

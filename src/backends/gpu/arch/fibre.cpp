@@ -20,12 +20,16 @@ namespace {
 
 constexpr size_t kStackBytes = size_t{256} << 10;
 
-[[gnu::noinline, gnu::no_sanitize_address]] void restore(void** registers) { __builtin_longjmp(registers, 1); }
+[[gnu::noinline, gnu::no_sanitize_address]] void restore(void** registers) {
+  __builtin_longjmp(registers, 1);
+}
 
 }  // namespace
 
 Fibre::Fibre(void (*body)())
-    : body_(body), stack_(allocate_host(kStackBytes)), inside_{.stack = stack_.data(), .stack_bytes = kStackBytes} {}
+    : body_(body),
+      stack_(allocate_host(kStackBytes)),
+      inside_{.stack = stack_.data(), .stack_bytes = kStackBytes} {}
 
 void Fibre::resume() { jump(outside_, inside_, !std::exchange(started_, true)); }
 
@@ -35,7 +39,8 @@ void Fibre::yield() { jump(inside_, outside_, false); }
   void* fake_stack = nullptr;
   if (__sanitizer_start_switch_fiber) __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
   if (__builtin_setjmp(from.registers) == 0) first_time ? enter() : restore(to.registers);
-  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(fake_stack, &to.stack, &to.stack_bytes);
+  if (__sanitizer_finish_switch_fiber)
+    __sanitizer_finish_switch_fiber(fake_stack, &to.stack, &to.stack_bytes);
 }
 
 [[gnu::noinline, gnu::no_sanitize_address]] void Fibre::enter() {
@@ -52,7 +57,8 @@ void Fibre::yield() { jump(inside_, outside_, false); }
 void Fibre::start(unsigned high, unsigned low) {
   auto* self = reinterpret_cast<Fibre*>(uint64_t{high} << 32 | low);  // NOLINT(performance-no-int-to-ptr)
   Place& caller = self->outside_;
-  if (__sanitizer_finish_switch_fiber) __sanitizer_finish_switch_fiber(nullptr, &caller.stack, &caller.stack_bytes);
+  if (__sanitizer_finish_switch_fiber)
+    __sanitizer_finish_switch_fiber(nullptr, &caller.stack, &caller.stack_bytes);
   self->body_();
 }
 

@@ -175,19 +175,20 @@ TERCEL_DEVICE Operand<T> load_y_transposed(const T* tile, int stride) {
 template <class T>
 TERCEL_DEVICE Operand<T> load_few(const T* tile, int stride, int rows) {
   Operand<T> y{};
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-               : "=r"(y.pairs[0]), "=r"(y.pairs[1])
-               : "r"(shared_address(tile + min(lane_index() % 8, rows - 1) * stride + lane_index() / 8 % 2 * 8))
-               : "memory");
+  asm volatile(
+      "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+      : "=r"(y.pairs[0]), "=r"(y.pairs[1])
+      : "r"(shared_address(tile + min(lane_index() % 8, rows - 1) * stride + lane_index() / 8 % 2 * 8))
+      : "memory");
   return y;
 }
 
 template <class T>
 TERCEL_DEVICE void mma_m16n8k16(float* z, const Operand<T>& x, const uint32_t* y) {
-#define TERCEL_MMA(type)                                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(z[0]), "+f"(z[1]), "+f"(z[2]), "+f"(z[3])                                         \
+#define TERCEL_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(z[0]), "+f"(z[1]), "+f"(z[2]), "+f"(z[3])                       \
       : "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]), "r"(y[0]), "r"(y[1]))
   if constexpr (std::is_same_v<T, Float16>) {
     TERCEL_MMA("f16");

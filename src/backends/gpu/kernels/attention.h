@@ -37,7 +37,8 @@ class AttentionBlock {
 
   TERCEL_DEVICE T* head_of(const Heads& heads, int row) const {
     const int packed = first_row_ + row;
-    return static_cast<T*>(heads.data) + sequence_.query_offset(heads, packed / group_, kv_head_ * group_ + packed % group_);
+    return static_cast<T*>(heads.data) +
+           sequence_.query_offset(heads, packed / group_, kv_head_ * group_ + packed % group_);
   }
 
   /// The first of this warp's rows.
@@ -51,7 +52,8 @@ class AttentionBlock {
 
     Range mine[Lanes::kRows];
     TERCEL_UNROLL
-    for (int slot = 0; slot < Lanes::kRows; ++slot) mine[slot] = visible(warp_row() + Lanes::row(lane_index(), slot));
+    for (int slot = 0; slot < Lanes::kRows; ++slot)
+      mine[slot] = visible(warp_row() + Lanes::row(lane_index(), slot));
     const Range seen_by_all{visible(rows() - 1).begin, visible(0).end};
 
     for (int first = keys.begin; first < keys.end; first += kKeys) {
@@ -61,7 +63,8 @@ class AttentionBlock {
       score(scores);
       await_tile();
       if (first + kKeys < keys.end) fetch_cache(op_.keys, first + kKeys, keys.end, key_tile());
-      if (first < seen_by_all.begin || first + kKeys > seen_by_all.end) mask(scores, first + warp_key(), mine);
+      if (first < seen_by_all.begin || first + kKeys > seen_by_all.end)
+        mask(scores, first + warp_key(), mine);
       softmax.weigh(scores);
       accumulate(scores, softmax);
     }
@@ -77,7 +80,9 @@ class AttentionBlock {
   TERCEL_DEVICE static T* value_tile() { return key_tile() + kKeys * kStride; }
   TERCEL_DEVICE static int warp_key() { return kSplitKeys ? warp_index() * kTile : 0; }
 
-  TERCEL_DEVICE Range visible(int row) const { return sequence_.visible(op_.window, (first_row_ + row) / group_); }
+  TERCEL_DEVICE Range visible(int row) const {
+    return sequence_.visible(op_.window, (first_row_ + row) / group_);
+  }
 
   /// Starts to copy `count` heads to a tile. The rest of it becomes zeros, whatever lies beyond them.
   template <int kCount, class Locate>
@@ -94,13 +99,15 @@ class AttentionBlock {
     for (int i = 0; i < kRounds; ++i) {
       const int row = first + i * kAtOnce;
       if (kAtOnce > kCount && row >= kCount) continue;
-      copy_async(tile + row * kStride + channel, heads[i] + channel, row < count && channel < op_.shape.head_size);
+      copy_async(tile + row * kStride + channel, heads[i] + channel,
+                 row < count && channel < op_.shape.head_size);
     }
   }
 
   TERCEL_DEVICE void fetch_cache(const Heads& cache, int first, int end, T* tile) const {
     fetch<kKeys>(tile, end - first, [&](int key) {
-      return static_cast<const T*>(cache.data) + sequence_.key_offset(cache, op_.pages, first + key, kv_head_);
+      return static_cast<const T*>(cache.data) +
+             sequence_.key_offset(cache, op_.pages, first + key, kv_head_);
     });
   }
 
@@ -116,7 +123,8 @@ class AttentionBlock {
       const Operand<T> queries = load_x(query_tile() + warp_row() * kStride + channel, kStride);
       TERCEL_UNROLL
       for (int t = 0; t < kKeyTiles; ++t) {
-        multiply(scores[t], queries, load_y(key_tile() + (warp_key() + t * kTile) * kStride + channel, kStride));
+        multiply(scores[t], queries,
+                 load_y(key_tile() + (warp_key() + t * kTile) * kStride + channel, kStride));
       }
     }
     TERCEL_UNROLL
@@ -125,7 +133,8 @@ class AttentionBlock {
     }
   }
 
-  TERCEL_DEVICE static void mask(Sums (&scores)[kKeyTiles], int first_key, const Range (&mine)[Lanes::kRows]) {
+  TERCEL_DEVICE static void mask(Sums (&scores)[kKeyTiles], int first_key,
+                                 const Range (&mine)[Lanes::kRows]) {
     TERCEL_UNROLL
     for (int i = 0; i < kKeyTiles * Lanes::kValues; ++i) {
       const int t = i / Lanes::kValues;

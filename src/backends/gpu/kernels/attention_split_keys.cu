@@ -1,5 +1,5 @@
-// Attention for decoding, which has too few rows to fill the device. Blocks split a sequence's keys, and warps
-// split each block's. The warps merge in shared memory, and the last block to finish merges the blocks.
+// Attention for decoding, which has too few rows to fill the device. Blocks split a sequence's keys, and
+// warps split each block's. The warps merge in shared memory, and the last block to finish merges the blocks.
 #include "backends/gpu/kernels/attention.h"
 
 namespace tercel::gpu {
@@ -40,8 +40,9 @@ class SplitKeys {
     const auto write_output = [&](int row, int channel, const PartialResult& result) {
       const float factor = normalizer(result.total);
       const float* sums = result.sums.at;
-      *reinterpret_cast<Packet<uint32_t, 2>*>(block.head_of(params.op.output, row) + channel) = {
-          {make_pair<T>(sums[0] * factor, sums[1] * factor), make_pair<T>(sums[2] * factor, sums[3] * factor)}};
+      *reinterpret_cast<Packet<uint32_t, 2>*>(block.head_of(params.op.output, row) +
+                                              channel) = {{make_pair<T>(sums[0] * factor, sums[1] * factor),
+                                                           make_pair<T>(sums[2] * factor, sums[3] * factor)}};
     };
     const int size = params.op.shape.head_size;
     if (used == 1) return merge(shared, Block::kWarps, block.rows(), size, write_output);
@@ -83,7 +84,8 @@ class SplitKeys {
     for (int i = thread_index() * 4; i < rows * kHead; i += kThreads * 4) {
       const int row = i / kHead;
       const int channel = i % kHead;
-      if (channel < head_size) emit(row, channel, PartialResult::merge(parts + row * kRow, count, kPart, kHead, channel));
+      if (channel < head_size)
+        emit(row, channel, PartialResult::merge(parts + row * kRow, count, kPart, kHead, channel));
     }
   }
 };

@@ -50,7 +50,8 @@ struct DenseFormat {
   class Reader {
    public:
     Reader() = default;
-    TERCEL_DEVICE Reader(const PackedWeight&, const std::byte* record) : tile_(reinterpret_cast<const T*>(record)) {}
+    TERCEL_DEVICE Reader(const PackedWeight&, const std::byte* record)
+        : tile_(reinterpret_cast<const T*>(record)) {}
 
     TERCEL_DEVICE Operand<T> step(int step) const { return load_x(tile_ + step * kTile, kStride); }
 
@@ -124,7 +125,8 @@ struct Int4Format {
         const int pair = step % CodeOrder::kStepsInPacket * CodeOrder::kPairsInStep + i;
         const int slot = Lanes::row_slot(2 * i);
         const uint32_t word = codes_.at[pair / CodeOrder::kPairsInWord];
-        weights.pairs[i] = multiply_pairs<T>(centre(word, pair % CodeOrder::kPairsInWord, zeros_[slot]), scales_[slot]);
+        weights.pairs[i] =
+            multiply_pairs<T>(centre(word, pair % CodeOrder::kPairsInWord, zeros_[slot]), scales_[slot]);
       }
       return weights;
     }
@@ -134,7 +136,8 @@ struct Int4Format {
     static constexpr uint32_t kBoth = 0x00010001;
 
     TERCEL_DEVICE void start_group(int group) {
-      const auto* scales = reinterpret_cast<const uint16_t*>(record_ + PackedWeight::kCodeBytes) + group * kTile;
+      const auto* scales =
+          reinterpret_cast<const uint16_t*>(record_ + PackedWeight::kCodeBytes) + group * kTile;
       TERCEL_UNROLL
       for (int slot = 0; slot < Lanes::kRows; ++slot) {
         const int row = Lanes::row(lane_index(), slot);
@@ -143,8 +146,9 @@ struct Int4Format {
       }
     }
 
-    /// code - zero for a pair, exactly, with no conversion. Set into the mantissa of 1024 (of 128 for bfloat16),
-    /// a small integer adds itself to it. Float16 has room for a second nibble, which counts 16 times as much.
+    /// code - zero for a pair, exactly, with no conversion. Set into the mantissa of 1024 (of 128 for
+    /// bfloat16), a small integer adds itself to it. Float16 has room for a second nibble, which counts 16
+    /// times as much.
     TERCEL_DEVICE static uint32_t centre(uint32_t word, int pair, uint32_t zeros) {
       constexpr uint32_t kBase = (kIsFloat16 ? 0x6400 : 0x4300) * kBoth;
       constexpr uint32_t kNegative = 0x8000 * kBoth;
@@ -155,7 +159,8 @@ struct Int4Format {
         return multiply_add_pairs<T>(codes, kSixteenth, kNegative + kSixtyFour + zeros * 16);
       }
       constexpr uint32_t kOne = (kIsFloat16 ? 0x3c00 : 0x3f80) * kBoth;
-      return multiply_add_pairs<T>(mask_and_set(word >> 4 * pair, 0xf * kBoth, kBase), kOne, kNegative + kBase + zeros);
+      return multiply_add_pairs<T>(mask_and_set(word >> 4 * pair, 0xf * kBoth, kBase), kOne,
+                                   kNegative + kBase + zeros);
     }
 
     const std::byte* record_;

@@ -108,7 +108,8 @@ class FewRows {
       TERCEL_UNROLL
       for (int v = 0; v < Lanes::kValues; ++v) chains[0].values[v] += chains[1].values[v];
       for_each_sum(chains[0], [&](int output, int row, float sum) {
-        if (row < FewRowsShape::kMaxRows && row < rows_) sums(strip, warp_index())[row * kTile + output] = sum;
+        if (row < FewRowsShape::kMaxRows && row < rows_)
+          sums(strip, warp_index())[row * kTile + output] = sum;
       });
     }
   }

@@ -147,7 +147,8 @@ class Tiled {
         TERCEL_UNROLL
         for (int j = 0; j < kAtOnce * 4; ++j) total.at[j % 4] += loaded[j / 4].at[j % 4];
       }
-      *reinterpret_cast<Packet<float>*>(whole + i * 4 / kOutputs * TiledShape::kSumStride + i * 4 % kOutputs) = total;
+      *reinterpret_cast<Packet<float>*>(whole + i * 4 / kOutputs * TiledShape::kSumStride +
+                                        i * 4 % kOutputs) = total;
     }
     return true;
   }

@@ -21,7 +21,8 @@ TERCEL_DEVICE void normalize_row(const Normalize& op, int64_t row, const Team& t
   const int width = idle ? 0 : static_cast<int>(op.input.columns);
   const int first = team.thread() * kVector;
   const int step = team.threads() * kVector;
-  const void* input = element(op.input.data, op.input.dtype, idle ? 0 : (op.rows ? op.rows[row] : row) * op.input.stride);
+  const void* input =
+      element(op.input.data, op.input.dtype, idle ? 0 : (op.rows ? op.rows[row] : row) * op.input.stride);
 
   const auto mean_of = [&](const auto& term) {
     float sum = 0;

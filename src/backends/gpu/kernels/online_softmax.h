@@ -44,7 +44,8 @@ struct OnlineSoftmax {
   TERCEL_DEVICE static void for_row(Sums (&tiles)[kTiles], int slot, const F& f) {
     TERCEL_UNROLL
     for (int i = 0; i < kTiles * Lanes::kValues; ++i) {
-      if (Lanes::row_slot(i % Lanes::kValues) == slot) f(tiles[i / Lanes::kValues].values[i % Lanes::kValues]);
+      if (Lanes::row_slot(i % Lanes::kValues) == slot)
+        f(tiles[i / Lanes::kValues].values[i % Lanes::kValues]);
     }
   }
 

@@ -15,9 +15,11 @@ struct PackStrip {
     await_predecessor();
     const PackedWeight& weight = params.weight;
     for (int chunk = 0; chunk < weight.chunks; ++chunk) {
-      std::byte* record = weight.data + (int64_t{block_index()} * weight.chunks + chunk) * weight.record_bytes();
+      std::byte* record =
+          weight.data + (int64_t{block_index()} * weight.chunks + chunk) * weight.record_bytes();
       reinterpret_cast<uint32_t*>(record)[thread_index()] = pack_word(params, chunk);
-      if (thread_index() < weight.groups * kTile) pack_group(params, chunk, record + PackedWeight::kCodeBytes);
+      if (thread_index() < weight.groups * kTile)
+        pack_group(params, chunk, record + PackedWeight::kCodeBytes);
     }
   }
 
@@ -42,7 +44,8 @@ struct PackStrip {
     if (output >= params.outputs || input >= params.inputs) return;
     const int64_t entry = input / params.group_size * params.outputs + output;
     write(scales, weight.dtype, thread_index(), params.scales[entry]);
-    if (weight.has_zeros) reinterpret_cast<uint16_t*>(scales)[weight.groups * kTile + thread_index()] = params.zeros[entry];
+    if (weight.has_zeros)
+      reinterpret_cast<uint16_t*>(scales)[weight.groups * kTile + thread_index()] = params.zeros[entry];
   }
 };
 

@@ -21,7 +21,8 @@ struct EmbedRow : RowKernel {
     const Embed& op = params.op;
     const int width = static_cast<int>(op.output.columns);
     const auto look_up = [&](const PackedWeight& table, int64_t row, int column) {
-      return read_vector(element(table.data, table.dtype, row * table.padded_inputs()), table.dtype, column, width);
+      return read_vector(element(table.data, table.dtype, row * table.padded_inputs()), table.dtype, column,
+                         width);
     };
     const int32_t token = token_to_embed(op, block_index());
     void* output = element(op.output.data, op.output.dtype, block_index() * op.output.stride);
@@ -67,8 +68,10 @@ struct AppendHead : RowKernel {
     void* from = element(op.qkv.data, op.qkv.dtype, row * op.qkv.stride + head * size);
     const Heads& cache = is_value ? op.values : op.keys;
     const DType dtype = kv_head < 0 ? op.qkv.dtype : cache.dtype;
-    void* to = kv_head < 0 ? from
-                           : element(cache.data, dtype, slot_offset(cache, op.page_size, op.slots[row], kv_head % op.shape.kv_heads));
+    void* to = kv_head < 0
+                   ? from
+                   : element(cache.data, dtype,
+                             slot_offset(cache, op.page_size, op.slots[row], kv_head % op.shape.kv_heads));
 
     const Norm& norm = kv_head < 0 ? op.query_norm : op.key_norm;
     const bool is_normed = !is_value && norm.kind != Norm::Kind::none;

@@ -1,6 +1,6 @@
 // Sampling without sorting, one block for each row. Each filter is a floor under the scores. The draw is the
-// best noisy score above the floor; if top-p turns out to exclude it, it becomes the floor, and the same noise
-// picks again.
+// best noisy score above the floor; if top-p turns out to exclude it, it becomes the floor, and the same
+// noise picks again.
 #include "backends/gpu/kernels/collectives.h"
 #include "backends/gpu/launchers.h"
 #include "core/noise.h"
@@ -19,7 +19,9 @@ struct Candidate {
 };
 
 struct Better {
-  TERCEL_DEVICE Candidate operator()(const Candidate& a, const Candidate& b) const { return b.beats(a) ? b : a; }
+  TERCEL_DEVICE Candidate operator()(const Candidate& a, const Candidate& b) const {
+    return b.beats(a) ? b : a;
+  }
 };
 
 /// Unsigned integers in the same order as the floats that they stand for.
@@ -81,7 +83,9 @@ class Scores {
   /// The sum of exp((score - best) * sharpness) over the scores from `floor` up.
   TERCEL_DEVICE float mass_from(float floor, float best, float sharpness) const {
     float mass = 0;
-    for_each([&](int32_t, float score) { mass += score >= floor ? fast_exp2((score - best) * sharpness * kLog2E) : 0; });
+    for_each([&](int32_t, float score) {
+      mass += score >= floor ? fast_exp2((score - best) * sharpness * kLog2E) : 0;
+    });
     return team().reduce(mass, Add{});
   }
 
@@ -99,7 +103,8 @@ class Scores {
       sync_block();
       if (const int group = thread_index(); group < kBins / kBinsInGroup) {
         int32_t sum = 0;
-        for (int i = 0; i < kBinsInGroup; ++i) sum += counts.bins[group * kBinsInGroup + (group + i) % kBinsInGroup];
+        for (int i = 0; i < kBinsInGroup; ++i)
+          sum += counts.bins[group * kBinsInGroup + (group + i) % kBinsInGroup];
         counts.groups[group] = sum;
       }
       sync_block();
@@ -131,7 +136,8 @@ TERCEL_DEVICE Scores adjust(const Scores& logits, const SampleRow& row, float* s
   for (int i = thread_index(); i < row.seen_count; i += Scores::kThreads) {
     const SeenToken seen = row.seen[i];
     if (seen.token >= logits.count() || !is_allowed(row.mask, seen.token)) continue;
-    scores[seen.token] = penalize(row.sampling, logits[seen.token], seen.generated + (seen.token == latest ? 1 : 0));
+    scores[seen.token] =
+        penalize(row.sampling, logits[seen.token], seen.generated + (seen.token == latest ? 1 : 0));
   }
   sync_block();
   return {scores, logits.count()};
@@ -142,7 +148,8 @@ TERCEL_DEVICE int32_t draw(const Scores& scores, float best, const SampleRow& ro
   const float sharpness = 1 / sampling.temperature;
   const uint64_t key = noise_key(row.seed, row.position);
 
-  float floor = sampling.top_k > 0 && sampling.top_k < scores.count() ? scores.largest(sampling.top_k) : -INFINITY;
+  float floor =
+      sampling.top_k > 0 && sampling.top_k < scores.count() ? scores.largest(sampling.top_k) : -INFINITY;
   const float wanted = sampling.top_p < 1 ? sampling.top_p * scores.mass_from(floor, best, sharpness) : 0;
   floor = fmaxf(floor, best + logf(sampling.min_p) * sampling.temperature);
   while (true) {
@@ -155,11 +162,15 @@ TERCEL_DEVICE int32_t draw(const Scores& scores, float best, const SampleRow& ro
   }
 }
 
-TERCEL_DEVICE void report_logprobs(const Scores& logits, Candidate best, int32_t chosen, const SampleRow& row) {
+TERCEL_DEVICE void report_logprobs(const Scores& logits, Candidate best, int32_t chosen,
+                                   const SampleRow& row) {
   const float log_sum = best.score + logf(logits.mass_from(-INFINITY, best.score, 1));
   if (thread_index() == 0) row.result->logprob = logits[chosen] - log_sum;
   for (int i = 0; i < row.logprobs; ++i) {
-    if (i > 0) best = logits.best_by([&](int32_t token, float logit) { return best.beats({logit, token}) ? logit : -INFINITY; });
+    if (i > 0)
+      best = logits.best_by([&](int32_t token, float logit) {
+        return best.beats({logit, token}) ? logit : -INFINITY;
+      });
     if (thread_index() != 0) continue;
     row.result->top_tokens[i] = best.token;
     row.result->top_logprobs[i] = best.score - log_sum;
@@ -176,7 +187,8 @@ struct SampleOneRow {
     const Matrix& matrix = params.op.logits;
     const SampleRow row = params.op.rows[block_index()];
     if (!row.result) return;
-    const Scores logits(static_cast<const float*>(matrix.data) + block_index() * matrix.stride, static_cast<int>(matrix.columns));
+    const Scores logits(static_cast<const float*>(matrix.data) + block_index() * matrix.stride,
+                        static_cast<int>(matrix.columns));
     const Candidate likeliest = logits.best();
 
     Scores scores = logits;

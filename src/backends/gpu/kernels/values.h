@@ -86,7 +86,8 @@ TERCEL_DEVICE void write_vector(void* row, DType dtype, int first, int width, co
   if (dtype != DType::float32 && is_whole_vector(address, width - first)) {
     Packet<uint32_t> packet;
     TERCEL_UNROLL
-    for (int i = 0; i < kVector; i += 2) packet.at[i / 2] = narrow_pair(vector.at[i], vector.at[i + 1], dtype);
+    for (int i = 0; i < kVector; i += 2)
+      packet.at[i / 2] = narrow_pair(vector.at[i], vector.at[i + 1], dtype);
     *static_cast<Packet<uint32_t>*>(address) = packet;
   } else {
     TERCEL_UNROLL

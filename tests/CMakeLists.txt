@@ -1,0 +1,16 @@
+tercel_require(GTest "libgtest-dev libgmock-dev")
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp)
+add_executable(tercel_tests ${sources} ${PROJECT_SOURCE_DIR}/src/backends/gpu/plan.cpp)
+target_include_directories(tercel_tests PRIVATE cpp)
+target_link_libraries(tercel_tests PRIVATE tercel tercel_internals GTest::gmock_main)
+target_compile_definitions(tercel_tests PRIVATE TERCEL_GOLDEN="${PROJECT_SOURCE_DIR}/../shared/golden")
+target_compile_options(tercel_tests PRIVATE -O1) # compiles sooner, and the work is in the library
+
+# GoogleTest deals the tests out among these.
+cmake_host_system_information(RESULT shards QUERY NUMBER_OF_LOGICAL_CORES)
+foreach(shard RANGE 1 ${shards})
+  math(EXPR index "${shard} - 1")
+  add_test(NAME shard-${shard} COMMAND tercel_tests --gtest_brief=1)
+  set_tests_properties(shard-${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
+endforeach()

@@ -1,0 +1,70 @@
+#include "models/architecture.h"
+
+#include <nlohmann/json.hpp>
+
+#include "support/device.h"
+#include "support/files.h"
+
+namespace tercel::testing {
+namespace {
+
+template <class T>
+std::vector<T> read_npy(const std::filesystem::path& path) {
+  const std::string file = read_file(path);
+  return values_in<T>(std::string_view(file).substr(10 + values_in<uint16_t>(file.substr(8, 2))[0]));
+}
+
+Architecture published(const std::string& name) {
+  return Architecture::read(Settings::read(golden("configs/" + name + "/config.json")));
+}
+
+TEST(RotaryTest, ScaledTablesAndRotationsMatchThePublishedOnes) {
+  TERCEL_NEEDS_GOLDEN("rope");
+  for (const std::string kind : {"llama3", "yarn"}) {
+    const auto folder = golden("rope/" + kind);
+    const auto config = nlohmann::json::parse(read_file(folder / "manifest.json"))["args"];
+    const int32_t head = config["head_size"];
+    const int32_t size = config["rope_parameters"]["rope_dim"];
+    const Floats table =
+        RotaryFrequencies::read(Settings::parse(config.dump(), "config.json"), size).table(128);
+    EXPECT_TRUE(are_close(table, read_npy<float>(folder / "cos_sin_cache.npy"), 1e-5)) << kind;
+
+    Device device({"reference", DType::float32});
+    const auto positions = read_npy<int64_t>(folder / "positions.npy");
+    const Floats keys = read_npy<float>(folder / "k_in.npy");
+    Floats qkv;
+    for (auto key = keys.begin(); key != keys.end(); key += head) {
+      for (int copy = 0; copy < 3; ++copy) qkv.insert(qkv.end(), key, key + head);
+    }
+    const auto cache = [&] { return Heads{device.put(Floats(keys.size())), DType::float32, head}; };
+    const RotaryAppend op{.qkv = device.matrix(qkv, int64_t{3} * head, DType::float32),
+                          .shape = {1, 1, head},
+                          .rotary = {device.put(table), size},
+                          .positions = device.put(Ints(positions.begin(), positions.end())),
+                          .slots = device.put(Ints{0, 1, 2, 3, 4}),
+                          .page_size = 1,
+                          .keys = cache(),
+                          .values = cache()};
+    device->rotary_append(device.context(), op);
+    EXPECT_TRUE(
+        are_close(device.fetch(op.keys.data, DType::float32), read_npy<float>(folder / "k_out.npy"), 1e-5))
+        << kind;
+  }
+}
+
+TEST(ArchitectureTest, ReadsPublishedConfigs) {
+  TERCEL_NEEDS_GOLDEN("configs");
+  EXPECT_EQ(published("qwen2-7b").layers.back().window.left,
+            Window::kUnbounded);  // it names a window that is off
+  EXPECT_EQ(published("qwen2.5-0.5b").head, "");
+  EXPECT_EQ(published("qwen3-0.6b").query_width(), 2048);  // twice its width
+  EXPECT_EQ(published("mistral-7b-v0.1").layers[0].window.left, 4095);
+  EXPECT_EQ(published("llama3.1-8b").positions, 131072);
+  EXPECT_EQ(published("llama-13b-gptq-int4-sidecar").heads.kv_heads, 40);
+  EXPECT_EQ(published("distilgpt2-no-model-type").family, "gpt2");
+  EXPECT_THAT([] { published("kimi-k2.5-compressed-tensors"); },
+              refuses<CheckpointError>("is not supported"));
+}
+
+}  // namespace
+}  // namespace tercel::testing

@@ -1,0 +1,198 @@
+#include "tercel/engine.h"
+
+#include <future>
+#include <random>
+
+#include "support/device.h"
+#include "support/tiny_model.h"
+
+namespace tercel::testing {
+namespace {
+
+Ints random_prompt(int32_t length, uint32_t seed = 0) {
+  std::mt19937 random(seed);
+  Ints prompt(length);
+  for (int32_t& token : prompt) token = static_cast<int32_t>(random() % TinyModel::kVocabulary);
+  return prompt;
+}
+
+Request greedy(Ints prompt, int32_t max_tokens) {
+  return {
+      .prompt = std::move(prompt), .sampling = {.temperature = 0}, .max_tokens = max_tokens, .logprobs = 0};
+}
+
+[[maybe_unused]] Floats logprobs_of(const Output& output) {
+  Floats logprobs;
+  for (const TokenLogprobs& entry : output.logprobs) logprobs.push_back(entry.logprob);
+  return logprobs;
+}
+
+/// `on_piece` sees each piece that is not the last.
+std::future<Output> start(Engine& engine, const Request& request, RequestId* id = nullptr,
+                          const Listener& on_piece = {}) {
+  const auto answer = std::make_shared<std::promise<Output>>();
+  auto future = answer->get_future();
+  const RequestId given = engine.submit(request, [=, whole = Output()](const Output& piece) mutable {
+    whole.append(piece);
+    if (piece.finish_reason != FinishReason::none) return answer->set_value(whole);
+    if (on_piece) on_piece(piece);
+  });
+  if (id) *id = given;
+  return future;
+}
+
+std::vector<Output> run_together(Engine& engine, const std::vector<Request>& requests) {
+  std::vector<std::future<Output>> answers;
+  answers.reserve(requests.size());
+  for (const Request& request : requests) answers.push_back(start(engine, request));
+  std::vector<Output> outputs;
+  outputs.reserve(answers.size());
+  for (auto& answer : answers) outputs.push_back(answer.get());
+  return outputs;
+}
+
+std::vector<uint32_t> allowing(int32_t token) {
+  std::vector<uint32_t> mask((TinyModel::kVocabulary + 31) / 32);
+  mask[token / 32] = 1U << token % 32;
+  return mask;
+}
+
+class EngineTest : public ::testing::TestWithParam<std::string> {
+ protected:
+  /// Of logits, after the whole of a tiny model.
+  static double tolerance() { return GetParam() == "cpu" ? 2e-5 : 8e-3; }
+
+  EngineOptions options{.device = GetParam(), .cache_bytes = 1 << 20, .max_batch = 16, .page_size = 16};
+};
+
+TEST_P(EngineTest, LogitsMatchTheReferenceForEachKindOfModel) {
+  for (const char* kind :
+       {"{}", TinyModel::kGptq, R"({"model_type": "qwen3", "head_dim": 24})",
+        R"({"model_type": "mistral", "sliding_window": 7, "tie_word_embeddings": true})",
+        R"({"model_type": "gpt2", "n_layer": 2, "n_embd": 48, "n_head": 3, "n_positions": 64})"}) {
+    const TinyModel model(kind);
+    const Ints prompt = random_prompt(21);
+    EXPECT_TRUE(are_close(Engine(model.path(), options).logits(prompt),
+                          Engine(model.path(), {.device = "reference"}).logits(prompt), tolerance()))
+        << kind;
+  }
+}
+
+// A GPU's tokens may differ at a near tie, so the reference judges each answer rather than writing its own.
+TEST_P(EngineTest, DecodesGreedilyThroughBatchesChunksAndPreemption) {
+  const TinyModel model(TinyModel::kGptq);
+  options.cache_bytes = 2 * 2 * 16 * (GetParam() == "cpu" ? 4 : 2) * 16 * 11;
+  options.step_tokens = 24;
+  Engine engine(model.path(), options);
+  Engine reference(model.path(), {.device = "reference"});
+  std::vector<Request> requests(11);
+  for (int32_t i = 0; i < 11; ++i) requests[i] = greedy(random_prompt(3 + i, i), 16);
+
+  const std::vector<Output> outputs = run_together(engine, requests);
+  EXPECT_GT(engine.stats().preemptions, 0);
+  for (size_t i = 0; i < requests.size(); ++i) {
+    Ints tokens = requests[i].prompt;
+    ASSERT_EQ(outputs[i].token_ids.size(), 16);
+    tokens.insert(tokens.end(), outputs[i].token_ids.begin(), outputs[i].token_ids.end());
+    const Floats logits = reference.logits(tokens);
+    for (size_t at = requests[i].prompt.size(); at < tokens.size(); ++at) {
+      const auto row = std::span(logits).subspan((at - 1) * TinyModel::kVocabulary, TinyModel::kVocabulary);
+      ASSERT_NEAR(row[tokens[at]], std::ranges::max(row), 2 * tolerance())
+          << "request " << i << ", token " << at;
+    }
+  }
+}
+
+TEST_P(EngineTest, AMaskedRequestWaitsWithoutHoldingOthersUp) {
+  const TinyModel model;
+  Engine engine(model.path(), options);
+  RequestId id = 0;
+  auto answer =
+      start(engine, {.prompt = {1, 2}, .max_tokens = 3, .masked = true}, &id,
+            [&](const Output& piece) { engine.set_mask(piece.id, allowing(piece.token_ids[0] + 40)); });
+  EXPECT_EQ(engine.generate(greedy({3}, 2)).token_ids.size(), 2);
+  engine.set_mask(id, allowing(7));
+  EXPECT_EQ(answer.get().token_ids, (Ints{7, 47, 87}));
+}
+
+TEST_P(EngineTest, PenaltiesCountTheTokenThatIsStillOnTheDevice) {
+  const TinyModel model;
+  Request request = greedy({5}, 12);
+  request.sampling.repetition_penalty = 100;
+  Ints tokens = Engine(model.path(), options).generate(request).token_ids;
+  std::ranges::sort(tokens);
+  EXPECT_EQ(std::ranges::adjacent_find(tokens), tokens.end());
+}
+
+TEST_P(EngineTest, StopsAtEveryEndToken) {
+  const TinyModel model(R"({"eos_token_id": 9})");
+  model.write("generation_config.json", R"({"eos_token_id": [9, 150]})");
+  Engine engine(model.path(), options);
+  for (const int32_t end : {9, 150}) {
+    RequestId id = 0;
+    auto answer = start(engine, {.prompt = {1}, .masked = true}, &id);
+    engine.set_mask(id, allowing(end));
+    EXPECT_EQ(answer.get().finish_reason, FinishReason::stop);
+  }
+}
+
+TEST_P(EngineTest, NeverChoosesThePaddingOfTheOutputLayer) {
+  const TinyModel model;
+  model.write("tokenizer.json",
+              R"({"decoder": {"type": "ByteLevel"}, "model": {"vocab": {"a": 0, "b": 1}}})");
+  const Output output = Engine(model.path(), options).generate({.prompt = {1}, .seed = 1, .max_tokens = 8});
+  EXPECT_THAT(output.text, ::testing::MatchesRegex("[ab]{8}"));
+}
+
+TEST_P(EngineTest, CancellingReturnsThePages) {
+  const TinyModel model;
+  Engine engine(model.path(), options);
+  auto answer =
+      start(engine, greedy({1}, 200), nullptr, [&](const Output& piece) { engine.cancel(piece.id); });
+  EXPECT_EQ(answer.get().finish_reason, FinishReason::cancelled);
+  EXPECT_EQ(engine.stats().free_pages, engine.stats().total_pages);
+}
+
+TEST_P(EngineTest, StaysWithinTheContext) {
+  const TinyModel model;
+  options.max_context = 16;
+  Engine engine(model.path(), options);
+  const Output output = engine.generate(greedy(random_prompt(13), 100));
+  EXPECT_EQ(output.token_ids.size(), 3);
+  EXPECT_EQ(output.finish_reason, FinishReason::length);
+  EXPECT_THAT([&] { engine.generate(greedy(random_prompt(16), 1)); },
+              refuses("16 tokens, too many for the context of 16"));
+  EXPECT_THAT([&] { engine.generate(greedy({200}, 1)); }, refuses("the token 200"));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, EngineTest, ::testing::ValuesIn(device_names()),
+                         [](const auto& info) { return as_identifier(info.param); });
+
+#if TERCEL_WITH_CPU
+TEST(CpuEngineTest, BatchingChunkingAndPreemptionChangeNoBit) {
+  for (const char* kind : {"{}", TinyModel::kGptq}) {
+    const TinyModel model(kind);
+    Engine alone(model.path(), {.device = "cpu", .threads = 1});
+    Engine crowded(
+        model.path(),
+        {.device = "cpu", .threads = 3, .cache_bytes = 64 << 10, .step_tokens = 37, .page_size = 8});
+    std::vector<Request> requests(32);
+    for (int32_t i = 0; i < 32; ++i)
+      requests[i] = greedy(random_prompt(1 + i * 37 % 90, i), 20 + i * 11 % 60);
+    requests.push_back(
+        {.prompt = {1}, .sampling = {.temperature = 0.8}, .seed = 42, .max_tokens = 50, .logprobs = 0});
+
+    const std::vector<Output> outputs = run_together(crowded, requests);
+    for (size_t i = 0; i < requests.size(); ++i) {
+      const Output expected = alone.generate(requests[i]);
+      EXPECT_EQ(outputs[i].token_ids, expected.token_ids) << i;
+      EXPECT_EQ(logprobs_of(outputs[i]), logprobs_of(expected)) << i;
+    }
+    EXPECT_GT(crowded.stats().preemptions, 0);
+    EXPECT_EQ(crowded.stats().free_pages, crowded.stats().total_pages);
+  }
+}
+#endif
+
+}  // namespace
+}  // namespace tercel::testing

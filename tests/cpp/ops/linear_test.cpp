@@ -1,0 +1,203 @@
+#include <fmt/core.h>
+
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <random>
+
+#include "core/host.h"
+#include "support/device.h"
+
+namespace tercel::testing {
+namespace {
+
+/// `code(input, output)` gives the codes. Every scale is 1, and every zero is 8.
+Int4Matrix int4_matrix(int64_t outputs, int64_t inputs, int64_t group_size,
+                       const std::function<uint32_t(int64_t, int64_t)>& code) {
+  Int4Matrix matrix{outputs, inputs, group_size};
+  const auto codes = allocate_shared<uint32_t>(matrix.words() * outputs);
+  for (int64_t k = 0; k < inputs; ++k) {
+    for (int64_t n = 0; n < outputs; ++n) codes.get()[k / 8 * outputs + n] |= code(k, n) << k % 8 * 4;
+  }
+  matrix.codes = codes;
+  matrix.scales.assign(matrix.groups() * outputs, 1);
+  matrix.zeros.assign(matrix.groups() * outputs, 8);
+  return matrix;
+}
+
+Int4Matrix all_ones(int64_t outputs, int64_t inputs, int64_t group_size) {
+  return int4_matrix(outputs, inputs, group_size, [](int64_t, int64_t) { return 9; });
+}
+
+/// Its scales are exact in every type, as a checkpoint's are in its own.
+Int4Matrix random_int4(int64_t outputs, int64_t inputs, int64_t group_size, bool symmetric) {
+  std::mt19937 random(outputs + inputs);
+  Int4Matrix matrix =
+      int4_matrix(outputs, inputs, group_size, [&](int64_t, int64_t) { return random() % 16; });
+  const int exponent = -std::ilogb(std::sqrt(inputs)) - 10;
+  for (float& scale : matrix.scales) scale = std::ldexp(static_cast<float>(64 + random() % 64), exponent);
+  for (uint8_t& zero : matrix.zeros) zero = symmetric ? 8 : random() % 16;
+  return matrix;
+}
+
+class LinearTest : public OpTest {
+ protected:
+  /// Those of the row counts that the kernel under test takes.
+  static Ints rows_among(Ints counts) {
+    if (GetParam().kernel.ends_with("few-rows")) std::erase_if(counts, [](int32_t rows) { return rows > 8; });
+    return counts;
+  }
+
+  DenseMatrix random_dense(int64_t outputs, int64_t inputs) const {
+    return dense_matrix(random_floats(outputs * inputs, 1, 1 / std::sqrt(static_cast<float>(inputs))), inputs,
+                        dtype);
+  }
+
+  static Floats product(Device& on, const HostMatrix& matrix, const Floats& input) {
+    const Weight* weight = on.pack(matrix);
+    const Matrix x = on.matrix(input, weight->inputs(), on.dtype());
+    const Matrix y = on.blank(x.rows, weight->outputs(), on.dtype());
+    on->linear(on.context(), {.input = x, .weight = weight, .output = y});
+    return on.fetch(y);
+  }
+};
+
+TEST_P(LinearTest, DenseMatchesTheReference) {
+  for (const auto& [outputs, inputs] : {std::pair{1, 1}, {37, 75}, {144, 448}}) {
+    for (const int32_t rows : rows_among({1, 3, 8, 17, 70})) {
+      EXPECT_TRUE(matches_reference([&, outputs = outputs, inputs = inputs](Device& on) {
+        return product(on, random_dense(outputs, inputs), random_floats(rows * inputs, 2));
+      })) << fmt::format("{} rows of {} to {}", rows, inputs, outputs);
+    }
+  }
+}
+
+TEST_P(LinearTest, Int4MatchesTheReference) {
+  for (const Int4Matrix& matrix :
+       {random_int4(40, 200, 32, false), random_int4(24, 576, 64, true), random_int4(136, 896, 128, true),
+        random_int4(17, 640, 256, false), random_int4(8, 75, 75, false)}) {
+    for (const int32_t rows : rows_among({1, 5, 8, 9, 66})) {
+      EXPECT_TRUE(matches_reference([&](Device& on) {
+        return product(on, matrix, random_floats(rows * matrix.inputs, 3));
+      })) << fmt::format("{} rows in groups of {}", rows, matrix.group_size);
+    }
+  }
+}
+
+TEST_P(LinearTest, FusesNormBiasActivationGateAndResidual) {
+  constexpr int64_t kInputs = 160;
+  constexpr int64_t kOutputs = 44;
+  const Linear forms[] = {
+      {.norm = {Norm::Kind::rms}, .activation = Activation::silu, .gated = true},
+      {.norm = {Norm::Kind::layer}, .activation = Activation::gelu_tanh},
+      {.activation = Activation::gelu, .accumulate = true},
+      {.activation = Activation::relu, .gated = true, .accumulate = true},
+  };
+  for (const Linear& form : forms) {
+    for (const int32_t rows : rows_among({1, 3, 20})) {
+      EXPECT_TRUE(matches_reference([&](Device& on) {
+        Linear op = form;
+        const int64_t width = op.gated ? kOutputs / 2 : kOutputs;
+        Ints backwards(rows);
+        for (int32_t i = 0; i < rows; ++i) backwards[i] = 2 * (rows - 1 - i);
+        op.input = on.matrix(random_floats(2 * kInputs * rows, 4, 0.5, 0.25), kInputs, DType::float32);
+        op.rows = on.put(backwards);
+        op.norm.weight = on.put(random_floats(kInputs, 5, 0.1, 0.7));
+        op.norm.bias = op.norm.kind == Norm::Kind::layer ? on.put(random_floats(kInputs, 6, 0.1)) : nullptr;
+        op.norm.epsilon = 1e-2;
+        op.weight = on.pack(random_int4(kOutputs, kInputs, 64, false));
+        op.bias = on.put(random_floats(kOutputs, 7));
+        op.output = on.matrix(random_floats(rows * width, 8), width, op.accumulate ? DType::float32 : dtype);
+        on->linear(on.context(), op);
+        return on.fetch(op.output);
+      })) << fmt::format("{} rows of form {}", rows, &form - forms);
+    }
+  }
+}
+
+TEST_P(LinearTest, ProjectsIntoTheCache) {
+  constexpr HeadShape kShape{4, 2, 16};
+  constexpr int64_t kWidth = 128;
+  for (const bool interleaved : {true, false}) {
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      const auto cache = [&] { return Heads{on.put(Floats(3 * 2 * 4 * 16, 7), dtype), dtype, 128, 16, 64}; };
+      const RotaryAppend append{.qkv = on.blank(3, kWidth, dtype),
+                                .shape = kShape,
+                                .rotary = {on.put(random_floats(10 * 12, 9, 0.5)), 12, interleaved},
+                                .positions = on.put(Ints{9, 0, 4}),
+                                .slots = on.put(Ints{5, -1, 11}),
+                                .page_size = 4,
+                                .keys = cache(),
+                                .values = cache()};
+      on->project_qkv(on.context(),
+                      {.input = on.matrix(random_floats(3 * 96, 10), 96, dtype),
+                       .weight = on.pack(random_dense(kWidth, 96)),
+                       .bias = on.put(random_floats(kWidth, 11)),
+                       .output = append.qkv},
+                      append);
+      Floats results;
+      const Floats qkv = on.fetch(append.qkv);
+      for (auto row = qkv.begin(); row != qkv.end(); row += kWidth)
+        results.insert(results.end(), row, row + 64);
+      for (const Heads& heads : {append.keys, append.values})
+        std::ranges::copy(on.fetch(heads.data, dtype), std::back_inserter(results));
+      return results;
+    }));
+  }
+}
+
+TEST_P(LinearTest, SumsDoNotOverflowSixteenBits) {
+  const auto matrix = int4_matrix(16, 4096, 128, [](int64_t k, int64_t) {
+    return k < 2048 ? 9 : k < 4095 ? 7 : 8;
+  });
+  for (const int32_t rows : rows_among({1, 4, 50})) {
+    EXPECT_EQ(product(device, matrix, Floats(rows * matrix.inputs, 64)), Floats(rows * matrix.outputs, 64));
+  }
+}
+
+TEST_P(LinearTest, TakesAShortLastGroupAndAWholeColumn) {
+  Int4Matrix matrix = all_ones(192, 576, 128);
+  std::fill(matrix.scales.end() - 192, matrix.scales.end(), 2);
+  EXPECT_EQ(product(device, matrix, Floats(576, 1)), Floats(192, 640));
+  EXPECT_EQ(product(device, all_ones(40, 7392, 7392), Floats(7392, 1)), Floats(40, 7392));
+}
+
+TEST_P(LinearTest, KeepsRowsApart) {
+  for (const int32_t rows : rows_among({1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 33, 63, 64, 65})) {
+    Floats counts(rows);
+    std::iota(counts.begin(), counts.end(), 1);
+    Floats expected = repeat_each(counts, 24);
+    for (float& value : expected) value *= 128;
+    EXPECT_EQ(product(device, all_ones(24, 128, 128), repeat_each(counts, 128)), expected) << rows << " rows";
+  }
+}
+
+TEST_P(LinearTest, ExpandsEveryCodeAgainstEveryZeroExactly) {
+  Int4Matrix matrix = int4_matrix(256, 128, 128, [](int64_t, int64_t n) { return n % 16; });
+  Floats expected;
+  for (int n = 0; n < 256; ++n) {
+    matrix.zeros[n] = n / 16;
+    expected.push_back(static_cast<float>(128 * (n % 16 - matrix.zeros[n])));
+  }
+  EXPECT_EQ(product(device, matrix, Floats(128, 1)), expected);
+}
+
+TEST_P(LinearTest, GivesTheSameBitsEveryTime) {
+  const auto run = [&] {
+    return product(device, random_int4(48, 1536, 128, true), random_floats(2 * 1536, 12));
+  };
+  EXPECT_EQ(run(), run());
+}
+
+TEST_P(LinearTest, RefusesShapesThatDisagree) {
+  const Linear op{.input = device.blank(2, 64, dtype),
+                  .weight = device.pack(all_ones(16, 128, 128)),
+                  .output = device.blank(2, 16, dtype)};
+  EXPECT_THAT([&] { device->linear(device.context(), op); }, refuses("64 columns, expected 128"));
+  EXPECT_THAT([&] { device.pack(all_ones(16, 128, 48)); }, refuses("groups of 48"));
+}
+
+INSTANTIATE_TEST_SUITE_P(On, LinearTest, ::testing::ValuesIn(targets("linear")), name_of_target);
+
+}  // namespace
+}  // namespace tercel::testing

@@ -1,0 +1,121 @@
+#include <cmath>
+
+#include "support/device.h"
+
+namespace tercel::testing {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+
+/// Samples every row from the same logits.
+std::vector<Sampled> sample(Device& on, const Floats& logits, std::vector<SampleRow> rows) {
+  Sampled* results = on.put(std::vector<Sampled>(rows.size()));
+  Floats all;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    rows[i].result = results + i;
+    all.insert(all.end(), logits.begin(), logits.end());
+  }
+  on->sample(on.context(), {on.matrix(all, std::ssize(logits), DType::float32), on.put(rows)});
+  return on.fetch(results);
+}
+
+Ints tokens(Device& on, const Floats& logits, const std::vector<SampleRow>& rows) {
+  Ints chosen;
+  for (const Sampled& sampled : sample(on, logits, rows)) chosen.push_back(sampled.token);
+  return chosen;
+}
+
+std::vector<SampleRow> draws(const Sampling& sampling, int32_t count) {
+  std::vector<SampleRow> rows(count);
+  for (int32_t i = 0; i < count; ++i) rows[i] = {sampling, 42, i};
+  return rows;
+}
+
+Floats logs_of(Floats shares) {
+  for (float& share : shares) share = std::log(share);
+  return shares;
+}
+
+constexpr Sampling kGreedy{.temperature = 0};
+
+class SampleTest : public ::testing::TestWithParam<std::string> {
+ protected:
+  Device device{{GetParam(), DType::float16}};
+};
+
+TEST_P(SampleTest, GreedyTakesTheFirstOfTheBest) {
+  Floats logits(5000, -1);
+  logits[4001] = logits[1500] = 3;
+  EXPECT_THAT(tokens(device, logits, {{kGreedy}}), ElementsAre(1500));
+}
+
+TEST_P(SampleTest, DrawsWhatTheReferenceDraws) {
+  Device reference({"reference", DType::float32});
+  const Floats logits = random_floats(3001, 1, 2);
+  for (const Sampling& sampling : {Sampling{},
+                                   {.temperature = 0.6, .top_k = 20},
+                                   {.temperature = 1.3, .top_p = 0.4},
+                                   {.min_p = 0.1},
+                                   {.temperature = 2, .top_k = 300, .top_p = 0.8, .min_p = 0.01},
+                                   {.top_p = 0}}) {
+    EXPECT_EQ(tokens(device, logits, draws(sampling, 8)), tokens(reference, logits, draws(sampling, 8)));
+  }
+}
+
+TEST_P(SampleTest, DrawsInProportionAmongTheTokensThatAreKept) {
+  constexpr int32_t kDraws = 400;
+  const Floats logits = logs_of({0.1, 0.4, 0.2, 0.3});
+  for (const Sampling& sampling : {Sampling{.top_k = 2}, {.top_p = 0.65}, {.min_p = 0.6}}) {
+    const Ints drawn = tokens(device, logits, draws(sampling, kDraws));
+    EXPECT_THAT(drawn, Each(::testing::AnyOf(1, 3)));
+    EXPECT_NEAR(std::ranges::count(drawn, 1), kDraws * 4.0 / 7, 35);  // 3.5 deviations
+  }
+}
+
+TEST_P(SampleTest, AppliesPenalties) {
+  const Floats logits = {4, 3, 1.9, -1};
+  const SeenToken* seen = device.put(std::vector<SeenToken>{{0, 2}, {1, 0}});
+  const Sampled* latest = device.put(std::vector<Sampled>{{0}});
+  EXPECT_THAT(
+      tokens(device, logits,
+             {{.sampling = {.repetition_penalty = 2.2, .temperature = 0}, .seen = seen, .seen_count = 2},
+              {.sampling = {.frequency_penalty = 0.4, .temperature = 0}, .seen = seen, .seen_count = 2},
+              {.sampling = {.frequency_penalty = 0.4, .temperature = 0},
+               .seen = seen,
+               .seen_count = 2,
+               .latest = latest},
+              {.sampling = {.presence_penalty = 1.5, .temperature = 0}, .seen = seen, .seen_count = 2}}),
+      ElementsAre(2, 0, 1, 1));
+}
+
+TEST_P(SampleTest, ObeysEachRowsMask) {
+  const auto masked = [&](uint32_t low, uint32_t high) {
+    return SampleRow{.mask = device.put(std::vector{low, high})};
+  };
+  EXPECT_THAT(tokens(device, random_floats(40, 2), {masked(0, 1 << 5), masked(1 << 31, 0), masked(0, 0)}),
+              ElementsAre(37, 31, Sampled::kNoToken));
+}
+
+TEST_P(SampleTest, ReportsTheModelsOwnLogprobs) {
+  const SampleRow row{.sampling = {.temperature = 0.5}, .logprobs = 3, .mask = device.put(std::vector{1U})};
+  const Sampled result = sample(device, logs_of({1, 4, 2, 3}), {row})[0];
+  EXPECT_EQ(result.token, 0);
+  EXPECT_THAT(std::span(result.top_tokens, 3), ElementsAre(1, 3, 2));
+  EXPECT_TRUE(are_close({result.logprob, result.top_logprobs[0], result.top_logprobs[2]},
+                        logs_of({0.1, 0.4, 0.2}), 1e-5));
+}
+
+TEST_P(SampleTest, NeverPassesNaNOffAsAToken) {
+  for (const float bad : {NAN, INFINITY}) {
+    Floats logits(100, 1);
+    logits[77] = bad;
+    EXPECT_THAT(tokens(device, logits, {{kGreedy}, {}}), Each(Sampled::kNoToken));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, SampleTest, ::testing::ValuesIn(device_names()),
+                         [](const auto& info) { return as_identifier(info.param); });
+
+}  // namespace
+}  // namespace tercel::testing

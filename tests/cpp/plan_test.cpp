@@ -1,0 +1,56 @@
+#include "backends/gpu/plan.h"
+
+#include <random>
+
+#include "support/device.h"
+
+namespace tercel::gpu {
+namespace {
+
+const Device kH100{"cuda", "H100", 132};
+
+PackedWeight weight_of(Format format, int32_t outputs, int32_t inputs, int32_t groups = 1,
+                       bool has_zeros = false) {
+  return {nullptr, format,   DType::float16, ceil_div(outputs, kTile), ceil_div(inputs, depth_of(format)),
+          groups,  has_zeros};
+}
+
+TEST(PlanTest, OneTokenOfA7BModelStreamsEveryWeight) {
+  for (const PackedWeight& weight :
+       {weight_of(Format::int4, 4608, 3584), weight_of(Format::int4, 37888, 3584),
+        weight_of(Format::int4, 3584, 18944), weight_of(Format::dense, 152064, 3584)}) {
+    EXPECT_EQ(plan_linear(kH100, weight, 1).kernel, Kernel::few_rows);
+  }
+}
+
+TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {
+  Attention op{.batch = 1,
+               .shape = {28, 4, 128},
+               .query_extents = {.max_length = 1},
+               .key_extents = {.max_length = 32768}};
+  EXPECT_GE(plan_attention(kH100, op).blocks, 128);
+  op.batch = 256;
+  EXPECT_EQ(plan_attention(kH100, op).splits, 1);
+}
+
+TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
+  std::mt19937 random(1);
+  const auto up_to = [&](int bits) { return static_cast<int32_t>(1 + random() % (1 << random() % bits)); };
+  for (int i = 0; i < 5000; ++i) {
+    const Device device{"cuda", "any", up_to(9)};
+    const PackedWeight weight =
+        weight_of(i % 2 == 0 ? Format::int4 : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
+    const Plan plan = plan_linear(device, weight, up_to(13));
+    ASSERT_GT(plan.blocks, 0);
+    ASSERT_LE(plan.shared_bytes, kPortableSharedBytes);
+    ASSERT_TRUE(plan.splits == 1 || plan.blocks <= max_split_blocks(device.multiprocessors));
+  }
+}
+
+TEST(PlanTest, RefusesAKernelThatDoesNotExist) {
+  EXPECT_THAT([] { plan_linear(kH100, weight_of(Format::int4, 16, 128), 1, "linear/fast"); },
+              testing::refuses("no kernel named"));
+}
+
+}  // namespace
+}  // namespace tercel::gpu

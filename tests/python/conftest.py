@@ -1,0 +1,82 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import tercel
+from tercel import _native, hub
+
+ROOT = Path(__file__).parents[2]
+
+TINY_CONFIG = {
+    "model_type": "qwen2",
+    "num_hidden_layers": 2,
+    "hidden_size": 112,
+    "intermediate_size": 96,
+    "num_attention_heads": 7,
+    "num_key_value_heads": 1,
+    "vocab_size": 200,
+    "max_position_embeddings": 128,
+}
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", [name for name in ("cpu", "cuda", "rocm") if is_available(name)])
+
+
+def is_available(device):
+    try:
+        return bool(_native.open_backend(device))
+    except tercel.DeviceError:
+        return False
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    if not is_available("cuda"):
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def golden():
+    folder = Path(os.environ.get("TERCEL_GOLDEN", ROOT.parent / "shared/golden"))
+    if not folder.is_dir():
+        pytest.skip("no outside test data: set TERCEL_GOLDEN to its folder")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Gives a published model's folder, or skips the test if it cannot be had."""
+
+    def find(name=tercel.llm.DEFAULT_MODEL):
+        try:
+            return hub.resolve(name, lambda folder: None)
+        except tercel.CheckpointError as error:
+            pytest.skip(str(error))
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def smol(real_model):
+    return tercel.LLM(real_model(), cache_size="256MiB")
+
+
+@pytest.fixture
+def make_tiny(tmp_path_factory):
+    """Gives a checkpoint with random weights and no tokenizer."""
+
+    def make(**changes):
+        folder = tmp_path_factory.mktemp("tiny")
+        (folder / "config.json").write_text(json.dumps(TINY_CONFIG | changes))
+        _native.write_random_weights(folder, 1)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def tiny(make_tiny):
+    return make_tiny()

@@ -1,0 +1,91 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def tercel(*arguments, stdin="", **environment):
+    command = [sys.executable, "-m", "tercel", *map(str, arguments)]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, timeout=300, env=os.environ | environment
+    )
+
+
+def test_generate_answers_from_the_cache_when_offline(real_model):
+    real_model()
+    result = tercel(
+        "generate", "--prompt", "What is the capital of France?", "--max-tokens", 7, HF_HUB_OFFLINE="1"
+    )
+    assert (result.returncode, result.stdout) == (0, "The capital of France is Paris.\n")
+    assert "7 written at" in result.stderr
+
+
+def test_generate_continues_standard_input(real_model):
+    result = tercel(
+        "generate", real_model(), "--raw", "--prompt", "-", "--stop", "7", stdin="\ufeff1, 2, 3, 4,"
+    )
+    assert result.stdout == " 5, 6, \n"
+
+
+def test_chat_remembers_until_it_is_cleared(real_model):
+    result = tercel("chat", real_model(), "--max-tokens", 4, stdin="Hi\nHi\n/clear\nHi\n")
+    first, second, third = (int(line[1:].split()[0]) for line in result.stderr.splitlines() if line[0] == "[")
+    assert first == third < second
+
+
+def test_info_says_why_a_device_is_unavailable():
+    lines = tercel("info").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["Tercel", "cpu", "cuda", "rocm", "auto"]
+    assert all("GiB free" in line or "unavailable: " in line for line in lines[1:4])
+
+
+def test_bench_times_a_config_alone(make_tiny):
+    folder = make_tiny(
+        quantization_config={"quant_method": "gptq", "group_size": 32}, max_position_embeddings=4096
+    )
+    (folder / "model.safetensors").unlink()
+    result = tercel(
+        "bench",
+        "generate",
+        folder,
+        "--random",
+        "--context",
+        20,
+        "--tokens",
+        8,
+        "--streams",
+        3,
+        "--no-peers",
+        "--json",
+    )
+    report = json.loads(result.stdout)
+    assert "int4" in report["setting"]["engine"]
+    assert [row["streams"] for row in report["rows"] if row["generated tokens/s"] > 0] == [3, 3]
+    assert [path.name for path in folder.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "no tokenizer.json"),
+        (["--device", "tpu\x1b[2J\n"], "unknown device"),
+        (["--cache-size", "900TiB"], "out of memory"),
+    ],
+)
+def test_an_error_is_one_line(tiny, arguments, cause):
+    result = tercel("generate", tiny, "--prompt", "Hi", *arguments)
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (1, "")
+    assert cause in line
+    assert line.isprintable()
+
+
+def test_a_model_that_is_not_cached_says_so_when_offline(tmp_path):
+    result = tercel(
+        "generate", "some/model", "--prompt", "Hi", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path)
+    )
+    assert (
+        result.stderr == "tercel: some/model is not a folder or in the cache, and the Hub cannot be reached\n"
+    )

@@ -1,0 +1,106 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tercel
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def test_chat_answers_and_stops(smol):
+    answer = smol.chat(QUESTION, max_tokens=200)
+    assert "Paris" in answer.text
+    assert "<|im_end|>" not in answer.text
+    assert answer.finish_reason == "stop"
+
+
+def test_int4_at_load_still_answers(real_model):
+    assert (
+        "Paris"
+        in tercel.LLM(real_model(), quantize="int4", cache_size="64MiB").chat(QUESTION, max_tokens=16).text
+    )
+
+
+def test_text_ids_arrays_and_lists_agree(smol):
+    ids = smol.tokenize("Once upon")
+    expected = smol.generate("Once upon", max_tokens=4)
+    assert expected.finish_reason == "length"
+    assert smol.generate(ids, max_tokens=4) == smol.generate(np.array(ids), max_tokens=4) == expected
+    assert smol.generate(["Once upon", ids], max_tokens=4) == [expected, expected]
+    assert smol.generate([]) == []
+    assert smol.chat([QUESTION], max_tokens=4) == [smol.chat(QUESTION, max_tokens=4)]
+
+
+def test_a_stream_is_the_same_answer_in_whole_characters(smol):
+    prompt = "🦅🦅🦅 你好 🦅🦅🦅 你好 🦅🦅🦅"
+    stream = smol.stream(prompt, max_tokens=20)
+    pieces = list(stream)
+    assert stream.completion == smol.generate(prompt, max_tokens=20)
+    assert "".join(pieces) == stream.completion.text
+    assert "🦅" in pieces
+    assert "\ufffd" not in "".join(pieces[:-1])
+
+
+def test_dropping_a_stream_ends_its_request(smol):
+    next(smol.stream("Once", ignore_eos=True))
+    smol.generate("Once", max_tokens=1)
+    stats = smol._engine.stats()
+    assert (stats.running, stats.free_pages) == (0, stats.total_pages)
+
+
+def test_stop_strings_are_left_out(smol):
+    answer = smol.generate("1, 2, 3, 4,", max_tokens=30, stop=", 7")
+    assert (answer.text, answer.finish_reason) == (" 5, 6", "stop")
+
+
+def test_a_seed_repeats_a_sample(smol):
+    def sample(seed):
+        return smol.generate("Once", max_tokens=12, temperature=1.2, seed=seed).token_ids
+
+    assert sample(-1) == sample(-1) != sample(2)
+
+
+def test_logprobs_are_those_of_the_logits(tiny):
+    llm = tercel.LLM(tiny, cache_size="1MiB")
+    logits = llm.logits([3, 4])[-1]
+    expected = logits - np.log(np.exp(logits).sum())
+    [entry] = llm.generate([3, 4], max_tokens=1, logprobs=2).logprobs
+    assert entry.top == [
+        (token, pytest.approx(expected[token], abs=1e-4)) for token in np.argsort(-logits)[:2]
+    ]
+
+
+def test_the_models_own_sampling_is_the_default(tiny):
+    (tiny / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": 5.0}))
+    llm = tercel.LLM(tiny, cache_size="1MiB")
+    assert llm.generate([1], max_tokens=20, seed=1) == llm.generate([1], max_tokens=20, seed=1, temperature=5)
+    assert llm.generate([1], max_tokens=20, seed=1) != llm.generate([1], max_tokens=20, temperature=0)
+
+
+def test_threads_share_a_model(tiny):
+    llm = tercel.LLM(tiny, "cpu")
+    prompts = [[token] * token for token in range(1, 20)]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(llm.generate, prompts)) == llm.generate(prompts)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([1] * 128, {}, "128 tokens, too many for the context of 128"),
+        ([200], {}, "the token 200"),
+        ([2**40], {}, "prompt is"),
+        ([[]], {}, "the prompt is empty"),
+        (None, {}, "not NoneType"),
+        ([1], {"temperature": float("nan")}, "temperature is nan"),
+        ([1], {"max_tokens": 0}, "max_tokens is 0"),
+        ([1], {"top_p": "high"}, "top_p is 'high'"),
+        ([1], {"max_new_tokens": 1}, "no option 'max_new_tokens'"),
+    ],
+)
+def test_a_bad_request_is_refused_and_harms_nothing(tiny, prompt, options, cause):
+    llm = tercel.LLM(tiny, cache_size="1MiB")
+    with pytest.raises(tercel.InvalidArgument, match=cause):
+        llm.generate(prompt, **options)
+    assert len(llm.generate([1], max_tokens=2).token_ids) == 2

@@ -1,0 +1,125 @@
+"""Checkpoints as people have them, whole or damaged, and where they come from."""
+
+import json
+
+import numpy as np
+import pytest
+import tercel
+from safetensors.numpy import load_file, save_file
+from tercel import hub
+from tercel.options import parse_size
+
+DOWN = "model.layers.1.mlp.down_proj"
+
+
+def logits(folder):
+    return tercel.LLM(folder, cache_size="1MiB").logits([1, 2, 3])
+
+
+def change_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file(
+        {name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors"
+    )
+
+
+def change_config(folder, changes):
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
+    )
+
+
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [
+        (None, f"{DOWN}.weight is missing"),
+        (np.zeros((96, 112), np.float16), r"has shape \[96, 112\], and the config implies \[112, 96\]"),
+        (np.zeros((112, 96), np.int8), "has type .I8."),
+        (np.full((112, 96), np.nan, np.float16), "NaN"),
+    ],
+)
+def test_a_bad_tensor_is_named(tiny, tensor, cause):
+    change_tensors(tiny, {f"{DOWN}.weight": tensor})
+    with pytest.raises(tercel.Error, match=cause):
+        tercel.LLM(tiny, cache_size="1MiB").generate([1])
+
+
+@pytest.mark.parametrize("size", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(tiny, size):
+    path = tiny / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:size])
+    with pytest.raises(tercel.CheckpointError, match=r"model\.safetensors"):
+        logits(tiny)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "architecture .mamba. is not supported"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization .fp8. is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"hidden_size": "wide"}, "hidden_size is"),
+        ({"num_key_value_heads": 2}, "cannot share 2 KV heads"),
+        ({"num_hidden_layers": 3}, "layers.2"),
+    ],
+)
+def test_a_bad_config_is_named(tiny, changes, cause):
+    change_config(tiny, changes)
+    with pytest.raises(tercel.CheckpointError, match=cause):
+        logits(tiny)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"cache_size": "900TiB"}, tercel.OutOfMemory, "does not fit"),
+        ({"cache_size": "16KiB", "max_context": 129}, tercel.InvalidArgument, "only 128 positions"),
+        ({"cache_size": "8KiB", "max_context": 128}, tercel.OutOfMemory, "128 tokens needs a cache of"),
+        ({"cache_size": "plenty"}, tercel.InvalidArgument, "plenty"),
+        ({"device": "tpu"}, tercel.InvalidArgument, "unknown device"),
+        ({"dtype": "int7"}, tercel.InvalidArgument, "int7"),
+        ({"quantize": "int8"}, tercel.InvalidArgument, "int8"),
+    ],
+)
+def test_a_bad_option_is_named(tiny, options, error, cause):
+    with pytest.raises(error, match=cause):
+        tercel.LLM(tiny, **options)
+
+
+def test_sizes():
+    assert [parse_size(size) for size in (7, "7", "2k", "1.5 MiB", "2GB")] == [7, 7, 2048, 1572864, 2 * 10**9]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_changes_nothing(tiny, encoding):
+    expected = logits(tiny)
+    path = tiny / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    assert np.array_equal(logits(tiny), expected)
+
+
+def test_spurious_tensors_change_nothing_but_real_biases_count(make_tiny):
+    folder = make_tiny(quantization_config={"quant_method": "gptq", "group_size": 32})
+    expected = logits(folder)
+    change_tensors(
+        folder,
+        {
+            f"{DOWN}.bias": np.zeros(112, np.float16),
+            "model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(8, np.float32),
+        },
+    )
+    assert np.array_equal(logits(folder), expected)
+    change_tensors(folder, {"model.layers.0.self_attn.v_proj.bias": np.zeros(16, np.float16)})
+    assert np.abs(logits(folder) - expected).max() > 0.01
+
+
+def test_pickles_are_never_loaded(tiny):
+    (tiny / "model.safetensors").rename(tiny / "pytorch_model.bin")
+    with pytest.raises(tercel.CheckpointError, match="save_pretrained"):
+        logits(tiny)
+
+
+@pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", __file__])
+def test_what_is_not_a_model_is_refused_without_asking_the_hub(name):
+    with pytest.raises(tercel.CheckpointError, match="neither a folder nor a Hub id"):
+        hub.resolve(name, print)
