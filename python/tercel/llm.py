@@ -30,10 +30,10 @@ class LLM:
     Args:
         model: A Hub id, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
-        dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU computes in float32, and uses this for its cache.
+        dtype: `auto`, `float32`, `float16` or `bfloat16`. On a CPU, of the cache alone.
         quantize: `int4` rounds the layers' weights while loading.
         threads: For the CPU. By default, as many as the process may use.
-        cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of the free memory.
+        cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of free memory.
         max_context: Tokens in a prompt and its answer. By default the model's own, or what the cache holds.
         max_batch: Sequences in one step. More wait their turn.
         step_tokens: Tokens in one step. Longer prompts go in chunks.
@@ -126,8 +126,8 @@ class LLM:
 
     def _describe(self) -> str:
         model = self._model
-        weights = "int4, " if model.int4 else ""
-        return f"{model.family} ({weights}{model.dtype}) on {model.device.description}, context {model.max_context}"
+        types = f"int4, {model.dtype}" if model.int4 else model.dtype
+        return f"{model.family} ({types}) on {model.device.description}, context {model.max_context}"
 
 
 def _plain(value: Any) -> Any:

@@ -122,9 +122,9 @@ def test_real_models_give_the_same_logits_and_greedy_tokens(real_model, name):
     ):
         ids = tokenizer(prompt).input_ids
         assert ours.tokenize(prompt) == ids
-        whole = theirs.generate(
-            torch.tensor([ids]), max_new_tokens=64, do_sample=False, eos_token_id=None, pad_token_id=0
-        )[0].tolist()
+        whole = theirs.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False, eos_token_id=None)[
+            0
+        ].tolist()
         assert len(answer.token_ids) == 64
         assert ids + answer.token_ids == whole
         assert answer.text == tokenizer.decode(

@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def run(
     model = llm._model
     report = Report(
         {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens},
-        workload.measure("Tercel", model.vocabulary, lambda prompts, tokens: _time(llm, prompts, tokens)),
+        workload.measure("Tercel", model.vocabulary, partial(_time, llm)),
     )
     if not model.device.is_host:
         report.setting["GB of device memory besides the cache"] = round(

@@ -24,14 +24,10 @@ class FewRows {
     prefetch_norm(params.op.norm, static_cast<int>(params.op.input.columns), kThreads);
     await_predecessor();
 
-    const Epilogue first_epilogue = block.epilogue(thread_index());
     block.stage_input();
     block.multiply_records();
     sync_block();
-    block.finish(thread_index(), first_epilogue);
-    for (int item = thread_index() + kThreads; item < block.items(); item += kThreads) {
-      block.finish(item, block.epilogue(item));
-    }
+    for (int item = thread_index(); item < block.items(); item += kThreads) block.finish(item);
   }
 
  private:
@@ -117,14 +113,10 @@ class FewRows {
   // An item is a pair of outputs in a row.
   TERCEL_DEVICE int items() const { return strips_ * kPairs * rows_; }
 
-  TERCEL_DEVICE Epilogue epilogue(int item) const {
-    return {params_, item / (strips_ * kPairs), first_strip_ * kTile + item % (strips_ * kPairs) * 2};
-  }
-
-  TERCEL_DEVICE void finish(int item, const Epilogue& epilogue) const {
-    if (item >= items()) return;
+  TERCEL_DEVICE void finish(int item) const {
     const int row = item / (strips_ * kPairs);
     const int strip = item / kPairs % strips_;
+    const Epilogue epilogue(params_, row, (first_strip_ + strip) * kTile + item % kPairs * 2);
     float first = 0;
     float second = 0;
     for (int warp = strip * weight_.chunks / share_; warp * share_ < (strip + 1) * weight_.chunks; ++warp) {

@@ -34,7 +34,7 @@ TERCEL_DEVICE float from_key(uint32_t key) { return bits_as<float>(key >> 31 != 
 /// A row of scores, which all of a block's threads pass over together.
 class Scores {
  public:
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = 768;  // any more, and they have too few registers
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
   static constexpr int kBinsInGroup = 32;
@@ -185,7 +185,7 @@ struct SampleOneRow {
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
     const Matrix& matrix = params.op.logits;
-    const SampleRow row = params.op.rows[block_index()];
+    const SampleRow& row = params.op.rows[block_index()];
     if (!row.result) return;
     const Scores logits(static_cast<const float*>(matrix.data) + block_index() * matrix.stride,
                         static_cast<int>(matrix.columns));
