@@ -34,7 +34,7 @@ TERCEL_DEVICE float from_key(uint32_t key) { return bits_as<float>(key >> 31 != 
 /// A row of scores, which all of a block's threads pass over together.
 class Scores {
  public:
-  static constexpr int kThreads = 768;  // any more, and they have too few registers
+  static constexpr int kThreads = 512;  // any more, and they have too few registers
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
   static constexpr int kBinsInGroup = 32;
