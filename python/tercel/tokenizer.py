@@ -27,8 +27,8 @@ class Tokenizer:
             text.encode()
         except UnicodeError as error:
             raise InvalidArgument("the text is not valid Unicode") from error
-        # Unlike encode, this releases the GIL.
-        return list(self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        # Unlike `encode`, this releases the GIL.
+        return list(self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def encode_chat(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
         if self.chat_template is None:
@@ -43,10 +43,16 @@ class Tokenizer:
         if text is None:
             raise CheckpointError(f"{self._folder} has no tokenizer.json, so it takes token ids and not text")
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(text)
+            return _without_padding_or_truncation(tokenizers.Tokenizer.from_str(text))
         except Exception as error:  # it raises nothing narrower
             raise CheckpointError(f"cannot read {path}: {first_line(error)}") from error
-        # Many files keep these settings from training.
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+
+
+def _without_padding_or_truncation(tokenizer: Any) -> Any:
+    """Many files keep these settings from training."""
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
+        tokenizer.padding = tokenizer.truncation = None
+        return tokenizer.compile()
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
