@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tercel/attention.h"
 #include "tercel/dtype.h"
 #include "tercel/error.h"
 #include "tercel/ops.h"
@@ -94,9 +95,11 @@ class Backend {
 
   /// Zeroed device memory.
   virtual Buffer allocate(size_t bytes) = 0;
-  /// Host memory that `Stream::copy` can use without blocking.
+  /// Zeroed host memory that ops can reach, and that `Stream::copy` can use without blocking.
   virtual Buffer allocate_staging(size_t bytes) = 0;
   virtual std::unique_ptr<Stream> create_stream() = 0;
+  /// The caller's own `cudaStream_t`, which must outlive the result. Null is the default stream.
+  virtual std::unique_ptr<Stream> borrow_stream(void* handle) = 0;
 
   /// Copies a matrix into the kernels' own layout, for products with activations of type `dtype`.
   std::unique_ptr<Weight> pack(const HostMatrix& matrix, DType dtype);
@@ -105,9 +108,12 @@ class Backend {
   void normalize(const Context& context, const Normalize& op);
   void linear(const Context& context, const Linear& op);
   void rotary_append(const Context& context, const RotaryAppend& op);
-  /// `linear`, then `rotary_append` on its output.
-  void project_qkv(const Context& context, const Linear& projection, const RotaryAppend& append);
+  /// `linear`, then `rotary_append` on its output, each row of which holds a token's query, key and value
+  /// heads. That output takes the place of the append's own tokens, and afterwards holds the rotated queries.
+  void project_qkv(const Context& context, const Linear& projection, RotaryAppend append);
   void attention(const Context& context, const Attention& op);
+  void remove_padding(const Context& context, const RemovePadding& op);
+  void restore_padding(const Context& context, const RestorePadding& op);
   void sample(const Context& context, const Sample& op);
 
  protected:
@@ -119,6 +125,8 @@ class Backend {
   virtual void run(const Context& context, const Linear& op) = 0;
   virtual void run(const Context& context, const RotaryAppend& op) = 0;
   virtual void run(const Context& context, const Attention& op) = 0;
+  virtual void run(const Context& context, const RemovePadding& op) = 0;
+  virtual void run(const Context& context, const RestorePadding& op) = 0;
   virtual void run(const Context& context, const Sample& op) = 0;
   virtual void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append);
 };

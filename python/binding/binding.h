@@ -6,6 +6,8 @@ namespace tercel::python {
 
 namespace nb = nanobind;
 
+void bind_arrays(nb::module_& module);
+void bind_kernels(nb::module_& module);
 void bind_engine(nb::module_& module);
 
 }  // namespace tercel::python

@@ -67,5 +67,7 @@ NB_MODULE(_native, module) {
   nanobind::register_exception_translator(tercel::python::translate);
   tercel::python::bind_devices(module);
   tercel::python::bind_checkpoints(module);
+  tercel::python::bind_arrays(module);
+  tercel::python::bind_kernels(module);
   tercel::python::bind_engine(module);
 }

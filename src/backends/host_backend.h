@@ -12,6 +12,12 @@ class HostBackend : public Backend {
   Buffer allocate(size_t bytes) override { return allocate_host(bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_host(bytes); }
   std::unique_ptr<Stream> create_stream() override { return create_host_stream(); }
+  std::unique_ptr<Stream> borrow_stream(void* handle) override;
+
+ protected:
+  // These only move memory.
+  void run(const Context& context, const RemovePadding& op) override;
+  void run(const Context& context, const RestorePadding& op) override;
 };
 
 }  // namespace tercel

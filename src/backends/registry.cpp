@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <filesystem>
 
 #include "backends/cpu/backend.h"
@@ -22,9 +23,12 @@ std::filesystem::path module_path(std::string_view name) {
 
 std::shared_ptr<Backend> open_module(std::string_view name) {
   const bool is_gpu = std::ranges::find(kGpus, name) != std::end(kGpus);
-  const bool is_emulator = name == "emulated-nvidia" || name == "emulated-cdna";  // built with the tests
+  const bool is_emulator =
+      name == "emulated-nvidia" || name == "emulated-cdna";  // built with the tests, which say where
   require(is_gpu || is_emulator, "unknown device {}: expected auto, cpu, cuda or rocm", quote(name));
-  const auto path = module_path(name);
+  auto path = module_path(name);
+  if (const char* folder = std::getenv("TERCEL_EMULATORS"); is_emulator && folder)
+    path = folder / path.filename();
   require<DeviceError>(std::filesystem::exists(path), "this build of Tercel has no {} back end", name);
 
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: its objects may be anywhere

@@ -1,9 +1,7 @@
 // The checks that stand in front of every back end's ops.
 #include "tercel/backend.h"
 
-#include <bit>
-#include <cmath>
-
+#include "core/attention_checks.h"
 #include "core/check.h"
 
 namespace tercel {
@@ -19,13 +17,6 @@ void check(const char* what, const Matrix& matrix, int64_t columns) {
 
 void check(const char* op, const Norm& norm) {
   require(norm.kind == Norm::Kind::none || norm.weight != nullptr, "{}: the norm has no weight", op);
-}
-
-void check(const char* op, const HeadShape& shape) {
-  require(shape.kv_heads > 0 && shape.query_heads > 0 && shape.query_heads % shape.kv_heads == 0,
-          "{}: {} query heads cannot share {} KV heads evenly", op, shape.query_heads, shape.kv_heads);
-  require(shape.head_size > 0 && shape.head_size <= Attention::kMaxHeadSize,
-          "{}: the head size is {}, expected 1 to {}", op, shape.head_size, Attention::kMaxHeadSize);
 }
 
 void check(const DenseMatrix& matrix) { require(matrix.values != nullptr, "pack: the matrix has no values"); }
@@ -52,20 +43,13 @@ void check(const Linear& op) {
           "linear: the input has {} rows and the output {}", op.input.rows, op.output.rows);
 }
 
-void check(const RotaryAppend& op) {
-  const auto [query_heads, kv_heads, head_size] = op.shape;
-  check("rotary_append", op.shape);
-  check("rotary_append: qkv", op.qkv, (query_heads + int64_t{2} * kv_heads) * head_size);
-  check("rotary_append", op.query_norm);
-  check("rotary_append", op.key_norm);
-  require(op.rotary.size >= 0 && op.rotary.size <= head_size && op.rotary.size % 2 == 0,
-          "rotary_append: the rotary size is {}, expected an even number up to {}", op.rotary.size,
-          head_size);
-  require(op.page_size > 0, "rotary_append: the page size is {}", op.page_size);
-  if (op.qkv.rows == 0) return;
-  require(op.rotary.size == 0 || (op.rotary.table && op.positions),
-          "rotary_append: rotating needs a table and positions");
-  require(op.slots && op.keys.data && op.values.data, "rotary_append: the slots or the cache are null");
+void check_padding(const Matrix& packed, const Matrix& padded, const int32_t* origins) {
+  check("the padded matrix", padded, padded.columns);
+  check("the packed matrix", packed, padded.columns);
+  require(packed.dtype == padded.dtype, "the packed matrix is {} and the padded one {}",
+          name_of(packed.dtype), name_of(padded.dtype));
+  require(padded.rows < kUnbounded, "the padded matrix has {} rows, expected under 2^30", padded.rows);
+  require(origins != nullptr || padded.rows == 0, "the origins of the packed rows are null");
 }
 
 }  // namespace
@@ -104,43 +88,46 @@ void Backend::linear(const Context& context, const Linear& op) {
 }
 
 void Backend::rotary_append(const Context& context, const RotaryAppend& op) {
-  check(op);
-  if (op.qkv.rows > 0) run(context, op);
+  if (validate(op)) run(context, op);
 }
 
-void Backend::project_qkv(const Context& context, const Linear& projection, const RotaryAppend& append) {
-  check(projection);
-  check(append);
+void Backend::project_qkv(const Context& context, const Linear& projection, RotaryAppend append) {
   const Matrix& output = projection.output;
-  require(output.data == append.qkv.data && output.rows == append.qkv.rows &&
-              output.columns == append.qkv.columns,
-          "project_qkv: the projection's output is not the matrix to append");
+  const auto [query_heads, kv_heads, head_size] = append.shape;
+  check(projection);
+  check("project_qkv: the output", output, (query_heads + int64_t{2} * kv_heads) * head_size);
   require(projection.activation == Activation::none && !projection.gated && !projection.accumulate,
           "project_qkv: the projection takes no activation, gate or residual");
-  if (output.rows > 0) run_fused(context, projection, append);
+  require(append.batch > 0 && output.rows % append.batch == 0 && output.rows < kUnbounded,
+          "project_qkv: {} rows do not make {} sequences", output.rows, append.batch);
+
+  append.tokens = static_cast<int32_t>(output.rows / append.batch);
+  const auto from_head = [&](int64_t head) {
+    const int64_t size = append.shape.head_size;
+    void* data = static_cast<std::byte*>(output.data) + head * size * size_of(output.dtype);
+    return Heads{data, output.dtype, append.tokens * output.stride, output.stride, size};
+  };
+  append.queries = append.rotated_queries = from_head(0);
+  append.keys = from_head(query_heads);
+  append.values = from_head(query_heads + kv_heads);
+  if (validate(append)) run_fused(context, projection, append);
 }
 
 void Backend::attention(const Context& context, const Attention& op) {
-  check("attention", op.shape);
-  require(op.batch >= 0, "attention: the batch is {}", op.batch);
-  for (const int32_t length : {op.query_extents.max_length, op.key_extents.max_length}) {
-    require(length >= 0 && length < Window::kUnbounded, "attention: a length is {}, expected under 2^30",
-            length);
-  }
-  for (const int32_t bound : {op.window.left, op.window.right}) {
-    require(bound >= 0 && bound <= Window::kUnbounded, "attention: a window bound is {}, expected 0 to 2^30",
-            bound);
-  }
-  require(std::isfinite(op.scale), "attention: the scale is {}", op.scale);
-  require(op.keys.dtype == op.values.dtype, "attention: the keys are {} and the values {}",
-          name_of(op.keys.dtype), name_of(op.values.dtype));
-  require(!op.pages.table || (op.pages.size > 0 && std::has_single_bit(static_cast<uint32_t>(op.pages.size))),
-          "attention: the page size is {}, expected a power of two", op.pages.size);
-  if (op.batch == 0 || op.query_extents.max_length == 0) return;
-  require(op.queries.data && op.output.data, "attention: the queries or the output are null");
-  require(op.key_extents.max_length == 0 || (op.keys.data && op.values.data),
-          "attention: the keys or the values are null");
+  if (validate(op)) run(context, op);
+}
+
+void Backend::remove_padding(const Context& context, const RemovePadding& op) {
+  check_padding(op.packed, op.padded, op.origins);
+  require(op.batch > 0 && op.padded.rows > 0 && op.padded.rows % op.batch == 0,
+          "remove_padding: {} rows do not make {} sequences", op.padded.rows, op.batch);
+  require(op.lengths && op.starts, "remove_padding: the lengths or the starts are null");
   run(context, op);
+}
+
+void Backend::restore_padding(const Context& context, const RestorePadding& op) {
+  check_padding(op.packed, op.padded, op.origins);
+  if (op.padded.rows > 0) run(context, op);
 }
 
 void Backend::sample(const Context& context, const Sample& op) {

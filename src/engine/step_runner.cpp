@@ -40,7 +40,7 @@ StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& 
       host_results_(backend.allocate_staging(results_.size())) {}
 
 StepRunner::Launched StepRunner::launch(Step step) {
-  std::ranges::stable_partition(step, is_single);
+  std::stable_partition(step.begin(), step.end(), is_single);
   const int64_t outputs = total(step, &Piece::outputs);
   const bool replays = uses_graphs_ && outputs == std::ssize(step) && is_single(step.back());
   first_result_ = decoder_.limits().outputs - first_result_;

@@ -26,7 +26,7 @@ Activation activation(const Settings& value, std::string_view fallback) {
 }
 
 /// Causal, over the last `length` tokens with the query's own, or over all if that is 0.
-Window causal(int32_t length) { return {.left = length > 0 ? length - 1 : Window::kUnbounded, .right = 0}; }
+Window causal(int32_t length) { return {.left = length > 0 ? length - 1 : kUnbounded, .right = 0}; }
 
 int32_t window_length(const Settings& config, std::string_view family, int32_t layer) {
   // A window that is not mentioned is 4096 long. One that is null is none.

@@ -7,7 +7,7 @@
 
 #include "checkpoint/settings.h"
 #include "models/rotary.h"
-#include "tercel/ops.h"
+#include "tercel/attention.h"
 
 namespace tercel {
 

@@ -29,6 +29,8 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
   const Matrix qkv = qkv_.first(batch.size);
   const Matrix attended = attended_.first(batch.size);
   const Matrix hidden = hidden_.first(batch.size);
+  const Pages pages{.table = batch.pages, .size = cache.page_size(), .count = cache.pages()};
+  const Rotary rotary = rotary_over(rotary_table_.data<float>(), model_.rotary.size(), true);
   const auto heads_of = [&](const Matrix& m) {
     return Heads{m.data, m.dtype, 0, m.stride, model_.heads.head_size};
   };
@@ -51,23 +53,21 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
     const LayerArchitecture& form = model_.layers[i];
     const LayerWeights& layer = weights_.layers[i];
 
-    backend_.project_qkv(
-        context,
-        {.input = residual,
-         .norm = layer.attention_norm,
-         .weight = layer.qkv.weight,
-         .bias = layer.qkv.bias,
-         .output = qkv},
-        {.qkv = qkv,
-         .shape = model_.heads,
-         .query_norm = layer.query_norm,
-         .key_norm = layer.key_norm,
-         .rotary = {.table = rotary_table_.data<float>(), .size = model_.rotary.size(), .interleaved = true},
-         .positions = batch.positions,
-         .slots = batch.slots,
-         .page_size = cache.page_size(),
-         .keys = cache.keys(i),
-         .values = cache.values(i)});
+    backend_.project_qkv(context,
+                         {.input = residual,
+                          .norm = layer.attention_norm,
+                          .weight = layer.qkv.weight,
+                          .bias = layer.qkv.bias,
+                          .output = qkv},
+                         {.shape = model_.heads,
+                          .query_norm = layer.query_norm,
+                          .key_norm = layer.key_norm,
+                          .rotary = rotary,
+                          .key_cache = cache.keys(i),
+                          .value_cache = cache.values(i),
+                          .pages = pages,
+                          .positions = batch.positions,
+                          .slots = batch.slots});
     for (const Batch::Group& group : batch.groups) {
       backend_.attention(context, {.batch = group.sequences,
                                    .shape = model_.heads,
@@ -77,7 +77,7 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
                                    .output = heads_of(attended),
                                    .query_extents = group.queries,
                                    .key_extents = group.keys,
-                                   .pages = {.table = batch.pages, .size = cache.page_size()},
+                                   .pages = pages,
                                    .window = form.window,
                                    .scale = form.scale});
     }

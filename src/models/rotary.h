@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/settings.h"
+#include "tercel/attention.h"
 
 namespace tercel {
 
@@ -18,8 +19,13 @@ struct RotaryFrequencies {
 
   int32_t size() const { return static_cast<int32_t>(2 * radians.size()); }
 
-  /// As `Rotary::table`.
+  /// [length, size]: each position's cosines, then its sines.
   std::vector<float> table(int64_t length) const;
 };
+
+inline Rotary rotary_over(const float* table, int32_t size, bool interleaved) {
+  return {
+      .cosines = table, .sines = table + size / 2, .stride = size, .size = size, .interleaved = interleaved};
+}
 
 }  // namespace tercel

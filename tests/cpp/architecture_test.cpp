@@ -32,22 +32,20 @@ TEST(RotaryTest, ScaledTablesAndRotationsMatchThePublishedOnes) {
     Device device({"reference", DType::float32});
     const auto positions = read_npy<int64_t>(folder / "positions.npy");
     const Floats keys = read_npy<float>(folder / "k_in.npy");
-    Floats qkv;
-    for (auto key = keys.begin(); key != keys.end(); key += head) {
-      for (int copy = 0; copy < 3; ++copy) qkv.insert(qkv.end(), key, key + head);
-    }
-    const auto cache = [&] { return Heads{device.put(Floats(keys.size())), DType::float32, head}; };
-    const RotaryAppend op{.qkv = device.matrix(qkv, int64_t{3} * head, DType::float32),
+    const auto heads = [&](const Floats& values) {
+      return Heads{device.put(values), DType::float32, 0, head};
+    };
+    const RotaryAppend op{.tokens = 5,
                           .shape = {1, 1, head},
-                          .rotary = {device.put(table), size},
-                          .positions = device.put(Ints(positions.begin(), positions.end())),
-                          .slots = device.put(Ints{0, 1, 2, 3, 4}),
-                          .page_size = 1,
-                          .keys = cache(),
-                          .values = cache()};
+                          .keys = heads(keys),
+                          .values = heads(keys),
+                          .rotary = rotary_over(device.put(table), size, false),
+                          .key_cache = heads(Floats(keys.size())),
+                          .value_cache = heads(keys),
+                          .positions = device.put(Ints(positions.begin(), positions.end()))};
     device->rotary_append(device.context(), op);
-    EXPECT_TRUE(
-        are_close(device.fetch(op.keys.data, DType::float32), read_npy<float>(folder / "k_out.npy"), 1e-5))
+    EXPECT_TRUE(are_close(device.fetch(op.key_cache.data, DType::float32),
+                          read_npy<float>(folder / "k_out.npy"), 1e-5))
         << kind;
   }
 }
@@ -55,7 +53,7 @@ TEST(RotaryTest, ScaledTablesAndRotationsMatchThePublishedOnes) {
 TEST(ArchitectureTest, ReadsPublishedConfigs) {
   TERCEL_NEEDS_GOLDEN("configs");
   EXPECT_EQ(published("qwen2-7b").layers.back().window.left,
-            Window::kUnbounded);  // it names a window that is off
+            kUnbounded);  // it names a window that is off
   EXPECT_EQ(published("qwen2.5-0.5b").head, "");
   EXPECT_EQ(published("qwen3-0.6b").query_width(), 2048);  // twice its width
   EXPECT_EQ(published("mistral-7b-v0.1").layers[0].window.left, 4095);

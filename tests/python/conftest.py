@@ -7,6 +7,7 @@ import tercel
 from tercel import _native, hub
 
 ROOT = Path(__file__).parents[2]
+os.environ.setdefault("TERCEL_EMULATORS", str(ROOT / "build/test/lib"))
 
 TINY_CONFIG = {
     "model_type": "qwen2",
@@ -18,6 +19,10 @@ TINY_CONFIG = {
     "vocab_size": 200,
     "max_position_embeddings": 128,
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the whole grid of attention cases")
 
 
 def pytest_generate_tests(metafunc):

@@ -68,6 +68,21 @@ def generate(
     _show(report, as_json)
 
 
+@app.command()
+def attention(
+    shape: Annotated[
+        list[str] | None, Option(help="A shape's name. May be repeated.  [default: all]")
+    ] = None,
+    peers: Peers = True,
+    as_json: AsJson = False,
+    device: models.Device = "auto",
+) -> None:
+    """Time attention alone. On a CPU, the largest shapes run only if they are named."""
+    from tercel.bench import attention
+
+    _show(attention.run(device, shape or [], peers=peers, say=note), as_json)
+
+
 def _show(report: Report, as_json: bool) -> None:
     if as_json:
         write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")

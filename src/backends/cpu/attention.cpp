@@ -3,10 +3,11 @@
 // only the keys that it sees, so its bits do not depend on how a prompt was cut into chunks.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "backends/cpu/kernels.h"
 #include "core/arithmetic.h"
-#include "core/op_rules.h"
+#include "core/attention_rules.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/attention.cpp"
@@ -25,6 +26,8 @@ constexpr int32_t kTaskRows = 16;
 struct Row {
   HWY_ALIGN float query[Attention::kMaxHeadSize];
   HWY_ALIGN float output[Attention::kMaxHeadSize];
+  int32_t query_index;
+  int32_t head;
   Range visible;
   float largest;
   float total;
@@ -32,6 +35,7 @@ struct Row {
 
 template <class T>
 struct Tile {
+  int32_t first;
   const T* keys[kTileKeys];
   const T* values[kTileKeys];
 };
@@ -68,15 +72,37 @@ HWY_INLINE void accumulate(float* output, float decay, const float* weights, con
   }
 }
 
+/// `scores` begins at the key `first`, and `keys` counts from there.
+void change(float* scores, int32_t first, Range keys, const Row& row, const AttentionSequence& sequence,
+            const ScoreChanges& changes) {
+  const int32_t position = sequence.first_position + row.query_index;
+  const float slope =
+      changes.alibi_slopes ? changes.alibi_slopes[sequence.index * changes.alibi_stride + row.head] : 0;
+  const auto entry = [&](const ScoreStrides& strides) {
+    return offset_in(strides, sequence.index, row.head, row.query_index) + first;
+  };
+  float biases[kTileKeys] = {};
+  if (changes.bias)
+    widen(changes.bias, changes.bias_dtype, entry(changes.bias_strides) + keys.begin, keys.size(),
+          biases + keys.begin);
+  for (int32_t j = keys.begin; j < keys.end; ++j) {
+    if (changes.softcap > 0) scores[j] = changes.softcap * std::tanh(scores[j] / changes.softcap);
+    scores[j] += biases[j] - slope * static_cast<float>(std::abs(position - first - j));
+    if (changes.mask && changes.mask[entry(changes.mask_strides) + j] == 0) scores[j] = -INFINITY;
+  }
+}
+
 template <class T>
-void absorb(Row& row, const Tile<T>& tile, Range keys, const Attention& op) {
+void absorb(Row& row, const Tile<T>& tile, Range keys, const AttentionSequence& sequence,
+            const Attention& op) {
   HWY_ALIGN float weights[kTileKeys];
   std::fill_n(weights, kTileKeys, -INFINITY);
-  float largest = row.largest;
-  for (int32_t j = keys.begin; j < keys.end; ++j) {
+  for (int32_t j = keys.begin; j < keys.end; ++j)
     weights[j] = op.scale * dot(row.query, tile.keys[j], op.shape.head_size);
-    largest = std::max(largest, weights[j]);
-  }
+  if (op.changes.any()) change(weights, tile.first, keys, row, sequence, op.changes);
+  float largest = row.largest;
+  for (int32_t j = keys.begin; j < keys.end; ++j) largest = std::max(largest, weights[j]);
+
   Vec total = splat(0);
   for (int64_t j = 0; j < kTileKeys; j += kLanes) {
     const Vec weight = exp_of(hn::Sub(load(weights + j), splat(largest)));
@@ -96,19 +122,22 @@ void attend(const Attention& op, const AttentionSequence& sequence, int32_t kv_h
   const int32_t group = op.shape.query_heads / op.shape.kv_heads;
   const int64_t count = std::min<int64_t>(kTaskRows, int64_t{sequence.queries} * group - first_row);
   if (count <= 0) return;
-  const auto query_of = [&](int64_t i) { return static_cast<int32_t>((first_row + i) / group); };
-  const auto place = [&](const Heads& heads, int64_t i) {
-    return sequence.query_offset(heads, query_of(i),
-                                 kv_head * group + static_cast<int32_t>((first_row + i) % group));
+  const auto place = [&](const Heads& heads, const Row& row) {
+    return sequence.query_offset(heads, row.query_index, row.head);
   };
 
   Row rows[kTaskRows];
   for (int64_t i = 0; i < count; ++i) {
-    widen(op.queries.data, op.queries.dtype, place(op.queries, i), size, rows[i].query);
-    std::fill_n(rows[i].output, size, 0.0F);
-    rows[i].visible = sequence.visible(op.window, query_of(i));
-    rows[i].largest = -INFINITY;
-    rows[i].total = 0;
+    Row& row = rows[i];
+    row.query_index = static_cast<int32_t>((first_row + i) / group);
+    row.head = kv_head * group + static_cast<int32_t>((first_row + i) % group);
+    widen(op.queries.data, op.queries.dtype, place(op.queries, row), size, row.query);
+    std::fill_n(row.output, size, 0.0F);
+    row.visible = sequence.visible(op.window, row.query_index);
+    // A sink is the first key. The largest score stays finite, so that a row with no key makes no NaN.
+    const float sink = op.sinks ? op.sinks[row.head] : -INFINITY;
+    row.largest = std::max(sink, std::numeric_limits<float>::lowest());
+    row.total = std::exp(sink - row.largest);
   }
 
   const Range all{rows[0].visible.begin, rows[count - 1].visible.end};
@@ -117,20 +146,23 @@ void attend(const Attention& op, const AttentionSequence& sequence, int32_t kv_h
       return Range{std::max(keys.begin - first, 0), std::min(keys.end - first, kTileKeys)};
     };
     Tile<T> tile;
+    tile.first = first;
     for (int32_t j = in_tile(all).begin; j < in_tile(all).end; ++j) {
-      tile.keys[j] =
-          static_cast<const T*>(op.keys.data) + sequence.key_offset(op.keys, op.pages, first + j, kv_head);
-      tile.values[j] = static_cast<const T*>(op.values.data) +
-                       sequence.key_offset(op.values, op.pages, first + j, kv_head);
+      const auto [outer, token] = sequence.key_place(op, first + j);
+      tile.keys[j] = static_cast<const T*>(op.keys.data) + offset_in(op.keys, outer, token, kv_head);
+      tile.values[j] = static_cast<const T*>(op.values.data) + offset_in(op.values, outer, token, kv_head);
     }
     for (Row& row : std::span(rows, count)) {
-      if (const Range keys = in_tile(row.visible); keys.begin < keys.end) absorb(row, tile, keys, op);
+      if (const Range keys = in_tile(row.visible); keys.begin < keys.end)
+        absorb(row, tile, keys, sequence, op);
     }
   }
 
-  for (int64_t i = 0; i < count; ++i) {
-    for (int32_t c = 0; rows[i].total != 0 && c < size; ++c) rows[i].output[c] /= rows[i].total;
-    narrow(rows[i].output, op.output.data, op.output.dtype, place(op.output, i), size);
+  for (Row& row : std::span(rows, count)) {
+    for (int32_t c = 0; row.total != 0 && c < size; ++c) row.output[c] /= row.total;
+    narrow(row.output, op.output.data, op.output.dtype, place(op.output, row), size);
+    if (auto* logs = static_cast<float*>(op.log_sum_exp.data))
+      logs[place(op.log_sum_exp, row)] = row.largest + std::log(row.total);
   }
 }
 

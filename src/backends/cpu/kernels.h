@@ -4,7 +4,7 @@
 #include <span>
 
 #include "backends/cpu/thread_pool.h"
-#include "tercel/ops.h"
+#include "tercel/attention.h"
 
 namespace tercel::cpu {
 

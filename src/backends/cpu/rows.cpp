@@ -1,9 +1,11 @@
 // The ops that take each token by itself. They are a small part of a step, and the compiler vectorizes them.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
+#include "core/attention_rules.h"
 #include "core/float16.h"
 #include "core/op_rules.h"
 
@@ -36,8 +38,10 @@ void apply(const Norm& norm, std::span<float> row) {
 
 void rotate(const Rotary& rotary, int64_t position, float* head) {
   const int64_t pairs = rotary.size / 2;
-  const float* cosines = rotary.table + position * rotary.size;
-  const float* sines = cosines + pairs;
+  float cosines[Attention::kMaxHeadSize / 2];
+  float sines[Attention::kMaxHeadSize / 2];
+  widen(rotary.cosines, rotary.dtype, position * rotary.stride, pairs, cosines);
+  widen(rotary.sines, rotary.dtype, position * rotary.stride, pairs, sines);
   const int64_t step = rotary.interleaved ? 2 : 1;
   float* partners = head + (rotary.interleaved ? 1 : pairs);
   for (int64_t i = 0; i < pairs; ++i) {
@@ -72,26 +76,25 @@ void normalize(ThreadPool& pool, const Normalize& op) {
 
 void rotary_append(ThreadPool& pool, const RotaryAppend& op) {
   const int32_t size = op.shape.head_size;
-  const int32_t first_key = op.shape.query_heads;
-  const int32_t first_value = first_key + op.shape.kv_heads;
-  pool.for_each(op.qkv.rows, [&](int64_t i) {
-    const int32_t heads = op.slots[i] < 0 ? first_key : first_value + op.shape.kv_heads;
-    for (int32_t h = 0; h < heads; ++h) {
-      float head[Attention::kMaxHeadSize];
-      const int64_t place = i * op.qkv.stride + int64_t{h} * size;
-      widen(op.qkv.data, op.qkv.dtype, place, size, head);
-      if (h < first_value) {
-        apply(h < first_key ? op.query_norm : op.key_norm, std::span(head, size));
-        if (op.rotary.size > 0) rotate(op.rotary, op.positions[i], head);
+  pool.for_each(int64_t{op.batch} * op.tokens, [&](int64_t row) {
+    const AppendedToken token(op, row);
+    const auto move = [&](int32_t heads, const Heads& from, const Norm& norm, std::optional<int32_t> position,
+                          const Heads& to, Place place) {
+      for (int32_t h = 0; h < heads; ++h) {
+        float head[Attention::kMaxHeadSize];
+        widen(from.data, from.dtype, offset_in(from, token.sequence, token.token, h), size, head);
+        apply(norm, std::span(head, size));
+        if (position && op.rotary.size > 0) rotate(op.rotary, *position, head);
+        narrow(head, to.data, to.dtype, offset_in(to, place.outer, place.token, h), size);
       }
-      if (h < first_key) {
-        narrow(head, op.qkv.data, op.qkv.dtype, place, size);
-      } else {
-        const Heads& cache = h < first_value ? op.keys : op.values;
-        const int32_t kv_head = (h - first_key) % op.shape.kv_heads;
-        narrow(head, cache.data, cache.dtype, slot_offset(cache, op.page_size, op.slots[i], kv_head), size);
-      }
+    };
+    if (op.queries.data) {
+      move(op.shape.query_heads, op.queries, op.query_norm, token.query_position, op.rotated_queries,
+           {token.sequence, token.token});
     }
+    if (!token.is_stored) return;
+    move(op.shape.kv_heads, op.keys, op.key_norm, token.key_position, op.key_cache, token.place);
+    move(op.shape.kv_heads, op.values, {}, std::nullopt, op.value_cache, token.place);
   });
 }
 

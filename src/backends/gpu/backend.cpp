@@ -15,10 +15,13 @@ const PackedWeight& packed(const Weight* weight) {
   return ours->packed;
 }
 
-/// Whether copies of 16 bytes can fetch 16-bit values that are these distances apart.
-bool is_aligned(const void* data, std::initializer_list<int64_t> distances) {
-  return reinterpret_cast<uintptr_t>(data) % 16 == 0 &&
-         std::ranges::all_of(distances, [](int64_t distance) { return distance % kVector == 0; });
+/// A product finishes two neighbouring outputs at a time, so it never sees a whole head, and it trusts its
+/// indices.
+bool suits_epilogue(const RotaryAppend& op) {
+  const bool rotates_pairs =
+      op.rotary.size == 0 || (op.rotary.interleaved && op.rotary.dtype == DType::float32 && op.positions);
+  return rotates_pairs && op.slots && !op.status && op.shape.head_size % 2 == 0 &&
+         op.query_norm.kind == Norm::Kind::none && op.key_norm.kind == Norm::Kind::none;
 }
 
 class GpuBackend final : public Backend {
@@ -28,10 +31,13 @@ class GpuBackend final : public Backend {
  private:
   DeviceInfo info() const override { return {device_.backend, device_.name, false, device_.bandwidth}; }
   size_t free_memory() const override { return free_device_memory(); }
-  std::vector<std::string> kernels() const override { return {kKernelNames.begin(), kKernelNames.end()}; }
+  std::vector<std::string> kernels() const override {
+    return {kernel_names(device_).begin(), kernel_names(device_).end()};
+  }
   Buffer allocate(size_t bytes) override { return allocate_device(bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
   std::unique_ptr<Stream> create_stream() override { return create_device_stream(); }
+  std::unique_ptr<Stream> borrow_stream(void* handle) override { return borrow_device_stream(handle); }
 
   std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) override {
     return upload(*packing_stream_, matrix, dtype);
@@ -59,7 +65,7 @@ class GpuBackend final : public Backend {
   }
 
   SplitSpace split_space(const Context& context, const Plan& plan) const {
-    if (plan.splits == 1) return {};
+    if (plan.splits == 1 && plan.kernel != Kernel::warpgroups) return {};
     std::byte* start = scratch(context, 0) - split_bytes();
     return {plan.splits, reinterpret_cast<int32_t*>(start),
             reinterpret_cast<float*>(start + counter_bytes())};
@@ -80,11 +86,7 @@ class GpuBackend final : public Backend {
   void run(const Context& context, const Linear& op) override { multiply(context, {.op = op}); }
 
   void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) override {
-    // The products finish two neighbouring outputs at a time, and never see a whole head.
-    const bool by_pairs = (append.rotary.interleaved || append.rotary.size == 0) &&
-                          append.shape.head_size % 2 == 0 && append.query_norm.kind == Norm::Kind::none &&
-                          append.key_norm.kind == Norm::Kind::none;
-    if (!by_pairs) return Backend::run_fused(context, projection, append);
+    if (!suits_epilogue(append)) return Backend::run_fused(context, projection, append);
     multiply(context, {.op = projection, .appends = true, .append = append});
   }
 
@@ -111,19 +113,20 @@ class GpuBackend final : public Backend {
   }
 
   void run(const Context& context, const Attention& op) override {
-    require(op.shape.head_size % kVector == 0,
-            "attention: the head size is {}, and a GPU needs a multiple of 8", op.shape.head_size);
     for (const Heads& heads : {op.queries, op.keys, op.values, op.output}) {
       require(heads.dtype == op.queries.dtype && heads.dtype != DType::float32,
               "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16",
               name_of(heads.dtype));
-      require(is_aligned(heads.data, {heads.outer, heads.token, heads.head}),
-              "attention: a GPU needs every head to start at a multiple of 16 bytes");
     }
     const Plan plan = plan_attention(device_, op, context.kernel);
-    const auto launch = plan.kernel == Kernel::split_keys ? launch_split_keys : launch_query_tiles;
-    launch(context.stream, plan, {op, split_space(context, plan)});
+    const AttentionParams params{op, is_aligned(op), split_space(context, plan)};
+    if (plan.kernel == Kernel::split_keys) return launch_split_keys(context.stream, plan, params);
+    if (plan.kernel == Kernel::query_tiles) return launch_query_tiles(context.stream, plan, params);
+    if constexpr (TERCEL_WITH_HOPPER) launch_warpgroups(context.stream, plan, params);
   }
+
+  void run(const Context& context, const RemovePadding& op) override { launch_padding(context.stream, op); }
+  void run(const Context& context, const RestorePadding& op) override { launch_padding(context.stream, op); }
 
   void run(const Context& context, const Sample& op) override {
     std::byte* scores = scratch(context, op.logits.rows * op.logits.columns * 4);

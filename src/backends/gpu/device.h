@@ -14,6 +14,7 @@ struct Device {
   std::string name;
   int32_t multiprocessors = 0;
   double bandwidth = 0;
+  bool is_hopper = false;
 };
 
 }  // namespace tercel::gpu

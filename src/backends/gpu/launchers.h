@@ -27,6 +27,7 @@ struct ProductParams {
 
 struct AttentionParams {
   Attention op;
+  bool is_aligned = false;
   SplitSpace split;
 };
 
@@ -56,6 +57,9 @@ void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& para
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);
+void launch_warpgroups(Stream* stream, const Plan& plan, const AttentionParams& params);
+void launch_padding(Stream* stream, const RemovePadding& op);
+void launch_padding(Stream* stream, const RestorePadding& op);
 void launch_embed(Stream* stream, const EmbedParams& params);
 void launch_normalize(Stream* stream, const Normalize& op);
 void launch_rotary_append(Stream* stream, const RotaryAppend& op);

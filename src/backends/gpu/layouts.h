@@ -90,23 +90,51 @@ struct TiledShape {
 constexpr TiledShape kShortTile{.rows = 16, .warps = 8, .stages = 4};
 constexpr TiledShape kTallTile{.rows = 64, .warps = 4, .stages = 3};
 
+/// The head size that a kernel is built for.
+constexpr int head_bucket(int head_size) { return head_size <= 64 ? 64 : round_up(head_size, 128); }
+
 /// Attention. Warps either take 16 query rows each, or share 16 rows and take 16 keys each.
 struct AttentionShape {
   /// A partial result is a head's sums, then the softmax's largest score and total, then padding.
   static constexpr int kPartialExtra = 4;
 
   constexpr AttentionShape(int head_size, bool split_keys)
-      : head(head_size <= 64 ? 64 : round_up(head_size, 128)),
+      : head(head_bucket(head_size)),
         warps(split_keys && head < 256 ? 8 : 4),
         rows(split_keys ? kTile : warps * kTile),
         keys(split_keys ? warps * kTile : (head < 256 ? 64 : 32)) {}
 
   constexpr int shared_bytes() const { return (rows + 2 * keys) * (head + kVector) * 2; }
 
-  int head;  ///< the head size that the kernel is built for
+  int head;
   int warps;
   int rows;
   int keys;
 };
+
+// On Hopper, a warpgroup multiplies this many rows, and its operands lie in panels of this many columns.
+constexpr int kGroupRows = 64;
+constexpr int kPanelWidth = 64;
+constexpr int kPanelBytes = kPanelWidth * 2;
+
+/// Attention by warpgroups.
+struct WarpgroupShape {
+  int head;
+  int groups;  ///< that compute, at most
+  int keys;    ///< in a block
+  int query_stages;
+  int block_stages;
+  bool chains;
+  bool turns;
+};
+
+/// Changing scores takes registers, and so leaves room for fewer keys.
+constexpr WarpgroupShape warpgroup_shape(int head_size, bool changes_scores) {
+  switch (head_bucket(head_size)) {
+    case 64: return {64, changes_scores ? 3 : 4, 64, 2, 12, true, false};
+    case 128: return {128, changes_scores ? 2 : 3, 64, 2, 8, true, false};
+    default: return {256, 2, 64, 1, 5, false, true};
+  }
+}
 
 }  // namespace tercel::gpu

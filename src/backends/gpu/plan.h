@@ -1,21 +1,35 @@
 // Which kernel serves an op, and in what grid. These are pure functions, tested without a GPU.
 #pragma once
 
-#include <array>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "backends/gpu/device.h"
 #include "backends/gpu/layouts.h"
-#include "tercel/ops.h"
+#include "tercel/attention.h"
 
 namespace tercel::gpu {
 
-enum class Kernel : uint8_t { few_rows, short_tiles, tall_tiles, query_tiles, split_keys };
+enum class Kernel : uint8_t { few_rows, short_tiles, tall_tiles, query_tiles, split_keys, warpgroups };
 
-constexpr std::array<std::string_view, 5> kKernelNames = {"linear/few-rows", "linear/short-tiles",
-                                                          "linear/tall-tiles", "attention/query-tiles",
-                                                          "attention/split-keys"};
+/// The names of a device's kernels, in the order of `Kernel`.
+std::span<const std::string_view> kernel_names(const Device& device);
+
+/// How attention by warpgroups divides its work. See hopper/attention_queue.h.
+struct QueryTiling {
+  int32_t groups = 0;   ///< that compute
+  int32_t heads = 0;    ///< in a tile
+  int32_t queries = 0;  ///< in a tile
+  int32_t strands = 0;  ///< in a sequence
+  int32_t section = 0;  ///< strands in one
+  int32_t most_tiles = 0;
+  int32_t box_keys = 0;  ///< in one copy, which never crosses a page
+  int32_t per_head = 0;  ///< 2^16 / heads, rounded up
+
+  /// row / heads
+  constexpr int query_of(int row) const { return row * per_head >> 16; }
+};
 
 struct Plan {
   Kernel kernel;
@@ -23,13 +37,24 @@ struct Plan {
   int64_t shared_bytes = 0;
   int32_t splits = 1;  ///< blocks that share one result; the last to finish merges their parts
   int32_t strips_per_block = 0;
+  QueryTiling tiling;
 };
 
 /// No plan with splits has more blocks than this, so their partial results have a fixed size.
 constexpr int64_t max_split_blocks(int64_t multiprocessors) { return 2 * multiprocessors; }
 constexpr int64_t kMaxPartialFloats = int64_t{kTallTile.rows} * TiledShape::kOutputs;
 
-/// `forced` is `Context::kernel`. It is ignored if it names another op's kernel.
+/// Whether copies of 16 bytes can fetch 16-bit values that are these distances apart.
+bool is_aligned(const void* data, std::initializer_list<int64_t> distances);
+bool is_aligned(const Attention& op);
+
+/// Whether the scores need only a positive scale.
+constexpr bool is_plain(const Attention& op) { return op.scale > 0 && !op.changes.any(); }
+
+Plan plan_warpgroups(const Device& device, const Attention& op, const WarpgroupShape& shape);
+
+/// `forced` is `Context::kernel`. It is ignored if it names another op's kernel, and refused if it cannot
+/// serve.
 Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows,
                  std::string_view forced = {});
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});

@@ -17,6 +17,7 @@ size_t free_device_memory();
 Buffer allocate_device(size_t bytes);
 Buffer allocate_pinned(size_t bytes);
 std::unique_ptr<Stream> create_device_stream();
+std::unique_ptr<Stream> borrow_device_stream(void* handle);
 
 struct Grid {
   Stream* stream = nullptr;

@@ -3,58 +3,19 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <numeric>
 #include <vector>
 
 #include "backends/host_backend.h"
+#include "backends/reference/attention.h"
 #include "backends/reference/sample.h"
-#include "core/float16.h"
+#include "backends/reference/vectors.h"
 
 namespace tercel::reference {
 namespace {
 
-using Vector = std::vector<double>;
-
-Vector read(const void* data, DType dtype, int64_t first, int64_t count) {
-  std::vector<float> values(count);
-  widen(data, dtype, first, count, values.data());
-  return {values.begin(), values.end()};
-}
-
-void write(const Vector& vector, void* data, DType dtype, int64_t first) {
-  const std::vector<float> values(vector.begin(), vector.end());
-  narrow(values.data(), data, dtype, first, std::ssize(values));
-}
-
 Vector read_row(const Matrix& m, int64_t row) { return read(m.data, m.dtype, row * m.stride, m.columns); }
 void write_row(const Vector& vector, const Matrix& m, int64_t row) {
   write(vector, m.data, m.dtype, row * m.stride);
-}
-
-int64_t offset(const Heads& heads, int64_t outer, int64_t token, int64_t head) {
-  return outer * heads.outer + token * heads.token + head * heads.head;
-}
-
-double dot(const Vector& a, const Vector& b) {
-  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
-}
-
-void add(Vector& sum, const Vector& term, double factor = 1) {
-  for (size_t i = 0; i < sum.size(); ++i) sum[i] += factor * term[i];
-}
-
-Vector normed(Vector x, const Norm& norm) {
-  if (norm.kind == Norm::Kind::none) return x;
-  const auto count = static_cast<double>(x.size());
-  if (norm.kind == Norm::Kind::layer) {
-    const double mean = std::accumulate(x.begin(), x.end(), 0.0) / count;
-    for (double& value : x) value -= mean;
-  }
-  const double deviation = std::sqrt(dot(x, x) / count + norm.epsilon);
-  for (size_t i = 0; i < x.size(); ++i) {
-    x[i] = x[i] / deviation * norm.weight[i] + (norm.bias ? norm.bias[i] : 0);
-  }
-  return x;
 }
 
 double activated(double x, Activation activation) {
@@ -67,55 +28,6 @@ double activated(double x, Activation activation) {
     case Activation::none: break;
   }
   return x;
-}
-
-Vector rotated(const Vector& x, const RotaryAppend& op, int64_t row) {
-  Vector y = x;
-  const int64_t pairs = op.rotary.size / 2;
-  for (int64_t i = 0; i < pairs; ++i) {
-    const float* angles = op.rotary.table + int64_t{op.positions[row]} * op.rotary.size;
-    const int64_t a = op.rotary.interleaved ? 2 * i : i;
-    const int64_t b = op.rotary.interleaved ? a + 1 : a + pairs;
-    y[a] = x[a] * angles[i] - x[b] * angles[pairs + i];
-    y[b] = x[b] * angles[i] + x[a] * angles[pairs + i];
-  }
-  return y;
-}
-
-int64_t start_of(const Extents& extents, int64_t b) { return extents.starts ? extents.starts[b] : 0; }
-int64_t length_of(const Extents& extents, int64_t b) {
-  return extents.lengths ? extents.lengths[b] : extents.max_length;
-}
-
-Vector attend(const Attention& op, int64_t b, int64_t query, int64_t head) {
-  const int64_t size = op.shape.head_size;
-  const int64_t kv_head = head / (op.shape.query_heads / op.shape.kv_heads);
-  const auto read_cached = [&](const Heads& heads, int64_t key) {
-    const int64_t token = start_of(op.key_extents, b) + key;
-    const Pages& pages = op.pages;
-    const int64_t outer = pages.table ? pages.table[b * pages.stride + token / pages.size] : b;
-    const int64_t place = pages.table ? token % pages.size : token;
-    return read(heads.data, heads.dtype, offset(heads, outer, place, kv_head), size);
-  };
-  const int64_t token = start_of(op.query_extents, b) + query;
-  const Vector q = read(op.queries.data, op.queries.dtype, offset(op.queries, b, token, head), size);
-  const int64_t keys = length_of(op.key_extents, b);
-  const int64_t position = keys - length_of(op.query_extents, b) + query;
-
-  Vector scores;
-  std::vector<Vector> values;
-  for (int64_t key = 0; key < keys; ++key) {
-    if (key < position - op.window.left || key > position + op.window.right) continue;
-    scores.push_back(op.scale * dot(q, read_cached(op.keys, key)));
-    values.push_back(read_cached(op.values, key));
-  }
-  Vector result(size);
-  if (scores.empty()) return result;
-  const double largest = std::ranges::max(scores);
-  for (double& score : scores) score = std::exp(score - largest);
-  const double total = std::accumulate(scores.begin(), scores.end(), 0.0);
-  for (size_t i = 0; i < scores.size(); ++i) add(result, values[i], scores[i] / total);
-  return result;
 }
 
 struct PlainWeight final : Weight {
@@ -182,36 +94,8 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
-  void run(const Context&, const RotaryAppend& op) override {
-    const int64_t size = op.shape.head_size;
-    for (int64_t i = 0; i < op.qkv.rows; ++i) {
-      const auto place = [&](int64_t head) { return i * op.qkv.stride + head * size; };
-      const auto head_at = [&](int64_t head) { return read(op.qkv.data, op.qkv.dtype, place(head), size); };
-      const auto store = [&](const Vector& x, const Heads& cache, int64_t head) {
-        const int64_t slot = op.slots[i];
-        write(x, cache.data, cache.dtype, offset(cache, slot / op.page_size, slot % op.page_size, head));
-      };
-      for (int64_t h = 0; h < op.shape.query_heads; ++h) {
-        write(rotated(normed(head_at(h), op.query_norm), op, i), op.qkv.data, op.qkv.dtype, place(h));
-      }
-      for (int64_t h = 0; h < op.shape.kv_heads && op.slots[i] >= 0; ++h) {
-        store(rotated(normed(head_at(op.shape.query_heads + h), op.key_norm), op, i), op.keys, h);
-        store(head_at(op.shape.query_heads + op.shape.kv_heads + h), op.values, h);
-      }
-    }
-  }
-
-  void run(const Context&, const Attention& op) override {
-    for (int64_t b = 0; b < op.batch; ++b) {
-      for (int64_t query = 0; query < length_of(op.query_extents, b); ++query) {
-        for (int64_t head = 0; head < op.shape.query_heads; ++head) {
-          const int64_t place = offset(op.output, b, start_of(op.query_extents, b) + query, head);
-          write(attend(op, b, query, head), op.output.data, op.output.dtype, place);
-        }
-      }
-    }
-  }
-
+  void run(const Context&, const RotaryAppend& op) override { reference::rotary_append(op); }
+  void run(const Context&, const Attention& op) override { reference::attention(op); }
   void run(const Context&, const Sample& op) override {
     for (int64_t i = 0; i < op.logits.rows; ++i) {
       const float* logits = static_cast<const float*>(op.logits.data) + i * op.logits.stride;

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
-#include <numeric>
+#include <cmath>
+#include <limits>
 
 #include "ops/attention_problem.h"
 
@@ -11,6 +12,7 @@ using enum AttentionProblem::Layout;
 
 class AttentionTest : public OpTest {
  protected:
+  static bool needs_alignment() { return GetParam().kernel.ends_with("warpgroups"); }
   ::testing::AssertionResult is_solved(const AttentionProblem& problem) {
     return matches_reference([&](Device& on) { return problem.solve(on); });
   }
@@ -32,13 +34,14 @@ TEST_P(AttentionTest, MatchesTheReferenceInEveryLayout) {
 }
 
 TEST_P(AttentionTest, MatchesTheReferenceAtEveryHeadSize) {
-  for (const int32_t size : {8, 64, 80, 128, 160, 256}) {
+  for (const int32_t size : {1, 8, 59, 64, 80, 111, 128, 160, 256}) {
+    if (size % 8 != 0 && needs_alignment()) continue;
     EXPECT_TRUE(is_solved({{2, 1, size}, {11, 1}, {75, 140}, kCausal, paged, 64})) << size;
   }
 }
 
 TEST_P(AttentionTest, MatchesTheReferenceInEveryWindow) {
-  for (const Window window : {Window{}, {0, 0}, {17, 0}, {70, 5}, {.right = 3}}) {
+  for (const Window window : {Window{}, {0, 0}, {17, 0}, {70, 5}, {.right = 3}, {30, 0, true}}) {
     EXPECT_TRUE(is_solved({{2, 1, 16}, {70, 2}, {200, 300}, window, paged}))
         << fmt::format("{}, {}", window.left, window.right);
   }
@@ -62,6 +65,7 @@ TEST_P(AttentionTest, NaNPastTheLengthStaysThere) {
   for (const auto layout : {bsnh, paged}) {
     EXPECT_TRUE(has_means({.queries = {1}, .keys = {3}, .layout = layout, .capacity = 256}, {1, 2, 6}, {3}));
   }
+  EXPECT_TRUE(has_means({.queries = {1, 0}, .keys = {3, 1}}, {1, 2, 6, INFINITY}, {3}));
   EXPECT_TRUE(has_means({.queries = {1, 0}, .keys = {3, 1}}, {1, 2, 6, NAN}, {3}));
 }
 
@@ -81,7 +85,8 @@ TEST_P(AttentionTest, TakesAnyRatioOfHeads) {
     for (const int32_t queries : {1, 19}) {
       Floats means;
       for (int32_t i = 0; i < queries * 2 * ratio; ++i) means.push_back(i / ratio % 2 == 0 ? 1 : 2);
-      EXPECT_TRUE(has_means({{2 * ratio, 2, 16}, {queries}, {2}}, {1, 2, 1, 2}, means)) << ratio;
+      EXPECT_TRUE(has_means({{2 * ratio, 2, ratio == 7 ? 128 : 16}, {queries}, {2}}, {1, 2, 1, 2}, means))
+          << ratio;
     }
   }
 }
@@ -98,6 +103,123 @@ TEST_P(AttentionTest, ScoresDoNotOverflowSixteenBits) {
     // A score is near 113,000, where float32 itself has steps of 2^-7.
     EXPECT_TRUE(
         are_close(problem.solve(device), Floats(queries * 128, 0.9881), std::max(tolerance_of(dtype), 2e-4)));
+  }
+}
+
+TEST_P(AttentionTest, ChangedScoresSinksAndTheLogSumExpMatchTheReference) {
+  const AttentionProblem problem{{4, 2, 32}, {21, 1}, {150, 90}, {100, 4}, paged};
+  for (const int features : {0b00000, 0b00001, 0b00010, 0b00100, 0b01000, 0b10000, 0b11111}) {
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      std::vector<uint8_t> kept(2 * 150);
+      for (size_t key = 0; key < kept.size(); ++key) kept[key] = key % 5 != 0 ? 1 : 0;
+      Attention op = problem.place(on);
+      op.changes = {.softcap = (features & 1) != 0 ? 1.5F : 0,
+                    .alibi_slopes = (features & 2) != 0 ? on.put(random_floats(8, 1, 0.02, 0.05)) : nullptr,
+                    .alibi_stride = 4,
+                    .bias = (features & 4) != 0 ? on.put(random_floats(4 * 21 * 150, 2), dtype) : nullptr,
+                    .bias_dtype = dtype,
+                    .bias_strides = {0, 21 * 150, 150},
+                    .mask = (features & 8) != 0 ? on.put(kept) : nullptr,
+                    .mask_strides = {150}};
+      op.sinks = (features & 16) != 0 ? on.put(Floats{-1, 0, 3, 9}) : nullptr;
+      op.log_sum_exp = {on.blank(22, 4, DType::float32).data, DType::float32, 0, 4, 1};
+      on->attention(on.context(), op);
+      Floats results = on.fetch(op.output.data, dtype);
+      std::ranges::copy(on.fetch(op.log_sum_exp.data, DType::float32), std::back_inserter(results));
+      return results;
+    })) << features;
+  }
+}
+
+TEST_P(AttentionTest, ScoresThatKeepGrowingAreRescaled) {
+  for (const float step : {0.004F, 0.3F, 40.0F}) {
+    AttentionProblem problem{.queries = {40}, .keys = {700}, .q = Floats(40 * 16, 1), .k = Floats(700)};
+    for (int key = 0; key < 700; ++key) problem.k[key] = step * static_cast<float>(key - key % 50) / 8;
+    problem.k = repeat_each(problem.k, 16);
+    EXPECT_TRUE(is_solved(problem)) << step;
+  }
+}
+
+TEST_P(AttentionTest, AMaskedKeyMayBeNaN) {
+  Attention op = AttentionProblem{.queries = {1},
+                                  .keys = {2},
+                                  .q = Floats(16, 1),
+                                  .k = repeat_each({0, NAN}, 16),
+                                  .v = repeat_each({5, 7}, 16)}
+                     .place(device);
+  op.changes.mask = device.put(std::vector<uint8_t>{1, 0});
+  device->attention(device.context(), op);
+  EXPECT_EQ(device.fetch(op.output.data, dtype), Floats(16, 5));
+}
+
+TEST_P(AttentionTest, OneQueryFollowsTheAlignment) {
+  EXPECT_TRUE(has_means({.queries = {1}, .keys = {3}, .window = kCausal}, {1, 2, 6}, {3}));
+  EXPECT_TRUE(
+      has_means({.queries = {1}, .keys = {3}, .window = {.right = 0, .top_left = true}}, {1, 2, 6}, {1}));
+  EXPECT_TRUE(has_means({.queries = {1}, .keys = {2}, .window = kCausal, .layout = bnsh, .capacity = 3},
+                        {1, 2}, {1.5}));
+}
+
+TEST_P(AttentionTest, SplitsWithNoKeysMergeToNothing) {
+  Attention op = AttentionProblem{.queries = {1, 1, 1},
+                                  .keys = {1, 4096, 0},
+                                  .layout = bnsh,
+                                  .q = Floats(48),
+                                  .v = Floats(4097 * 16, 3)}
+                     .place(device);
+  op.log_sum_exp = {device.blank(3, 1, DType::float32).data, DType::float32, 0, 1};
+  device->attention(device.context(), op);
+  EXPECT_TRUE(are_close(device.fetch(op.output.data, dtype), repeat_each({3, 3, 0}, 16), 1e-6));
+  EXPECT_TRUE(are_close(device.fetch(op.log_sum_exp.data, DType::float32), {0, 8.3178, -INFINITY}, 1e-5));
+}
+
+TEST_P(AttentionTest, FollowsAnyStrides) {
+  struct View {
+    int64_t first;
+    int64_t token;
+    int64_t head;
+  };
+  // Heads first, a slice of packed QKV, one head for both, and a base that is not aligned.
+  for (const auto& [first, token, head] : {View{0, 16, 33 * 16}, {64, 96, 16}, {0, 16, 0}, {1, 32, 16}}) {
+    if (first == 1 && needs_alignment()) continue;
+    Floats buffer(33 * 96, NAN);
+    for (int64_t i = 0; i < 33 * 32; ++i)
+      buffer[first + i / 32 * token + i / 16 % 2 * head + i % 16] = static_cast<float>(i >> 5);
+    Attention op =
+        AttentionProblem{.shape = {2, 2, 16}, .queries = {3}, .keys = {33}, .q = Floats(96)}.place(device);
+    op.keys = op.values = {static_cast<std::byte*>(device.put(buffer, dtype)) + first * size_of(dtype), dtype,
+                           0, token, head};
+    device->attention(device.context(), op);
+    EXPECT_TRUE(are_close(device.fetch(op.output.data, dtype), Floats(96, 16), 1e-6))
+        << first << ", " << token << ", " << head;
+  }
+}
+
+TEST_P(AttentionTest, BadLengthsAndPagesSetTheStatusAndStayInBounds) {
+  const auto status_after = [&](const auto& spoil) {
+    Attention op = AttentionProblem{.queries = {2, 3}, .keys = {32, 32}, .layout = paged}.place(device);
+    op.query_extents.capacity = 5;
+    op.pages.count = 4;
+    op.status = device.new_status();
+    spoil(op);
+    device->attention(device.context(), op);
+    EXPECT_FALSE(std::isnan(device.fetch(op.output.data, dtype)[0]));
+    return device.fetch(op.status)[0];
+  };
+  EXPECT_EQ(status_after([](Attention&) {}), Status::ok);
+  for (const int32_t bad : {-1, 33, std::numeric_limits<int32_t>::max()}) {
+    EXPECT_EQ(status_after([&](Attention& op) {
+                op.key_extents.lengths = device.put(Ints{32, bad});
+              }),
+              Status::bad_length);
+    EXPECT_EQ(status_after([&](Attention& op) {
+                op.query_extents.starts = device.put(Ints{0, bad});
+              }),
+              Status::bad_length);
+    EXPECT_EQ(status_after([&](Attention& op) {
+                op.pages.table = device.put(Ints{0, 1, 2, bad});
+              }),
+              Status::bad_page);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <random>
 
 #include "core/host.h"
+#include "models/rotary.h"
 #include "support/device.h"
 
 namespace tercel::testing {
@@ -121,25 +122,26 @@ TEST_P(LinearTest, ProjectsIntoTheCache) {
   for (const bool interleaved : {true, false}) {
     EXPECT_TRUE(matches_reference([&](Device& on) {
       const auto cache = [&] { return Heads{on.put(Floats(3 * 2 * 4 * 16, 7), dtype), dtype, 128, 16, 64}; };
-      const RotaryAppend append{.qkv = on.blank(3, kWidth, dtype),
-                                .shape = kShape,
-                                .rotary = {on.put(random_floats(10 * 12, 9, 0.5)), 12, interleaved},
-                                .positions = on.put(Ints{9, 0, 4}),
-                                .slots = on.put(Ints{5, -1, 11}),
-                                .page_size = 4,
-                                .keys = cache(),
-                                .values = cache()};
+      const Matrix output = on.blank(3, kWidth, dtype);
+      const RotaryAppend append{
+          .shape = kShape,
+          .rotary = rotary_over(on.put(random_floats(10 * 12, 9, 0.5)), 12, interleaved),
+          .key_cache = cache(),
+          .value_cache = cache(),
+          .pages = {.size = 4},
+          .positions = on.put(Ints{9, 0, 4}),
+          .slots = on.put(Ints{5, -1, 11})};
       on->project_qkv(on.context(),
                       {.input = on.matrix(random_floats(3 * 96, 10), 96, dtype),
                        .weight = on.pack(random_dense(kWidth, 96)),
                        .bias = on.put(random_floats(kWidth, 11)),
-                       .output = append.qkv},
+                       .output = output},
                       append);
       Floats results;
-      const Floats qkv = on.fetch(append.qkv);
+      const Floats qkv = on.fetch(output);
       for (auto row = qkv.begin(); row != qkv.end(); row += kWidth)
         results.insert(results.end(), row, row + 64);
-      for (const Heads& heads : {append.keys, append.values})
+      for (const Heads& heads : {append.key_cache, append.value_cache})
         std::ranges::copy(on.fetch(heads.data, dtype), std::back_inserter(results));
       return results;
     }));

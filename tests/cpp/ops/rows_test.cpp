@@ -31,56 +31,42 @@ TEST_P(RowsTest, NormsMatchTheReference) {
   }
 }
 
-TEST_P(RowsTest, RotatesPartOfAHead) {
-  const auto cached_key = [&](bool interleaved) {
-    Floats qkv(96);
-    std::iota(qkv.begin() + 32, qkv.begin() + 64, 1);
-    const auto cache = [&] { return Heads{device.blank(1, 32, dtype).data, dtype}; };
-    const RotaryAppend op{.qkv = device.matrix(qkv, 96, dtype),
-                          .shape = {1, 1, 32},
-                          .rotary = {device.put(repeat_each({0, 1}, 8)), 16, interleaved},
-                          .positions = device.put(Ints{0}),
-                          .slots = device.put(Ints{0}),
-                          .page_size = 1,
-                          .keys = cache(),
-                          .values = cache()};
-    device->rotary_append(device.context(), op);
-    return device.fetch(op.keys.data, dtype);
-  };
-  const auto then_unrotated = [](Floats head) {
-    head.resize(32);
-    std::iota(head.begin() + 16, head.end(), 17);
-    return head;
-  };
-  EXPECT_EQ(cached_key(false),
-            then_unrotated({-9, -10, -11, -12, -13, -14, -15, -16, 1, 2, 3, 4, 5, 6, 7, 8}));
-  EXPECT_EQ(cached_key(true),
-            then_unrotated({-2, 1, -4, 3, -6, 5, -8, 7, -10, 9, -12, 11, -14, 13, -16, 15}));
+TEST_P(RowsTest, RemovesAndRestoresPadding) {
+  Floats tokens(12);
+  std::iota(tokens.begin(), tokens.end(), 1);
+  const RemovePadding op{device.matrix(repeat_each(tokens, 19), 19, dtype),
+                         3,
+                         device.put(Ints{1, 2, 4}),
+                         device.blank(7, 19, dtype),
+                         device.put(Ints(12)),
+                         device.put(Ints(4, -1)),
+                         device.put(Ints(1))};
+  device->remove_padding(device.context(), op);
+  EXPECT_EQ(device.fetch(op.packed), repeat_each({1, 5, 6, 9, 10, 11, 12}, 19));
+  EXPECT_EQ(device.fetch(op.origins), (Ints{0, 4, 5, 8, 9, 10, 11, 1, 2, 3, 6, 7}));
+  EXPECT_EQ(device.fetch(op.starts), (Ints{0, 1, 3, 7}));
+  EXPECT_EQ(device.fetch(op.longest), Ints{4});
+
+  const Matrix restored = device.blank(12, 19, dtype);
+  device->restore_padding(device.context(), {op.packed, op.origins, restored});
+  EXPECT_EQ(device.fetch(restored), repeat_each({1, 0, 0, 0, 5, 6, 0, 0, 9, 10, 11, 12}, 19));
 }
 
-TEST_P(RowsTest, NormsHeadsBeforeRotatingThem) {
-  EXPECT_TRUE(matches_reference([&](Device& on) {
-    const auto norm = [&](uint32_t seed) {
-      return Norm{Norm::Kind::rms, on.put(random_floats(80, seed)), nullptr, 1e-6};
-    };
-    const auto cache = [&] { return Heads{on.put(Floats(2 * 2 * 80), dtype), dtype, 160, 80, 160}; };
-    const RotaryAppend op{on.matrix(random_floats(400, 1, 3), 400, dtype),
-                          {3, 1, 80},
-                          norm(2),
-                          norm(3),
-                          {on.put(random_floats(160, 4, 0.5)), 80, true},
-                          on.put(Ints{1}),
-                          on.put(Ints{3}),
-                          2,
-                          cache(),
-                          cache()};
-    on->rotary_append(on.context(), op);
-    Floats results = on.fetch(op.qkv);
-    results.resize(240);
-    for (const Heads& heads : {op.keys, op.values})
-      std::ranges::copy(on.fetch(heads.data, dtype), std::back_inserter(results));
-    return results;
-  }));
+TEST_P(RowsTest, PaddingStaysInBoundsWhateverTheLengthsSay) {
+  for (const Ints& lengths : {Ints{1, 9}, {-1, 1}, {2, 2}}) {
+    const RemovePadding op{device.matrix(Floats(32, 1), 8, dtype),
+                           2,
+                           device.put(lengths),
+                           device.matrix(Floats(24), 8, dtype),
+                           device.put(Ints(4)),
+                           device.put(Ints(3)),
+                           nullptr,
+                           device.new_status()};
+    device->remove_padding(device.context(), op);
+    EXPECT_EQ(device.fetch(op.packed)[0], 1);
+    EXPECT_THAT(device.fetch(op.origins), ::testing::UnorderedElementsAre(0, 1, 2, 3));
+    EXPECT_EQ(device.fetch(op.status)[0], Status::bad_length);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(On, RowsTest, ::testing::ValuesIn(targets()), name_of_target);

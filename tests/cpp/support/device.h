@@ -44,6 +44,7 @@ class Device {
   Matrix matrix(const Floats& values, int64_t columns, DType dtype);
   /// All NaN, so that a value which an op forgets fails the test.
   Matrix blank(int64_t rows, int64_t columns, DType dtype);
+  Status* new_status() { return put(std::vector{Status::ok}); }
   const Weight* pack(const HostMatrix& matrix);
 
   /// These take what `put` returned.

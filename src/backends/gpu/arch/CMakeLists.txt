@@ -6,7 +6,7 @@ target_link_libraries(tercel_emulator PRIVATE tercel tercel_internals)
 set_target_properties(tercel_emulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 function(tercel_emulated_module name lanes)
-  tercel_gpu_module(tercel_${name} emulated_runtime.cpp)
+  tercel_gpu_module(tercel_${name} false emulated_runtime.cpp)
   target_link_libraries(tercel_${name} PRIVATE tercel_emulator)
   target_compile_definitions(tercel_${name} PRIVATE TERCEL_EMULATED_NAME="${name}" TERCEL_EMULATED_LANES=${lanes})
   target_compile_options(tercel_${name} PRIVATE -O1 -fno-strict-aliasing)

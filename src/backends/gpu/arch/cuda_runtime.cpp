@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 
+#include <cstring>
 #include <limits>
 
 #include "backends/gpu/arch/cuda_launch.h"
@@ -19,7 +20,10 @@ void check(cudaError_t status, const char* doing) {
 class CudaStream final : public Stream {
  public:
   CudaStream() { check(cudaStreamCreateWithFlags(&handle_, cudaStreamNonBlocking), "creating a stream"); }
-  ~CudaStream() override { cudaStreamDestroy(handle_); }
+  explicit CudaStream(cudaStream_t borrowed) : handle_(borrowed), is_borrowed_(true) {}
+  ~CudaStream() override {
+    if (!is_borrowed_) cudaStreamDestroy(handle_);
+  }
 
   cudaStream_t handle() const { return handle_; }
 
@@ -58,6 +62,17 @@ class CudaStream final : public Stream {
   }
 
   cudaStream_t handle_ = nullptr;
+  bool is_borrowed_ = false;
+};
+
+/// Lets this thread allocate while a caller records a graph, which CUDA would otherwise take for a mistake.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 }  // namespace
@@ -74,7 +89,7 @@ Device open_device() {
   int kilohertz = 0;
   check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0), "looking for a GPU");
   const double bandwidth = 2e3 * kilohertz * properties.memoryBusWidth / 8;  // two transfers a cycle
-  return {"cuda", properties.name, properties.multiProcessorCount, bandwidth};
+  return {"cuda", properties.name, properties.multiProcessorCount, bandwidth, properties.major == 9};
 }
 
 size_t free_device_memory() {
@@ -86,6 +101,7 @@ size_t free_device_memory() {
 
 Buffer allocate_device(size_t bytes) {
   if (bytes == 0) return {};
+  const OutsideCapture allowed;
   void* data = nullptr;
   check(cudaMalloc(&data, bytes), fmt::format("allocating {}", format_bytes(bytes)).c_str());
   Buffer buffer(data, bytes, [](void* memory, size_t) { cudaFree(memory); });
@@ -96,16 +112,22 @@ Buffer allocate_device(size_t bytes) {
 
 Buffer allocate_pinned(size_t bytes) {
   if (bytes == 0) return {};
+  const OutsideCapture allowed;
   void* data = nullptr;
   check(cudaMallocHost(&data, bytes), "pinning host memory");
-  return {data, bytes, [](void* memory, size_t) { cudaFreeHost(memory); }};
+  return {std::memset(data, 0, bytes), bytes, [](void* memory, size_t) { cudaFreeHost(memory); }};
 }
 
 std::unique_ptr<Stream> create_device_stream() { return std::make_unique<CudaStream>(); }
 
+std::unique_ptr<Stream> borrow_device_stream(void* handle) {
+  return std::make_unique<CudaStream>(static_cast<cudaStream_t>(handle));
+}
+
 CudaKernel::CudaKernel(const void* entry, int threads) : entry_(entry), threads_(threads) {
-  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kPortableSharedBytes),
-        "loading a kernel");
+  int most = 0;
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0), "loading a kernel");
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "loading a kernel");
   // Kernels can share a multiprocessor only if they divide its memory alike.
   check(cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),

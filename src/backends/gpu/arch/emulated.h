@@ -30,12 +30,14 @@ using emulator::thread_index;
 inline int lane_index() { return thread_index() % Lanes::kCount; }
 inline int warp_index() { return thread_index() / Lanes::kCount; }
 
-inline uint32_t shuffle_xor(uint32_t word, int mask) {
+inline uint32_t shuffle(uint32_t word, int lane) {
   auto* words = static_cast<uint32_t*>(emulator::next_exchange());
   words[lane_index()] = word;
   sync_warp();
-  return words[lane_index() ^ mask];
+  return words[lane];
 }
+
+inline uint32_t shuffle_xor(uint32_t word, int mask) { return shuffle(word, lane_index() ^ mask); }
 
 inline void copy_async(void* to, const void* from, bool valid) {
   emulator::copy_async(to, valid ? from : nullptr);
@@ -79,6 +81,8 @@ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
 
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 inline float fast_exp2(float x) { return std::exp2(x); }
+inline float fast_log2(float x) { return std::log2(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
 
 constexpr Coordinate x_coordinate(int lane, int value) {
   return {Lanes::row(lane, Lanes::row_slot(value)), Lanes::column(lane, value)};

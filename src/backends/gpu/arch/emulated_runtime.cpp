@@ -23,5 +23,6 @@ Buffer allocate_device(size_t bytes) {
 Buffer allocate_pinned(size_t bytes) { return allocate_device(bytes); }
 
 std::unique_ptr<Stream> create_device_stream() { return create_host_stream(); }
+std::unique_ptr<Stream> borrow_device_stream(void* /*handle*/) { return create_host_stream(); }
 
 }  // namespace tercel::gpu

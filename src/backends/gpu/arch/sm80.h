@@ -30,6 +30,7 @@ TERCEL_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / Lanes::kC
 TERCEL_DEVICE void sync_block() { __syncthreads(); }
 TERCEL_DEVICE void sync_warp() { __syncwarp(); }
 
+TERCEL_DEVICE uint32_t shuffle(uint32_t word, int lane) { return __shfl_sync(~0U, word, lane); }
 /// The word of the lane whose index differs from this one's by `mask`.
 TERCEL_DEVICE uint32_t shuffle_xor(uint32_t word, int mask) { return __shfl_xor_sync(~0U, word, mask); }
 
@@ -43,7 +44,7 @@ TERCEL_DEVICE void await_predecessor() {
 // ---- Memory
 
 TERCEL_DEVICE std::byte* shared_memory() {
-  extern __shared__ __align__(128) std::byte dynamic_shared[];
+  extern __shared__ __align__(1024) std::byte dynamic_shared[];
   return dynamic_shared;
 }
 
@@ -133,6 +134,14 @@ TERCEL_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits)
 TERCEL_DEVICE float fast_exp2(float x) {
   float result = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+TERCEL_DEVICE float fast_log2(float x) { return __log2f(x); }
+
+TERCEL_DEVICE float fast_reciprocal(float x) {
+  float result = 0;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -4,34 +4,31 @@
 namespace tercel::gpu {
 namespace {
 
-template <class T, int kHead>
+template <class T, int kHead, bool kGeneral>
 struct QueryTiles {
-  using Block = AttentionBlock<T, kHead, false>;
+  using Block = AttentionBlock<T, kHead, kGeneral, false>;
   using Params = AttentionParams;
   static constexpr int kThreads = Block::kThreads;
-  static constexpr int kBlocksPerProcessor = kHead == 256 ? 2 : 3;
+  static constexpr int kBlocksPerProcessor = kHead == 256 || kGeneral ? 2 : 3;
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
-    const Block block(params.op, block_index());
+    const Block block(params, block_index());
     if (block.rows() <= 0) return;
-    typename Block::Softmax softmax;
-    block.attend(block.keys(), softmax);
+    OnlineSoftmax softmax;
+    typename Block::Output output = {};
+    block.attend(block.keys(), softmax, output);
 
     TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {
-      const int row = Block::warp_row() + Lanes::row(lane_index(), slot);
+      const int row = Block::row_in(slot);
+      const float total = softmax.total(slot);
       if (row >= block.rows()) continue;
-      T* output = block.head_of(params.op.output, row);
-      const float factor = normalizer(softmax.totals[slot]);
-      TERCEL_UNROLL
-      for (int i = 0; i < kHead / kTile * Lanes::kValues; i += 2) {
-        const int v = i % Lanes::kValues;
-        const int channel = i / Lanes::kValues * kTile + Lanes::column(lane_index(), v);
-        if (Lanes::row_slot(v) != slot || channel >= params.op.shape.head_size) continue;
-        const float* sums = softmax.output[i / Lanes::kValues].values + v;
-        *reinterpret_cast<uint32_t*>(output + channel) = make_pair<T>(sums[0] * factor, sums[1] * factor);
-      }
+      const float factor = block.conclude(row, softmax.largest[slot], total, lane_column() == 0);
+      T* head = block.head_of(params.op.output, row);
+      for_row(output, slot, [&](const float& sum, int column) {
+        if (column % 2 == 0) block.write_pair(head, lane_column() + column, sum * factor, (&sum)[1] * factor);
+      });
     }
   }
 };
@@ -39,7 +36,9 @@ struct QueryTiles {
 }  // namespace
 
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params) {
-  launch_attention<QueryTiles>(stream, plan, params);
+  with_attention_form(params, [&]<class T, int kHead, bool kGeneral>(AttentionForm<T, kHead, kGeneral>) {
+    launch<QueryTiles<T, kHead, kGeneral>>({stream, plan.blocks, plan.shared_bytes}, params);
+  });
 }
 
 }  // namespace tercel::gpu

@@ -5,21 +5,21 @@
 namespace tercel::gpu {
 namespace {
 
-template <class T, int kHead>
+template <class T, int kHead, bool kGeneral>
 class SplitKeys {
-  using Block = AttentionBlock<T, kHead, true>;
+  using Block = AttentionBlock<T, kHead, kGeneral, true>;
 
  public:
   using Params = AttentionParams;
   static constexpr int kThreads = Block::kThreads;
-  static constexpr int kBlocksPerProcessor = 2;
+  static constexpr int kBlocksPerProcessor = kGeneral ? 1 : 2;
 
   TERCEL_DEVICE static void run(const Params& params) {
     const SplitSpace& space = params.split;
     const int tile = block_index() / space.splits;
     const int split = block_index() % space.splits;
     await_predecessor();
-    const Block block(params.op, tile);
+    const Block block(params, tile);
     if (block.rows() <= 0) return;
 
     // The plan knew only a bound on the length, so a short sequence leaves some of its blocks unused.
@@ -30,19 +30,20 @@ class SplitKeys {
     if (split >= used) return;
     const int first = keys.begin + split * share;
 
-    typename Block::Softmax softmax;
-    block.attend({first, std::min(first + share, keys.end)}, softmax);
+    OnlineSoftmax softmax;
+    typename Block::Output output = {};
+    block.attend({first, std::min(first + share, keys.end)}, softmax, output);
     auto* shared = reinterpret_cast<float*>(shared_memory());
     sync_block();
-    store_warp(softmax, block.rows(), shared + warp_index() * kPart);
+    store_warp(softmax, output, block.rows(), shared + warp_index() * kPart);
     sync_block();
 
     const auto write_output = [&](int row, int channel, const PartialResult& result) {
-      const float factor = normalizer(result.total);
+      const float factor = block.conclude(row, result.largest, result.total, channel == 0);
+      T* head = block.head_of(params.op.output, row);
       const float* sums = result.sums.at;
-      *reinterpret_cast<Packet<uint32_t, 2>*>(block.head_of(params.op.output, row) +
-                                              channel) = {{make_pair<T>(sums[0] * factor, sums[1] * factor),
-                                                           make_pair<T>(sums[2] * factor, sums[3] * factor)}};
+      block.write_pair(head, channel, sums[0] * factor, sums[1] * factor);
+      block.write_pair(head, channel + 2, sums[2] * factor, sums[3] * factor);
     };
     const int size = params.op.shape.head_size;
     if (used == 1) return merge(shared, Block::kWarps, block.rows(), size, write_output);
@@ -62,19 +63,19 @@ class SplitKeys {
   static_assert(kPart <= kMaxPartialFloats);
   static_assert(Block::kWarps * kPart * 4 <= AttentionShape(kHead, true).shared_bytes());
 
-  TERCEL_DEVICE static void store_warp(const typename Block::Softmax& softmax, int rows, float* part) {
+  TERCEL_DEVICE static void store_warp(const OnlineSoftmax& softmax, const typename Block::Output& output,
+                                       int rows, float* part) {
     TERCEL_UNROLL
     for (int c = 0; c < kHead / kTile; ++c) {
-      for_each_sum(softmax.output[c], [&](int row, int channel, float sum) {
+      for_each_sum(output[c], [&](int row, int channel, float sum) {
         if (row < rows) part[row * kRow + c * kTile + channel] = sum;
       });
     }
-    if ((lane_index() & Lanes::kRowPartners) != 0) return;
     TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {
-      float* state = part + Lanes::row(lane_index(), slot) * kRow + kHead;
-      state[0] = softmax.largest[slot];
-      state[1] = softmax.totals[slot];
+      const Packet<float, 2> state{{softmax.largest[slot], softmax.total(slot)}};
+      if (lane_column() == 0)
+        *reinterpret_cast<Packet<float, 2>*>(part + Block::row_in(slot) * kRow + kHead) = state;
     }
   }
 
@@ -93,7 +94,9 @@ class SplitKeys {
 }  // namespace
 
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params) {
-  launch_attention<SplitKeys>(stream, plan, params);
+  with_attention_form(params, [&]<class T, int kHead, bool kGeneral>(AttentionForm<T, kHead, kGeneral>) {
+    launch<SplitKeys<T, kHead, kGeneral>>({stream, plan.blocks, plan.shared_bytes}, params);
+  });
 }
 
 }  // namespace tercel::gpu

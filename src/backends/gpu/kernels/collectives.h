@@ -29,6 +29,14 @@ TERCEL_DEVICE T reduce_lanes(T value, Combine combine) {
   return value;
 }
 
+template <class T>
+TERCEL_DEVICE T from_lane(T value, int lane) {
+  auto words = bits_as<Packet<uint32_t, sizeof(T) / 4>>(value);
+  TERCEL_UNROLL
+  for (uint32_t& word : words.at) word = shuffle(word, lane);
+  return bits_as<T>(words);
+}
+
 /// Neighbouring warps that work on one thing. All of a block's teams must call `reduce` together.
 struct Team {
   int warps;

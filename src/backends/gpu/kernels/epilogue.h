@@ -3,7 +3,7 @@
 
 #include "backends/gpu/kernels/values.h"
 #include "backends/gpu/launchers.h"
-#include "core/op_rules.h"
+#include "core/attention_rules.h"
 
 namespace tercel::gpu {
 
@@ -65,18 +65,20 @@ class Epilogue {
     const int32_t slot = op.slots[row];
     extra_ = {1, 0};
     if (!is_value && channel < op.rotary.size) {
-      const float* cosine = op.rotary.table + int64_t{op.positions[row]} * op.rotary.size + channel / 2;
-      extra_ = {*cosine, cosine[op.rotary.size / 2]};
+      const int64_t entry = op.positions[row] * op.rotary.stride + channel / 2;
+      extra_ = {static_cast<const float*>(op.rotary.cosines)[entry],
+                static_cast<const float*>(op.rotary.sines)[entry]};
     }
     if (kv_head < 0) return;
     if (slot < 0) {
       count_ = 0;
       return;
     }
-    const Heads& cache = is_value ? op.values : op.keys;
+    const Heads& cache = is_value ? op.value_cache : op.key_cache;
     dtype_ = cache.dtype;
     const int head = is_value ? kv_head - op.shape.kv_heads : kv_head;
-    to_ = element(cache.data, dtype_, slot_offset(cache, op.page_size, slot, head) + channel);
+    to_ = element(cache.data, dtype_,
+                  offset_in(cache, slot / op.pages.size, slot % op.pages.size, head) + channel);
   }
 
   void* to_ = nullptr;

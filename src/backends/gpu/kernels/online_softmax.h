@@ -8,48 +8,86 @@ namespace tercel::gpu {
 /// The largest score before any key. It is finite, so that a row with no key makes zeros and never NaN.
 constexpr float kNoScore = -3e38F;
 
-TERCEL_DEVICE float normalizer(float total) { return total == 0 ? 0 : 1 / total; }
+/// The column of this lane's first value in a tile.
+TERCEL_DEVICE int lane_column() { return Lanes::column(lane_index(), 0); }
+
+/// Calls `f(value, column)` for this lane's values in one of its rows. Columns count from `lane_column()`,
+/// and so are constants.
+template <int kTiles, class F>
+TERCEL_DEVICE void for_row(Sums (&tiles)[kTiles], int slot, const F& f) {
+  TERCEL_UNROLL
+  for (int i = 0; i < kTiles * Lanes::kValues; ++i) {
+    const int t = i / Lanes::kValues;
+    const int v = i % Lanes::kValues;
+    if (Lanes::row_slot(v) == slot) f(tiles[t].values[v], t * kTile + Lanes::column(0, v));
+  }
+}
+
+/// What each of a lane's rows must be multiplied by.
+struct RowFactors {
+  float at[Lanes::kRows];
+
+  template <int kTiles>
+  TERCEL_DEVICE void apply(Sums (&tiles)[kTiles]) const {
+    TERCEL_UNROLL
+    for (int slot = 0; slot < Lanes::kRows; ++slot)
+      for_row(tiles, slot, [&](float& sum, int) { sum *= at[slot]; });
+  }
+};
 
 /// A warp's 16 rows. Each lane holds its own rows' state.
-template <int kChannelTiles>
 struct OnlineSoftmax {
   TERCEL_DEVICE OnlineSoftmax() {
     TERCEL_UNROLL
     for (float& score : largest) score = kNoScore;
   }
 
-  /// Turns scores into weights, and rescales what came before to match them.
-  template <int kKeyTiles>
-  TERCEL_DEVICE void weigh(Sums (&scores)[kKeyTiles]) {
+  /// Turns scores, which are yet to be multiplied by a positive `scale`, into weights. Returns what brings
+  /// the sums so far into line with them.
+  template <class T, int kKeyTiles>
+  TERCEL_DEVICE RowFactors weigh(Sums (&scores)[kKeyTiles], float scale, Operand<T> (&weights)[kKeyTiles]) {
+    RowFactors decay;
     TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {
-      float record = largest[slot];
-      for_row(scores, slot, [&](float score) { record = fmaxf(record, score); });
-      record = reduce_lanes<Lanes::kRowPartners>(record, Max{});
-      const float decay = fast_exp2(largest[slot] - record);
+      float record = -INFINITY;
+      for_row(scores, slot, [&](float score, int) { record = fmaxf(record, score); });
+      record = fmaxf(largest[slot], scale * reduce_lanes<Lanes::kRowPartners>(record, Max{}));
+      decay.at[slot] = fast_exp2(largest[slot] - record);
       largest[slot] = record;
-      totals[slot] *= decay;
-      for_row(output, slot, [&](float& sum) { sum *= decay; });
-      for_row(scores, slot, [&](float& score) { totals[slot] += score = fast_exp2(score - record); });
+      totals[slot] *= decay.at[slot];
     }
+    try_weigh(scores, scale, weights);
+    return decay;
   }
 
-  /// Until this, each lane has only its own part of the totals.
-  TERCEL_DEVICE void complete_totals() {
+  /// Likewise, but against the largest scores of earlier keys. That needs no maximum, no shuffle and no
+  /// rescaling, and is as accurate so long as the weights fit their type. Returns whether this lane's did.
+  template <class T, int kKeyTiles>
+  TERCEL_DEVICE bool try_weigh(const Sums (&scores)[kKeyTiles], float scale,
+                               Operand<T> (&weights)[kKeyTiles]) {
+    constexpr float kHeaviest = 4096;
+    float added[Lanes::kRows] = {};
     TERCEL_UNROLL
-    for (float& total : totals) total = reduce_lanes<Lanes::kRowPartners>(total, Add{});
-  }
-
-  template <int kTiles, class F>
-  TERCEL_DEVICE static void for_row(Sums (&tiles)[kTiles], int slot, const F& f) {
-    TERCEL_UNROLL
-    for (int i = 0; i < kTiles * Lanes::kValues; ++i) {
-      if (Lanes::row_slot(i % Lanes::kValues) == slot)
-        f(tiles[i / Lanes::kValues].values[i % Lanes::kValues]);
+    for (int i = 0; i < kKeyTiles * Lanes::kValues; i += 2) {
+      const int slot = Lanes::row_slot(i % Lanes::kValues);
+      const float* pair = scores[i / Lanes::kValues].values + i % Lanes::kValues;
+      const float first = fast_exp2(fmaf(pair[0], scale, -largest[slot]));
+      const float second = fast_exp2(fmaf(pair[1], scale, -largest[slot]));
+      weights[i / Lanes::kValues].pairs[i % Lanes::kValues / 2] = make_pair<T>(first, second);
+      added[slot] += first + second;
     }
+    bool fits = true;
+    TERCEL_UNROLL
+    for (int slot = 0; slot < Lanes::kRows; ++slot) {
+      totals[slot] += added[slot];
+      fits &= added[slot] < kHeaviest;
+    }
+    return fits;
   }
 
-  Sums output[kChannelTiles] = {};
+  /// Of a whole row. Each lane keeps only its own part.
+  TERCEL_DEVICE float total(int slot) const { return reduce_lanes<Lanes::kRowPartners>(totals[slot], Add{}); }
+
   float largest[Lanes::kRows];
   float totals[Lanes::kRows] = {};
 };

@@ -48,60 +48,6 @@ struct NormalizeRow : RowKernel {
   }
 };
 
-/// A warp takes one head of one token.
-struct AppendHead : RowKernel {
-  using Params = RotaryAppend;
-
-  static constexpr int heads(const Params& op) { return op.shape.query_heads + 2 * op.shape.kv_heads; }
-
-  TERCEL_DEVICE static void run(const Params& op) {
-    await_predecessor();
-    const int64_t index = int64_t{block_index()} * kWarps + warp_index();
-    const int64_t row = index / heads(op);
-    if (row >= op.qkv.rows) return;
-    const int head = static_cast<int>(index % heads(op));
-    const int kv_head = head - op.shape.query_heads;  // the keys', then the values'
-    const bool is_value = kv_head >= op.shape.kv_heads;
-    if (kv_head >= 0 && op.slots[row] < 0) return;
-
-    const int size = op.shape.head_size;
-    void* from = element(op.qkv.data, op.qkv.dtype, row * op.qkv.stride + head * size);
-    const Heads& cache = is_value ? op.values : op.keys;
-    const DType dtype = kv_head < 0 ? op.qkv.dtype : cache.dtype;
-    void* to = kv_head < 0
-                   ? from
-                   : element(cache.data, dtype,
-                             slot_offset(cache, op.page_size, op.slots[row], kv_head % op.shape.kv_heads));
-
-    const Norm& norm = kv_head < 0 ? op.query_norm : op.key_norm;
-    const bool is_normed = !is_value && norm.kind != Norm::Kind::none;
-    const auto mean_of = [&](const auto& term) {
-      float sum = 0;
-      for (int c = lane_index(); c < size; c += kLanes) sum += term(read(from, op.qkv.dtype, c));
-      return reduce_lanes(sum, Add{}) / static_cast<float>(size);
-    };
-    const float mean = is_normed && norm.kind == Norm::Kind::layer ? mean_of([](float x) { return x; }) : 0;
-    const float variance = is_normed ? mean_of([&](float x) { return (x - mean) * (x - mean); }) : 1;
-    const float factor = 1 / sqrtf(variance + norm.epsilon);
-    const auto channel = [&](int c) {
-      const float x = read(from, op.qkv.dtype, c);
-      return is_normed ? (x - mean) * factor * norm.weight[c] + (norm.bias ? norm.bias[c] : 0) : x;
-    };
-
-    const int pairs = is_value ? 0 : op.rotary.size / 2;
-    for (int i = lane_index(); i < pairs; i += kLanes) {
-      const float* cosine = op.rotary.table + int64_t{op.positions[row]} * op.rotary.size + i;
-      const int first = op.rotary.interleaved ? 2 * i : i;
-      const int second = first + (op.rotary.interleaved ? 1 : pairs);
-      const float a = channel(first);
-      const float b = channel(second);
-      write(to, dtype, first, a * *cosine - b * cosine[pairs]);
-      write(to, dtype, second, b * *cosine + a * cosine[pairs]);
-    }
-    for (int c = 2 * pairs + lane_index(); c < size; c += kLanes) write(to, dtype, c, channel(c));
-  }
-};
-
 }  // namespace
 
 void launch_embed(Stream* stream, const EmbedParams& params) {
@@ -110,10 +56,6 @@ void launch_embed(Stream* stream, const EmbedParams& params) {
 
 void launch_normalize(Stream* stream, const Normalize& op) {
   launch<NormalizeRow>({stream, op.output.rows, kWarps * sizeof(float)}, op);
-}
-
-void launch_rotary_append(Stream* stream, const RotaryAppend& op) {
-  launch<AppendHead>({stream, ceil_div(op.qkv.rows * AppendHead::heads(op), kWarps)}, op);
 }
 
 }  // namespace tercel::gpu

@@ -1,0 +1,122 @@
+// The kernels as a library: ops on the caller's arrays and stream.
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+#include <numeric>
+
+#include "attention_call.h"
+#include "core/attention_checks.h"
+#include "tercel/backend.h"
+
+namespace tercel::python {
+namespace {
+
+/// One back end, and a workspace for each stream that it has been called on. The GIL guards its state.
+class Kernels {
+ public:
+  explicit Kernels(std::string_view device)
+      : backend_(open_backend(device)),
+        is_host_(backend_->info().is_host),
+        status_(backend_->allocate_staging(sizeof(Status))) {}
+
+  std::vector<std::string> names() const { return backend_->kernels(); }
+
+  void attention(uintptr_t stream, std::string_view kernel, const nb::dict& arguments) {
+    AttentionCall call(Arguments(arguments, "q"));
+    const Context context = context_on(stream, kernel);
+    for (const RotaryAppend& append : call.appends) validate(append);  // a refusal comes before any write
+    validate(call.attention);
+
+    Status own = Status::ok;
+    Status* status = call.attention.status = is_host_ ? &own : status_.data<Status>();
+    const nb::gil_scoped_release release;
+    for (RotaryAppend& append : call.appends) {
+      append.status = status;
+      backend_->rotary_append(context, append);
+      throw_if_failed(own);
+    }
+    backend_->attention(context, call.attention);
+    throw_if_failed(own);
+  }
+
+  void check_status() const { throw_if_failed(std::exchange(*status_.data<Status>(), Status::ok)); }
+
+  /// Waits for the default stream.
+  void synchronize() { context_on(0, {}).stream->synchronize(); }
+
+  /// A DLPack capsule on the device, filled with `pattern` over and over, or with zeros if that is empty.
+  nb::object allocate(const std::vector<size_t>& shape, std::string_view dtype_name,
+                      const nb::bytes& pattern) {
+    const bool is_integer = dtype_name == "int32";
+    const DType dtype = is_integer ? DType::float32 : parse_dtype(dtype_name);
+    const size_t bytes =
+        std::reduce(shape.begin(), shape.end(), static_cast<size_t>(size_of(dtype)), std::multiplies{});
+    auto buffer = std::make_unique<Buffer>(backend_->allocate(bytes));
+    Stream& stream = *context_on(kOwnStream, {}).stream;
+    for (size_t at = 0; pattern.size() > 0 && at < bytes; at += pattern.size()) {
+      stream.copy(buffer->data() + at, pattern.c_str(), std::min(pattern.size(), bytes - at));
+    }
+    stream.synchronize();
+
+    using enum nb::dlpack::dtype_code;
+    const auto code = is_integer ? Int : dtype == DType::bfloat16 ? Bfloat : Float;
+    void* data = buffer->data();
+    const nb::capsule owner(buffer.release(),
+                            [](void* owned) noexcept { delete static_cast<Buffer*>(owned); });
+    return nb::cast(nb::ndarray<>(data, shape.size(), shape.data(), owner, nullptr,
+                                  {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1},
+                                  is_host_ ? nb::device::cpu::value : nb::device::cuda::value));
+  }
+
+  /// Returns a function that replays the ops which `calls` queues on stream `kOwnStream`, and waits for them.
+  Stream::Task record(const Stream::Task& calls) {
+    Stream* stream = context_on(kOwnStream, {}).stream;
+    return [stream, replay = stream->record(calls)] {
+      replay();
+      stream->synchronize();
+    };
+  }
+
+  static constexpr uintptr_t kOwnStream = ~uintptr_t{0};
+
+ private:
+  struct Lane {
+    std::unique_ptr<Stream> stream;
+    Buffer workspace;
+  };
+
+  Context context_on(uintptr_t handle, std::string_view kernel) {
+    Lane& lane = lanes_[handle];
+    if (!lane.stream) {
+      lane.workspace = backend_->allocate(backend_->workspace_bytes({}));
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
+      lane.stream = handle == kOwnStream ? backend_->create_stream()
+                                         : backend_->borrow_stream(reinterpret_cast<void*>(handle));
+    }
+    return {lane.stream.get(), lane.workspace.bytes(), kernel};
+  }
+
+  std::shared_ptr<Backend> backend_;
+  bool is_host_;
+  Buffer status_;
+  std::map<uintptr_t, Lane> lanes_;
+};
+
+}  // namespace
+
+void bind_kernels(nb::module_& module) {
+  nb::class_<Kernels>(module, "Kernels")
+      .def(nb::init<std::string_view>())
+      .def_prop_ro("names", &Kernels::names)
+      .def("attention", &Kernels::attention)
+      .def("check_status", &Kernels::check_status)
+      .def("synchronize", &Kernels::synchronize)
+      .def("allocate", &Kernels::allocate)
+      .def("record", &Kernels::record);
+  module.attr("OWN_STREAM") = Kernels::kOwnStream;
+}
+
+}  // namespace tercel::python

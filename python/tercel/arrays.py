@@ -1,0 +1,87 @@
+"""Arrays of any library, as Tercel's kernels see them. Nothing here imports a library that the caller has not."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from tercel import _native
+from tercel.errors import DeviceError, InvalidArgument
+
+_DLPACK_CUDA = 2
+
+
+@cache
+def kernels_on(device: str) -> _native.Kernels:
+    """For a back end's name, or for an array's device."""
+    name, _, index = device.partition(":")
+    if index not in ("", "0"):
+        raise DeviceError(
+            f"the arrays are on {device}, and Tercel uses only GPU 0: choose it with CUDA_VISIBLE_DEVICES"
+        )
+    return kernels_on(name) if index else _native.Kernels(name)
+
+
+def view(array: Any, name: str) -> _native.Array:
+    """Shares an array's memory."""
+    if isinstance(array, _native.Array):
+        return array
+    if torch := _torch_of(array):
+        if array.requires_grad and torch.is_grad_enabled():
+            raise InvalidArgument(
+                f"{name} requires a gradient, and Tercel has no backward pass: use torch.no_grad()"
+            )
+        return _native.Array(torch.utils.dlpack.to_dlpack(array.detach() if array.requires_grad else array))
+    if not hasattr(array, "__dlpack__"):
+        raise InvalidArgument(
+            f"{name} is a {type(array).__name__}, expected a NumPy, PyTorch or DLPack array"
+        )
+    if array.__dlpack_device__()[0] == _DLPACK_CUDA:
+        return _native.Array(
+            array.__dlpack__(stream=stream_of(array) or 1)
+        )  # to DLPack, the default stream is 1
+    return _native.Array(array)
+
+
+def stream_of(array: Any) -> int:
+    """The current stream of the array's library, or else the default stream."""
+    if torch := _torch_of(array):
+        return int(torch.cuda.current_stream(array.device).cuda_stream) if array.is_cuda else 0
+    if cupy := _library_of(array, "cupy"):
+        return int(cupy.cuda.get_current_stream().ptr)
+    return 0
+
+
+def empty(like: Any, device: str, shape: Sequence[int], dtype: str) -> Any:
+    """An array of the same library if that is PyTorch, NumPy or CuPy, and otherwise one that any can import."""
+    if torch := _torch_of(like):
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+    if library := _library_of(like, "numpy") or _library_of(like, "cupy"):
+        return library.empty(shape, dtype)
+    return Exported(kernels_on(device).allocate(list(shape), dtype, b""), device)
+
+
+class Exported:
+    """Memory of Tercel's own, for any library's `from_dlpack`."""
+
+    def __init__(self, capsule: object, device: str) -> None:
+        self._array = _native.Array(capsule)
+        self._device = (1, 0) if device == "cpu" else (_DLPACK_CUDA, 0)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._device
+
+    def __dlpack__(self, *, stream: int | None = None, **_: object) -> object:
+        if stream not in (None, -1, 1):
+            kernels_on(self._array.device).synchronize()
+        return self._array.capsule()
+
+
+def _library_of(array: Any, name: str) -> Any:
+    library = sys.modules.get(name)
+    return library if library and isinstance(array, library.ndarray) else None
+
+
+def _torch_of(array: Any) -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and isinstance(array, torch.Tensor) else None

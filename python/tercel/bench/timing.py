@@ -1,0 +1,103 @@
+"""Times kernels: the median of 15 graph replays, on inputs that rotate through more memory than any cache holds."""
+
+import importlib.util
+import math
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tercel import _native, arrays
+
+ROTATED_BYTES = 200e6
+REPLAYS = 15
+
+Call = Callable[[], object]
+
+
+class Timer:
+    """Makes arrays and times calls, with nothing but Tercel. It reads the wall clock."""
+
+    stream: int | None = _native.OWN_STREAM
+    torch: Any = None
+
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.dtype = "float32" if device == "cpu" else "float16"
+
+    def random(self, *shape: int) -> Any:
+        pattern = np.random.default_rng().standard_normal(min(math.prod(shape), 2_000_003), np.float32)
+        return self._array(shape, pattern.astype(self.dtype))
+
+    def integers(self, values: Any) -> Any:
+        return self._array(np.shape(values), np.asarray(values, np.int32))
+
+    def microseconds(self, calls: Sequence[Call]) -> float:
+        """Of one call."""
+        replay = self._record(lambda: [call() for call in calls])
+        repeats = REPLAYS if replay() < 1 else 1
+        time.sleep(0.2)  # so that each starts with the chip as cool as the others did
+        return 1e6 * statistics.median(replay() for _ in range(repeats)) / len(calls)
+
+    def _array(self, shape: Sequence[int], pattern: Any) -> Any:
+        capsule = arrays.kernels_on(self.device).allocate(list(shape), pattern.dtype.name, pattern.tobytes())
+        return _native.Array(capsule)
+
+    def _record(self, calls: Call) -> Callable[[], float]:
+        def queue() -> None:
+            calls()
+
+        replay = arrays.kernels_on(self.device).record(queue)
+        return lambda: timeit.timeit(replay, number=1)
+
+
+class TorchTimer(Timer):
+    """Times Tercel and PyTorch alike: on a GPU, by the device's own clock."""
+
+    stream = None
+
+    def __init__(self, device: str) -> None:
+        import torch
+
+        super().__init__(device)
+        self.torch = torch
+
+    def random(self, *shape: int) -> Any:
+        return self.torch.randn(shape, dtype=getattr(self.torch, self.dtype), device=self.device)
+
+    def integers(self, values: Any) -> Any:
+        return self.torch.tensor(values, dtype=self.torch.int32, device=self.device)
+
+    def _record(self, calls: Call) -> Callable[[], float]:
+        if self.device == "cpu":
+            return lambda: timeit.timeit(calls, number=1)
+        cuda = self.torch.cuda
+        calls()
+        graph = cuda.CUDAGraph()
+        with cuda.graph(graph):
+            calls()
+
+        def replay() -> float:
+            start, end = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+
+        return replay
+
+
+def timer_for(device: str, *, peers: bool) -> Timer:
+    if peers and importlib.util.find_spec("torch"):
+        timer = TorchTimer(device)
+        if device == "cpu" or timer.torch.cuda.is_available():
+            return timer
+    return Timer(device)
+
+
+def copies_to_rotate(size: float) -> int:
+    return math.ceil(ROTATED_BYTES / size)

@@ -1,0 +1,48 @@
+// Attention for prompts on Hopper: one persistent block on each multiprocessor, with one warp that fetches
+// tiles and several warpgroups that compute.
+#pragma once
+
+#include "backends/gpu/hopper/attention_consumer.h"
+
+namespace tercel::gpu::hopper {
+
+template <class T, WarpgroupShape kShape, bool kChanged>
+struct Warpgroups {
+  using Params = WarpgroupParams;
+  using Shared = WarpgroupShared<kShape>;
+  static constexpr int kThreads = (kShape.groups + 1) * kGroupThreads;
+  static constexpr int kBlocksPerProcessor = 1;
+
+  TERCEL_DEVICE static void run(const Params& params) {
+    if (thread_index() == 0) {
+      Shared::get().query_ring.init(params.tiling.groups * kGroupWarps);
+      Shared::get().block_ring.init(params.tiling.groups * kGroupWarps);
+      prefetch_map(params.queries);
+      prefetch_map(params.keys);
+      prefetch_map(params.values);
+    }
+    publish_barriers();
+    await_predecessor();
+    if (const int group = group_index(); group == 0) {
+      Registers<kShape.groups>::give();
+      if (uniform(warp_index()) == 0) AttentionProducer<kShape>::run(params);
+    } else {
+      Registers<kShape.groups>::take();
+      if (group <= params.tiling.groups) AttentionConsumer<T, kShape, kChanged>(params, group - 1).run();
+    }
+  }
+
+  static void start(Stream* stream, const Plan& plan, const AttentionParams& params) {
+    const Attention& op = params.op;
+    const QueryTiling& tiling = plan.tiling;
+    const int size = op.shape.head_size;
+    launch<Warpgroups>({stream, plan.blocks, sizeof(Shared)},
+                       {{op.queries, size, tiling.heads, tiling.queries},
+                        {op.keys, size, 1, tiling.box_keys},
+                        {op.values, size, 1, tiling.box_keys},
+                        params,
+                        tiling});
+  }
+};
+
+}  // namespace tercel::gpu::hopper
