@@ -60,6 +60,9 @@ if(TERCEL_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES OFF) # older CMake cannot name sm_90a
     enable_language(CUDA)
     find_package(CUDAToolkit 12.0 REQUIRED)
+    set(CMAKE_CUDA_STANDARD 20)
+    set(CMAKE_CUDA_EXTENSIONS OFF)
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20) # which CMake learnt only in 3.25.2
   elseif(TERCEL_CUDA STREQUAL "WHERE_POSSIBLE")
     message(WARNING "There is an NVIDIA GPU but no nvcc, so only the CPU is used. Install the CUDA toolkit.")
     set(TERCEL_CUDA OFF)

@@ -1,7 +1,7 @@
 tercel_require(GTest "libgtest-dev libgmock-dev")
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp)
-add_executable(tercel_tests ${sources} ${PROJECT_SOURCE_DIR}/src/backends/gpu/plan.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp ${PROJECT_SOURCE_DIR}/src/backends/gpu/plan*.cpp)
+add_executable(tercel_tests ${sources})
 target_include_directories(tercel_tests PRIVATE cpp)
 target_link_libraries(tercel_tests PRIVATE tercel tercel_internals GTest::gmock_main)
 target_compile_definitions(tercel_tests PRIVATE TERCEL_GOLDEN="${PROJECT_SOURCE_DIR}/../shared/golden")

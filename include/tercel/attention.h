@@ -104,6 +104,9 @@ struct Attention {
   const float* sinks = nullptr;  ///< optional: for each query head, one more score, whose value is zero
   Heads log_sum_exp;             ///< optional: float32 with one channel, in natural logarithms
   Status* status = nullptr;
+  /// A promise that lets a GPU start sooner: the op just ahead on the stream is `rotary_append` or
+  /// `project_qkv`, for these queries' own tokens, which are the last of their sequences.
+  bool follows_append = false;
 };
 
 /// Rotates the first `size` channels of a head in pairs.

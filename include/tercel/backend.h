@@ -107,6 +107,8 @@ class Backend {
   void embed(const Context& context, const Embed& op);
   void normalize(const Context& context, const Normalize& op);
   void linear(const Context& context, const Linear& op);
+  void quantize(const Context& context, const Quantize& op);
+  void dequantize(const Context& context, const Dequantize& op);
   void rotary_append(const Context& context, const RotaryAppend& op);
   /// `linear`, then `rotary_append` on its output, each row of which holds a token's query, key and value
   /// heads. That output takes the place of the append's own tokens, and afterwards holds the rotated queries.
@@ -123,6 +125,8 @@ class Backend {
   virtual void run(const Context& context, const Embed& op) = 0;
   virtual void run(const Context& context, const Normalize& op) = 0;
   virtual void run(const Context& context, const Linear& op) = 0;
+  virtual void run(const Context& context, const Quantize& op) = 0;
+  virtual void run(const Context& context, const Dequantize& op) = 0;
   virtual void run(const Context& context, const RotaryAppend& op) = 0;
   virtual void run(const Context& context, const Attention& op) = 0;
   virtual void run(const Context& context, const RemovePadding& op) = 0;

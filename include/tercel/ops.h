@@ -52,6 +52,30 @@ struct Linear {
   Matrix output;
 };
 
+/// A matrix of [outputs, inputs] in 4 bits, laid out as in an `Int4Matrix`, but on the device.
+struct Int4Arrays {
+  uint32_t* codes = nullptr;
+  float* scales = nullptr;
+  uint8_t* zeros = nullptr;
+  int64_t group_size = 0;  ///< a multiple of 8, or at least the inputs
+};
+
+/// Rounds each weight to the nearest of its group's 16 levels, as GPTQ's files expect them. Each scale is a
+/// float16 value, which is not finite if a weight of its group is not, or is too large.
+struct Quantize {
+  Matrix weights;  ///< a row for each output
+  /// The levels span plus and minus the largest magnitude, with a zero of 8. Otherwise they span the weights
+  /// and 0.
+  bool symmetric = false;
+  Int4Arrays quantized;
+};
+
+/// weight = (code - zero) * scale
+struct Dequantize {
+  Int4Arrays quantized;
+  Matrix weights;
+};
+
 /// What the sampler chose for one row. Logprobs are those of the logits as the model gave them.
 struct Sampled {
   static constexpr int32_t kMaxAlternatives = 20;

@@ -31,6 +31,10 @@ struct Int4Matrix {
   std::vector<float> scales;              ///< [groups(), outputs]
   std::vector<uint8_t> zeros;             ///< [groups(), outputs]
 
+  /// Optional, a permutation: input k multiplies column order[k] of the activations. It lets a layer whose
+  /// groups are scattered (GPTQ's activation order) be stored with its groups together.
+  std::vector<int32_t> order;
+
   int64_t words() const { return (inputs + kCodesPerWord - 1) / kCodesPerWord; }
   int64_t groups() const { return (inputs + group_size - 1) / group_size; }
 };

@@ -55,6 +55,12 @@ Array Array::select(size_t axis, int64_t index) const {
   return view;
 }
 
+nb::object Array::capsule() const {
+  const std::vector<size_t> sizes(shape.begin(), shape.end());
+  return nb::cast(nb::ndarray<>(data, sizes.size(), sizes.data(), nb::find(this), strides.data(),
+                                owner_.dtype(), owner_.device_type(), owner_.device_id()));
+}
+
 void bind_arrays(nb::module_& module) {
   nb::class_<Array>(module, "Array")
       .def(nb::init<nb::handle>())

@@ -19,8 +19,8 @@ struct Array {
   /// One index of an axis, without that axis.
   Array select(size_t axis, int64_t index) const;
 
-  /// A new DLPack capsule of the whole array that this was made from.
-  nb::object capsule() const { return nb::cast(owner_); }
+  /// A new DLPack capsule, which keeps this alive.
+  nb::object capsule() const;
 
   std::byte* data = nullptr;
   std::vector<int64_t> shape;

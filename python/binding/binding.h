@@ -7,6 +7,7 @@ namespace tercel::python {
 namespace nb = nanobind;
 
 void bind_arrays(nb::module_& module);
+void bind_int4(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_engine(nb::module_& module);
 

@@ -2,9 +2,12 @@
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <map>
+#include <mutex>
 #include <numeric>
 
 #include "attention_call.h"
@@ -40,6 +43,30 @@ class Kernels {
     }
     backend_->attention(context, call.attention);
     throw_if_failed(own);
+  }
+
+  std::unique_ptr<Weight> pack(const Int4Matrix& matrix, std::string_view dtype) {
+    return backend_->pack(matrix, parse_dtype(dtype));
+  }
+
+  /// out = x W, where x is [rows, inputs].
+  void linear(uintptr_t stream, std::string_view kernel, const Weight& weight, const nb::dict& arrays) {
+    const Arguments arguments(arrays, "x");
+    const Array& x = arguments.array("x", {Arguments::kAny, weight.inputs()});
+    const int64_t rows = x.shape[0];
+    const auto matrix_of = [&](const Array& array) {
+      return Matrix{array.data, parse_dtype(array.dtype), rows, array.shape[1],
+                    rows > 1 ? array.strides[0] : array.shape[1]};
+    };
+    const Linear op{.input = matrix_of(x),
+                    .weight = &weight,
+                    .output = matrix_of(arguments.array("out", {rows, weight.outputs()}))};
+    const Context context = context_on(stream, kernel, {rows, weight.inputs()});
+    const nb::gil_scoped_release release;
+    // On the host, the callers of all threads share one workspace.
+    const std::unique_lock lock =
+        is_host_ ? std::unique_lock(host_workspace_) : std::unique_lock<std::mutex>();
+    backend_->linear(context, op);
   }
 
   void check_status() const { throw_if_failed(std::exchange(*status_.data<Status>(), Status::ok)); }
@@ -85,33 +112,40 @@ class Kernels {
  private:
   struct Lane {
     std::unique_ptr<Stream> stream;
-    Buffer workspace;
+    std::vector<Buffer>
+        workspaces;  ///< the last is the largest; queued work and graphs may still use the others
   };
 
-  Context context_on(uintptr_t handle, std::string_view kernel) {
+  Context context_on(uintptr_t handle, std::string_view kernel, const WorkspaceLimits& limits = {}) {
     Lane& lane = lanes_[handle];
+    const size_t bytes = backend_->workspace_bytes(limits);
+    if (lane.workspaces.empty() || lane.workspaces.back().size() < bytes)
+      lane.workspaces.push_back(backend_->allocate(std::bit_ceil(bytes)));
     if (!lane.stream) {
-      lane.workspace = backend_->allocate(backend_->workspace_bytes({}));
       // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
       lane.stream = handle == kOwnStream ? backend_->create_stream()
                                          : backend_->borrow_stream(reinterpret_cast<void*>(handle));
     }
-    return {lane.stream.get(), lane.workspace.bytes(), kernel};
+    return {lane.stream.get(), lane.workspaces.back().bytes(), kernel};
   }
 
   std::shared_ptr<Backend> backend_;
   bool is_host_;
   Buffer status_;
+  std::mutex host_workspace_;
   std::map<uintptr_t, Lane> lanes_;
 };
 
 }  // namespace
 
 void bind_kernels(nb::module_& module) {
+  const nb::class_<Weight> weight(module, "Weight");
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<std::string_view>())
       .def_prop_ro("names", &Kernels::names)
       .def("attention", &Kernels::attention)
+      .def("pack", &Kernels::pack, nb::keep_alive<0, 1>())
+      .def("linear", &Kernels::linear)
       .def("check_status", &Kernels::check_status)
       .def("synchronize", &Kernels::synchronize)
       .def("allocate", &Kernels::allocate)

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "binding.h"
+#include "checkpoint/quantization.h"
 #include "core/host.h"
 #include "models/architecture.h"
 #include "models/random_checkpoint.h"
@@ -53,8 +54,11 @@ void bind_devices(nb::module_& module) {
 }
 
 void bind_checkpoints(nb::module_& module) {
+  // Returns the model's longest context.
   module.def("check_decoder_config", [](const std::filesystem::path& folder) {
-    Architecture::read(Settings::read(folder / "config.json"));
+    const Settings config = Settings::read(folder / "config.json");
+    Quantization::read(config, folder);
+    return Architecture::read(config).positions;
   });
   module.def("write_random_weights", write_random_weights, nb::call_guard<nb::gil_scoped_release>());
 }
@@ -68,6 +72,7 @@ NB_MODULE(_native, module) {
   tercel::python::bind_devices(module);
   tercel::python::bind_checkpoints(module);
   tercel::python::bind_arrays(module);
+  tercel::python::bind_int4(module);
   tercel::python::bind_kernels(module);
   tercel::python::bind_engine(module);
 }

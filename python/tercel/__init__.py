@@ -2,6 +2,7 @@
 
 from tercel.completion import Completion, Stream, TokenLogprobs
 from tercel.errors import CheckpointError, DeviceError, Error, InvalidArgument, OutOfMemory
+from tercel.int4 import Int4Linear
 from tercel.llm import LLM
 
 __version__ = "0.1.0"
@@ -12,6 +13,7 @@ __all__ = [
     "Completion",
     "DeviceError",
     "Error",
+    "Int4Linear",
     "InvalidArgument",
     "OutOfMemory",
     "Stream",

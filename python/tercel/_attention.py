@@ -19,9 +19,10 @@ def attend(
 ) -> tuple[Any, Any]:
     """The output, and the log-sum-exp or None, in the library of `like` and on its current stream.
 
-    The arguments have the names and shapes that they have in flash-attn, and those that are None are left out. Beyond
-    those there are `window_left`, `window_right`, `top_left`, `sinks`, `out`, and a `bias` and a boolean `mask` that
-    broadcast to [batch, heads, queries, keys]. `backend` and `kernel` overrule the usual choices.
+    The arguments have the names and shapes that they have in flash-attn, and those that are None are left
+    out. Beyond those there are `window_left`, `window_right`, `top_left`, `sinks`, `out`, and a `bias` and a
+    boolean `mask` that broadcast to [batch, heads, queries, keys]. `backend` and `kernel` overrule the usual
+    choices.
     """
     given = {name: _plain(value, name) for name, value in arguments.items() if value is not None}
     q = given["q"] = arrays.view(arguments["q"], "q")

@@ -1,8 +1,8 @@
 """Tercel as an attention implementation of transformers.
 
-A mask means here what it does to transformers' own SDPA: four axes say everything, and with none, attention is causal
-from the first key if the layer is causal. One more form saves building a square mask for a padded batch: two axes are
-the padding alone, and the last query is at the last key.
+A mask means here what it does to transformers' own SDPA: four axes say everything, and with none, attention
+is causal from the first key if the layer is causal. One more form saves building a square mask for a padded
+batch: two axes are the padding alone, and the last query is at the last key.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Arrays of any library, as Tercel's kernels see them. Nothing here imports a library that the caller has not."""
+"""Arrays of any library, as Tercel's kernels see them. It imports no library that the caller has not."""
 
 import sys
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from tercel import _native
 from tercel.errors import DeviceError, InvalidArgument
 
 _DLPACK_CUDA = 2
+_DLPACK_DEFAULT_STREAM = 1
 
 
 @cache
@@ -37,10 +38,8 @@ def view(array: Any, name: str) -> _native.Array:
             f"{name} is a {type(array).__name__}, expected a NumPy, PyTorch or DLPack array"
         )
     if array.__dlpack_device__()[0] == _DLPACK_CUDA:
-        return _native.Array(
-            array.__dlpack__(stream=stream_of(array) or 1)
-        )  # to DLPack, the default stream is 1
-    return _native.Array(array)
+        return _native.Array(array.__dlpack__(stream=stream_of(array) or _DLPACK_DEFAULT_STREAM))
+    return _native.Array(array if hasattr(type(array), "__dlpack__") else array.__dlpack__())
 
 
 def stream_of(array: Any) -> int:
@@ -53,12 +52,37 @@ def stream_of(array: Any) -> int:
 
 
 def empty(like: Any, device: str, shape: Sequence[int], dtype: str) -> Any:
-    """An array of the same library if that is PyTorch, NumPy or CuPy, and otherwise one that any can import."""
+    """Of the same library if that is PyTorch, NumPy or CuPy, and otherwise one that any can import."""
     if torch := _torch_of(like):
         return torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
     if library := _library_of(like, "numpy") or _library_of(like, "cupy"):
         return library.empty(shape, dtype)
     return Exported(kernels_on(device).allocate(list(shape), dtype, b""), device)
+
+
+def contiguous(array: Any) -> Any:
+    """The array itself if it is contiguous, or if its library is not one that we know."""
+    if _torch_of(array):
+        return array.contiguous()
+    library = _library_of(array, "numpy") or _library_of(array, "cupy")
+    return library.ascontiguousarray(array) if library else array
+
+
+def to_numpy(array: Any, name: str) -> Any:
+    """Contiguous and on the host, with real numbers as float32, and wide integers as int32."""
+    import numpy as np
+
+    if _torch_of(array):
+        array = (array.float() if array.is_floating_point() else array).numpy(force=True)
+    elif _library_of(array, "cupy"):
+        array = array.get()
+    elif not isinstance(array, np.ndarray):
+        if view(array, name).device != "cpu":
+            raise InvalidArgument(f"{name} must be on the CPU, or be a PyTorch or CuPy array")
+        array = np.from_dlpack(array)
+    if array.dtype.kind == "f":
+        return np.ascontiguousarray(array, np.float32)
+    return np.ascontiguousarray(array, np.int32 if array.dtype in (np.uint32, np.int64) else None)
 
 
 class Exported:
@@ -72,7 +96,7 @@ class Exported:
         return self._device
 
     def __dlpack__(self, *, stream: int | None = None, **_: object) -> object:
-        if stream not in (None, -1, 1):
+        if stream not in (None, -1, _DLPACK_DEFAULT_STREAM):
             kernels_on(self._array.device).synchronize()
         return self._array.capsule()
 

@@ -1,7 +1,7 @@
 """The forward functions of flash-attn 2, with its signatures, on Tercel's kernels.
 
-They take NumPy, PyTorch and any other DLPack arrays, on the CPU or a GPU, without copying them. On a GPU they run on
-the current stream, and may be captured in a CUDA graph. Results are always deterministic.
+They take NumPy, PyTorch and any other DLPack arrays, on the CPU or a GPU, without copying them. On a GPU they
+run on the current stream, and may be captured in a CUDA graph. Results are always deterministic.
 """
 
 from typing import Any, NamedTuple
@@ -100,7 +100,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Array | None = None,
 ) -> Any:
-    """q, k and v are [tokens, heads, size]. With a block table, k and v are [pages, page size, heads, size]."""
+    """q, k and v are [tokens, heads, size]. With a block table, k and v are [pages, slots, heads, size]."""
     options = _Options(
         dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     )
@@ -206,7 +206,7 @@ def flash_attn_with_kvcache(
 
 
 def check_status(device: str = "cuda") -> None:
-    """Raises `InvalidArgument` if a call that has finished since the last check met a bad length, page or position.
+    """Raises `InvalidArgument` if a call finished since the last check met a bad length, page or position.
 
     Such values are on the GPU, where the call itself cannot see them. It touched nothing out of bounds.
     """

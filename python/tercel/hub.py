@@ -20,7 +20,7 @@ _SETTINGS = [
 _UNWANTED = ["*/*", "consolidated*"]  # other runtimes' copies of the same weights
 
 
-def resolve(model: str | os.PathLike[str], check: Callable[[Path], None], *, weights: bool = True) -> Path:
+def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, weights: bool = True) -> Path:
     """The folder of a path or a Hub id. A whole copy in the cache is used without asking the Hub.
 
     `check` sees the small files, and may refuse the model before its weights are downloaded.

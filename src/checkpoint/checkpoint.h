@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/gptq.h"
+#include "checkpoint/quantization.h"
 #include "checkpoint/settings.h"
 #include "checkpoint/tensors.h"
 
@@ -14,15 +14,16 @@ namespace tercel {
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, const Settings& config)
-      : gptq_(GptqSettings::read(config, folder)), tensors_(folder) {}
+      : quantization_(Quantization::read(config, folder)), tensors_(folder) {}
 
   const Tensors& tensors() const { return tensors_; }
+  bool is_quantized() const { return quantization_.has_value(); }
 
   /// A layer's weight. `transposed` says that a dense one is stored as [inputs, outputs].
   HostMatrix matrix(const std::string& layer, int64_t outputs, int64_t inputs, bool transposed = false) const;
 
  private:
-  std::optional<GptqSettings> gptq_;
+  std::optional<Quantization> quantization_;
   Tensors tensors_;
 };
 

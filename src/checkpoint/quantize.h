@@ -1,11 +1,14 @@
+// The `Quantize` and `Dequantize` ops, for matrices that are on their way to or from a file.
 #pragma once
 
 #include "tercel/weights.h"
 
 namespace tercel {
 
-/// Rounds each weight to the nearest of 16 levels that span its group and zero. Scales are float16 values, as
-/// they are in a GPTQ file.
-Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size);
+/// Throws `CheckpointError` if a weight is not finite.
+Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size, bool symmetric = false);
+
+/// Exactly, in float32, with the inputs in the order of the activations.
+DenseMatrix dequantize(const Int4Matrix& matrix);
 
 }  // namespace tercel

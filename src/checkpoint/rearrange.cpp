@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/check.h"
+#include "checkpoint/quantize.h"
 #include "core/float16.h"
 #include "core/host.h"
 
@@ -12,11 +12,7 @@ namespace {
 template <class Form>
 std::vector<const Form*> all_as(std::span<const HostMatrix> parts) {
   std::vector<const Form*> forms;
-  for (const HostMatrix& part : parts) {
-    forms.push_back(std::get_if<Form>(&part));
-    require<CheckpointError>(forms.back() != nullptr,
-                             "projections that share an input must all be quantized, or none");
-  }
+  for (const HostMatrix& part : parts) forms.push_back(&std::get<Form>(part));
   return forms;
 }
 
@@ -42,11 +38,7 @@ DenseMatrix select(const std::vector<const DenseMatrix*>& parts, std::span<const
 
 Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const OutputSource> sources) {
   Int4Matrix result{std::ssize(sources), parts[0]->inputs, parts[0]->group_size};
-  for (const Int4Matrix* part : parts) {
-    require<CheckpointError>(part->group_size == result.group_size,
-                             "projections that share an input have groups of {} and of {}", result.group_size,
-                             part->group_size);
-  }
+  result.order = parts[0]->order;
   // Each of the three arrays has a column for each output.
   const auto select_columns = [&]<class T>(int64_t rows, T* to, const auto& array_of) {
     std::vector<const T*> from(parts.size());
@@ -68,23 +60,25 @@ Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const O
 }  // namespace
 
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources) {
-  return std::visit(
-      [&]<class Form>(const Form&) -> HostMatrix { return select(all_as<Form>(parts), sources); }, parts[0]);
+  const auto* first = std::get_if<Int4Matrix>(parts.data());
+  const auto is_like_first = [&](const HostMatrix& part) {
+    const auto* int4 = std::get_if<Int4Matrix>(&part);
+    return int4 && int4->group_size == first->group_size && int4->order == first->order;
+  };
+  if (first && std::ranges::all_of(parts, is_like_first)) return select(all_as<Int4Matrix>(parts), sources);
+
+  std::vector<HostMatrix> dense(parts.begin(), parts.end());
+  for (HostMatrix& part : dense) {
+    if (const auto* int4 = std::get_if<Int4Matrix>(&part)) part = dequantize(*int4);
+  }
+  return select(all_as<DenseMatrix>(dense), sources);
 }
 
 DenseMatrix transpose(const DenseMatrix& matrix) {
-  constexpr int64_t kBand = 32;  // rows that stay in the cache while their columns are read
   const auto values = allocate_shared<std::byte>(stored_bytes(matrix));
   with_type(matrix.dtype, [&]<class T>(T) {
-    const T* from = reinterpret_cast<const T*>(matrix.values.get());
-    T* to = reinterpret_cast<T*>(values.get());
-    for (int64_t first = 0; first < matrix.outputs; first += kBand) {
-      for (int64_t k = 0; k < matrix.inputs; ++k) {
-        for (int64_t n = first; n < std::min(first + kBand, matrix.outputs); ++n) {
-          to[k * matrix.outputs + n] = from[n * matrix.inputs + k];
-        }
-      }
-    }
+    transpose(reinterpret_cast<const T*>(matrix.values.get()), matrix.outputs, matrix.inputs,
+              reinterpret_cast<T*>(values.get()));
   });
   return {matrix.inputs, matrix.outputs, matrix.dtype, values};
 }

@@ -37,6 +37,12 @@ struct TensorToWrite {
   std::function<void(std::span<std::byte>)> fill;  ///< called once, so only one tensor is in memory at a time
 };
 
+template <class T>
+std::span<T> values_of(std::span<std::byte> bytes) {
+  return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
+}
+
+/// Fills the tensors in their order.
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors);
 
 }  // namespace tercel

@@ -14,6 +14,7 @@ class Tensors {
  public:
   explicit Tensors(const std::filesystem::path& folder);
 
+  const TensorMap& all() const { return tensors_; }
   bool has(std::string_view name) const { return tensors_.contains(name); }
   const StoredTensor& at(std::string_view name) const;
 

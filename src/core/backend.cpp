@@ -1,6 +1,8 @@
 // The checks that stand in front of every back end's ops.
 #include "tercel/backend.h"
 
+#include <algorithm>
+
 #include "core/attention_checks.h"
 #include "core/check.h"
 
@@ -30,6 +32,26 @@ void check(const Int4Matrix& matrix) {
   require(matrix.scales.size() == entries && matrix.zeros.size() == entries,
           "pack: there are {} scales and {} zeros, expected {} of each", matrix.scales.size(),
           matrix.zeros.size(), entries);
+  require(std::ranges::all_of(matrix.zeros, [](uint8_t zero) { return zero < 16; }),
+          "pack: a zero does not fit 4 bits");
+  std::vector<int32_t> sorted = matrix.order;
+  std::ranges::sort(sorted);
+  require(sorted.empty() ||
+              (std::ssize(sorted) == matrix.inputs && sorted.front() == 0 &&
+               sorted.back() == matrix.inputs - 1 && std::ranges::adjacent_find(sorted) == sorted.end()),
+          "pack: the order is not a permutation of the {} inputs", matrix.inputs);
+}
+
+/// Returns whether there is any work.
+bool check(const Matrix& weights, const Int4Arrays& quantized) {
+  check("the matrix of weights", weights, weights.columns);
+  const int64_t size = quantized.group_size;
+  require(size > 0 && (size % Int4Matrix::kCodesPerWord == 0 || size >= weights.columns),
+          "the group size is {}, expected a multiple of 8, or a whole row", size);
+  if (weights.rows == 0 || weights.columns <= 0) return false;
+  require(quantized.codes && quantized.scales && quantized.zeros,
+          "the codes, the scales or the zeros are null");
+  return true;
 }
 
 void check(const Linear& op) {
@@ -85,6 +107,14 @@ void Backend::normalize(const Context& context, const Normalize& op) {
 void Backend::linear(const Context& context, const Linear& op) {
   check(op);
   if (op.output.rows > 0) run(context, op);
+}
+
+void Backend::quantize(const Context& context, const Quantize& op) {
+  if (check(op.weights, op.quantized)) run(context, op);
+}
+
+void Backend::dequantize(const Context& context, const Dequantize& op) {
+  if (check(op.weights, op.quantized)) run(context, op);
 }
 
 void Backend::rotary_append(const Context& context, const RotaryAppend& op) {

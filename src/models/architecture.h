@@ -1,6 +1,8 @@
 // What a decoder is made of, and what its tensors are called. Each family fills this in from its config.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,6 +36,11 @@ struct LayerArchitecture {
   std::string mlp_norm;
   ProjectionNames mlp_input;  ///< two parts are a gate and what it gates
   ProjectionNames mlp_output;
+
+  /// In the order in which they run.
+  std::array<const ProjectionNames*, 4> projections() const {
+    return {&qkv, &attention_output, &mlp_input, &mlp_output};
+  }
 };
 
 struct Architecture {
@@ -61,6 +68,7 @@ struct Architecture {
   std::string head;  ///< empty if it is tied to the token embedding
 
   int64_t query_width() const { return int64_t{heads.query_heads} * heads.head_size; }
+  int64_t widest_input() const { return std::max<int64_t>({width, mlp_width, query_width()}); }
   int64_t kv_width() const { return int64_t{heads.kv_heads} * heads.head_size; }
 };
 

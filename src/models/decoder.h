@@ -1,32 +1,8 @@
 #pragma once
 
-#include <array>
-
-#include "models/architecture.h"
-#include "models/decoder_weights.h"
-#include "models/kv_cache.h"
+#include "models/layer_runner.h"
 
 namespace tercel {
-
-/// The tokens of one step, packed: pieces of prompts and new tokens alike. The arrays are on the device.
-struct Batch {
-  /// Sequences that share an attention op. Their keys' starts count tokens along `pages`.
-  struct Group {
-    int32_t sequences = 0;
-    Extents queries;
-    Extents keys;
-  };
-
-  int64_t size = 0;
-  const int32_t* tokens = nullptr;  ///< as `Embed::tokens`
-  const Sampled* sampled = nullptr;
-  const int32_t* positions = nullptr;
-  const int32_t* slots = nullptr;
-  const int32_t* pages = nullptr;
-  std::array<Group, 2> groups;  ///< those with one token, then the rest: each has a kernel that suits it
-  int64_t outputs = 0;
-  const int32_t* output_rows = nullptr;  ///< the tokens whose logits are wanted
-};
 
 /// The largest batch that a decoder must take.
 struct BatchLimits {
@@ -53,26 +29,12 @@ class Decoder {
   Matrix logits(int64_t rows) const { return logits_.first(rows); }
 
  private:
-  struct Activations {
-    Activations(Backend& backend, DType dtype, int64_t rows, int64_t columns)
-        : memory(backend.allocate(rows * columns * size_of(dtype))), dtype(dtype), columns(columns) {}
-
-    Matrix first(int64_t rows) const { return {memory.data(), dtype, rows, columns, columns}; }
-
-    Buffer memory;
-    DType dtype;
-    int64_t columns;
-  };
-
   Backend& backend_;
   Architecture model_;
   BatchLimits limits_;
   DecoderWeights weights_;
-  Buffer rotary_table_;
-  Activations residual_;  ///< always float32: real models' outliers overflow float16 here
-  Activations qkv_;
-  Activations attended_;
-  Activations hidden_;
+  LayerRunner layers_;
+  Activations residual_;
   Activations logits_;
 };
 

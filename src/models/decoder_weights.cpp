@@ -1,14 +1,19 @@
 #include "models/decoder_weights.h"
 
+#include <deque>
+#include <future>
+
 #include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
 #include "core/check.h"
+#include "core/host.h"
 
 namespace tercel {
 namespace {
 
 /// The group size of `quantize_int4`. Rounding to nearest loses noticeably less at 64 than at the usual 128.
 constexpr int64_t kGroupSize = 64;
+constexpr int kMostThreads = 8;
 
 using Order = std::vector<OutputSource>;  ///< empty to leave a projection as it is
 
@@ -34,6 +39,12 @@ Order gate_order(const ProjectionNames& mlp) {
   return order;
 }
 
+/// A projection's parts, joined.
+struct Arranged {
+  HostMatrix matrix;
+  std::vector<float> bias;  ///< empty if there is none
+};
+
 class Loader {
  public:
   Loader(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
@@ -44,28 +55,38 @@ class Loader {
         tensors_(checkpoint.tensors()),
         model_(model),
         options_(options),
-        prefix_(tensors_.has(model.token_embedding + ".weight") ? "" : model.prefix) {}
+        prefix_(prefix_in(checkpoint, model)) {}
 
-  DecoderWeights load() && {
+  DecoderWeights take() { return std::move(weights_); }
+
+  void load_all() {
     require_memory();
+    // Arranging a layer takes far longer than sending it to a GPU, so other threads work ahead.
+    const size_t lead = backend_.info().is_host ? 0 : std::min(available_processors(), kMostThreads);
+    std::deque<std::future<Matrices>> coming;
+    auto next = model_.layers.begin();
+    const auto work_ahead = [&] {
+      for (; coming.size() <= lead && next != model_.layers.end(); ++next)
+        coming.push_back(std::async(lead > 0 ? std::launch::async : std::launch::deferred,
+                                    [this, next] { return arrange(*next); }));
+    };
+    work_ahead();
+    load_ends();
+    for (const LayerArchitecture& layer : model_.layers) {
+      report_progress(static_cast<double>(weights_.layers.size() + 1) /
+                      static_cast<double>(model_.layers.size() + 1));
+      load_layer(layer, coming.front().get());
+      coming.pop_front();
+      work_ahead();
+    }
+    report_progress(1);
+  }
+
+  void load_ends() {
     const DenseMatrix tokens = table(model_.token_embedding, model_.vocabulary);
     weights_.token_embedding = keep(tokens);
     if (!model_.position_embedding.empty()) {
       weights_.position_embedding = keep(table(model_.position_embedding, model_.positions));
-    }
-    for (const LayerArchitecture& layer : model_.layers) {
-      report_progress(static_cast<double>(weights_.layers.size() + 1) /
-                      static_cast<double>(model_.layers.size() + 2));
-      weights_.layers.push_back({
-          .attention_norm = norm(layer.attention_norm),
-          .qkv = projection(layer.qkv, qkv_order(layer.qkv, model_)),
-          .query_norm = head_norm(layer.query_norm),
-          .key_norm = head_norm(layer.key_norm),
-          .attention_output = projection(layer.attention_output, {}),
-          .mlp_norm = norm(layer.mlp_norm),
-          .mlp_input = projection(layer.mlp_input, gate_order(layer.mlp_input)),
-          .mlp_output = projection(layer.mlp_output, {}),
-      });
     }
     weights_.final_norm = norm(model_.final_norm);
 
@@ -73,8 +94,27 @@ class Loader {
     const HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
     weights_.head = tied ? weights_.token_embedding : keep(head);
     weights_.bytes_per_step += stored_bytes(head);
-    report_progress(1);
-    return std::move(weights_);
+  }
+
+  using Matrices = std::array<Arranged, 4>;
+
+  /// Changes nothing, so any thread may call it.
+  Matrices arrange(const LayerArchitecture& layer) const {
+    return {arrange(layer.qkv, qkv_order(layer.qkv, model_)), arrange(layer.attention_output, {}),
+            arrange(layer.mlp_input, gate_order(layer.mlp_input)), arrange(layer.mlp_output, {})};
+  }
+
+  void load_layer(const LayerArchitecture& layer, const Matrices& matrices) {
+    weights_.layers.push_back({
+        .attention_norm = norm(layer.attention_norm),
+        .qkv = keep(matrices[0]),
+        .query_norm = head_norm(layer.query_norm),
+        .key_norm = head_norm(layer.key_norm),
+        .attention_output = keep(matrices[1]),
+        .mlp_norm = norm(layer.mlp_norm),
+        .mlp_input = keep(matrices[2]),
+        .mlp_output = keep(matrices[3]),
+    });
   }
 
  private:
@@ -87,8 +127,7 @@ class Loader {
     const bool keeps_type = backend_.info().is_host;
     double needed = 0;
     const auto count = [&](const std::string& layer, bool quantized) {
-      if (tensors_.has(layer + ".qweight"))
-        needed += static_cast<double>(tensors_.at(layer + ".qweight").size);
+      if (const StoredTensor* codes = find_codes(tensors_, layer)) needed += static_cast<double>(codes->size);
       if (!tensors_.has(layer + ".weight")) return;
       const StoredTensor& tensor = tensors_.at(layer + ".weight");
       const double stored = tensor.type == "F32" ? 4 : 2;
@@ -97,7 +136,7 @@ class Loader {
     count(prefix_ + model_.token_embedding, false);
     count(model_.head, false);
     for (const LayerArchitecture& layer : model_.layers) {
-      for (const auto* names : {&layer.qkv, &layer.attention_output, &layer.mlp_input, &layer.mlp_output}) {
+      for (const auto* names : layer.projections()) {
         for (const auto& part : names->parts) count(prefix_ + part.name, options_.quantize_int4);
       }
     }
@@ -136,25 +175,33 @@ class Loader {
     return {model_.norm, keep(weight), nullptr, model_.norm_epsilon};
   }
 
-  Projection projection(const ProjectionNames& names, const Order& order) {
+  HostMatrix read(const std::string& name, int64_t outputs, int64_t inputs) const {
+    if (options_.replacements) return options_.replacements->at(name);
+    HostMatrix matrix = checkpoint_.matrix(name, outputs, inputs, model_.transposed);
+    const auto* dense = std::get_if<DenseMatrix>(&matrix);
+    return dense && options_.quantize_int4 ? quantize(*dense, kGroupSize) : std::move(matrix);
+  }
+
+  Arranged arrange(const ProjectionNames& names, const Order& order) const {
     std::vector<HostMatrix> parts;
     std::vector<std::vector<float>> biases;
     for (const auto& [name, outputs] : names.parts) {
-      HostMatrix& part =
-          parts.emplace_back(checkpoint_.matrix(prefix_ + name, outputs, names.inputs, model_.transposed));
-      const auto* dense = std::get_if<DenseMatrix>(&part);
-      if (dense && options_.quantize_int4) part = quantize(*dense, kGroupSize);
-      if (names.has_bias) biases.push_back(tensors_.floats(prefix_ + name + ".bias", {outputs}));
+      parts.push_back(read(prefix_ + name, outputs, names.inputs));
+      biases.push_back(names.has_bias ? tensors_.floats(prefix_ + name + ".bias", {outputs})
+                                      : std::vector<float>{});
     }
-    const HostMatrix matrix = order.empty() ? std::move(parts[0]) : select_outputs(parts, order);
-    parts.clear();
-    weights_.int4 |= std::holds_alternative<Int4Matrix>(matrix);
-    weights_.bytes_per_step += stored_bytes(matrix);
-    if (!names.has_bias) return {keep(matrix)};
+    if (order.empty()) return {std::move(parts[0]), std::move(biases[0])};
 
-    std::vector<float> bias;
-    for (const auto [part, output] : order) bias.push_back(biases[part][output]);
-    return {keep(matrix), keep(order.empty() ? biases[0] : bias)};
+    Arranged joined{select_outputs(parts, order)};
+    if (!names.has_bias) return joined;
+    for (const auto [part, output] : order) joined.bias.push_back(biases[part][output]);
+    return joined;
+  }
+
+  Projection keep(const Arranged& arranged) {
+    weights_.int4 |= std::holds_alternative<Int4Matrix>(arranged.matrix);
+    weights_.bytes_per_step += stored_bytes(arranged.matrix);
+    return {keep(arranged.matrix), arranged.bias.empty() ? nullptr : keep(arranged.bias)};
   }
 
   Backend& backend_;
@@ -171,7 +218,28 @@ class Loader {
 
 DecoderWeights DecoderWeights::load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
                                     const LoadOptions& options) {
-  return Loader(backend, checkpoint, model, options).load();
+  Loader loader(backend, checkpoint, model, options);
+  loader.load_all();
+  return loader.take();
+}
+
+DecoderWeights DecoderWeights::load_ends(Backend& backend, const Checkpoint& checkpoint,
+                                         const Architecture& model, const LoadOptions& options) {
+  Loader loader(backend, checkpoint, model, options);
+  loader.load_ends();
+  return loader.take();
+}
+
+DecoderWeights DecoderWeights::load_layer(Backend& backend, const Checkpoint& checkpoint,
+                                          const Architecture& model, int64_t index,
+                                          const LoadOptions& options) {
+  Loader loader(backend, checkpoint, model, options);
+  loader.load_layer(model.layers[index], loader.arrange(model.layers[index]));
+  return loader.take();
+}
+
+std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model) {
+  return checkpoint.tensors().has(model.token_embedding + ".weight") ? "" : model.prefix;
 }
 
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {

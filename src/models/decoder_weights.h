@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -32,12 +33,20 @@ struct LoadOptions {
   DType dtype = DType::float32;  ///< of the activations
   bool quantize_int4 = false;
   std::function<void(double)> on_progress;
+  const std::map<std::string, Int4Matrix>* replacements =
+      nullptr;  ///< optional: all the layers' matrices, by name
 };
 
 /// A decoder's weights on a device.
 struct DecoderWeights {
   static DecoderWeights load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
                              const LoadOptions& options);
+
+  // For work that takes a model a part at a time. The other parts stay empty.
+  static DecoderWeights load_ends(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                                  const LoadOptions& options);
+  static DecoderWeights load_layer(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                                   int64_t index, const LoadOptions& options);
 
   const Weight* token_embedding = nullptr;
   const Weight* position_embedding = nullptr;
@@ -52,6 +61,9 @@ struct DecoderWeights {
   std::vector<std::unique_ptr<Weight>> matrices;
   std::vector<Buffer> vectors;
 };
+
+/// What starts the names of a model's tensors in this checkpoint, but for the head's.
+std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model);
 
 /// Copies floats to a back end's device, and waits for them to arrive.
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values);

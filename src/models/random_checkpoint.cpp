@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "checkpoint/gptq.h"
+#include "checkpoint/quantization.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/float16.h"
@@ -13,11 +13,6 @@
 
 namespace tercel {
 namespace {
-
-template <class T>
-std::span<T> as(std::span<std::byte> bytes) {
-  return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
-}
 
 /// Fills `values` from a table, with one random byte for each.
 template <class T>
@@ -31,7 +26,7 @@ void fill_from(const std::array<T, 256>& table, uint64_t key, std::span<T> value
 
 class RandomTensors {
  public:
-  RandomTensors(const Architecture& model, std::optional<GptqSettings> gptq, uint64_t seed)
+  RandomTensors(const Architecture& model, std::optional<Quantization> gptq, uint64_t seed)
       : model_(model), gptq_(gptq), bfloat16_(model.prefers_bfloat16 && !gptq), seed_(seed) {
     add_dense(model.prefix + model.token_embedding, {model.vocabulary, model.width}, model.width);
     if (!model.position_embedding.empty()) {
@@ -60,7 +55,7 @@ class RandomTensors {
     }
     tensors_.push_back(
         {std::move(name), bfloat16_ ? "BF16" : "F16", std::move(shape),
-         [table, key = next_key()](auto bytes) { fill_from(table, key, as<uint16_t>(bytes)); }});
+         [table, key = next_key()](auto bytes) { fill_from(table, key, values_of<uint16_t>(bytes)); }});
   }
 
   void add_dense(const std::string& name, Shape shape, int64_t inputs) {
@@ -78,19 +73,19 @@ class RandomTensors {
     const Int4Matrix sizes{outputs, inputs, gptq_->group_size > 0 ? gptq_->group_size : inputs};
     std::array<uint8_t, 256> pairs{};  // a code of 0 becomes 8, which centres the weights on zero
     for (int i = 0; i < 256; ++i) pairs[i] = (i % 16 == 0 ? 8 : i % 16) + (i / 16 == 0 ? 8 : i / 16) * 16;
-    const uint32_t zeros = gptq_->zeros_less_one ? 0x77777777 : 0x88888888;
+    const uint32_t zeros = gptq_->gptq_version == 1 ? 0x77777777 : 0x88888888;
     const double scale = 1 / (kCodeDeviation * std::sqrt(inputs));
 
     tensors_.push_back(
         {name + ".qweight", "I32", {sizes.words(), outputs}, [pairs, key = next_key()](auto bytes) {
-           fill_from(pairs, key, as<uint8_t>(bytes));
+           fill_from(pairs, key, values_of<uint8_t>(bytes));
          }});
     tensors_.push_back({name + ".qzeros", "I32", {sizes.groups(), ceil_div(outputs, 8)}, [zeros](auto bytes) {
-                          std::ranges::fill(as<uint32_t>(bytes), zeros);
+                          std::ranges::fill(values_of<uint32_t>(bytes), zeros);
                         }});
     add_uniform(name + ".scales", {sizes.groups(), outputs}, scale, scale / 2);
     tensors_.push_back({name + ".g_idx", "I32", {inputs}, [group_size = sizes.group_size](auto bytes) {
-                          std::ranges::generate(as<int32_t>(bytes),
+                          std::ranges::generate(values_of<int32_t>(bytes),
                                                 [&, k = 0]() mutable { return k++ / group_size; });
                         }});
   }
@@ -109,7 +104,7 @@ class RandomTensors {
   }
 
   const Architecture& model_;
-  std::optional<GptqSettings> gptq_;
+  std::optional<Quantization> gptq_;
   bool bfloat16_;
   uint64_t seed_;
   std::vector<TensorToWrite> tensors_;
@@ -122,7 +117,10 @@ void write_random_weights(const std::filesystem::path& folder, uint64_t seed) {
   require(!std::filesystem::exists(path), "{} exists already", path.string());
   const Settings config = Settings::read(folder / "config.json");
   const Architecture model = Architecture::read(config);
-  write_safetensors(path, RandomTensors(model, GptqSettings::read(config, folder), seed).all());
+  const auto quantization = Quantization::read(config, folder);
+  require(!quantization || quantization->format == Quantization::Format::gptq,
+          "random weights can be dense or GPTQ, but in no other format");
+  write_safetensors(path, RandomTensors(model, quantization, seed).all());
 }
 
 }  // namespace tercel

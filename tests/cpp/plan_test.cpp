@@ -7,12 +7,11 @@
 namespace tercel::gpu {
 namespace {
 
-const Device kH100{"cuda", "H100", 132};
+const Device kH100{"cuda", "H100", 132, 0, true};
 
 PackedWeight weight_of(Format format, int32_t outputs, int32_t inputs, int32_t groups = 1,
                        bool has_zeros = false) {
-  return {nullptr, format,   DType::float16, ceil_div(outputs, kTile), ceil_div(inputs, depth_of(format)),
-          groups,  has_zeros};
+  return PackedWeight::layout(format, DType::float16, outputs, inputs, groups, has_zeros);
 }
 
 TEST(PlanTest, OneTokenOfA7BModelStreamsEveryWeight) {
@@ -37,13 +36,24 @@ TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
   std::mt19937 random(1);
   const auto up_to = [&](int bits) { return static_cast<int32_t>(1 + random() % (1 << random() % bits)); };
   for (int i = 0; i < 5000; ++i) {
-    const Device device{"cuda", "any", up_to(9)};
+    const Device device{"cuda", "any", up_to(9), 0, i % 7 < 3};
     const PackedWeight weight =
         weight_of(i % 2 == 0 ? Format::int4 : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
     const Plan plan = plan_linear(device, weight, up_to(13));
     ASSERT_GT(plan.blocks, 0);
-    ASSERT_LE(plan.shared_bytes, kPortableSharedBytes);
-    ASSERT_TRUE(plan.splits == 1 || plan.blocks <= max_split_blocks(device.multiprocessors));
+    ASSERT_LE(plan.shared_bytes,
+              device.is_hopper ? kHopperSharedBytes - kBlockOverheadBytes : kPortableSharedBytes);
+    ASSERT_TRUE(plan.splits == 1 || plan.kernel == Kernel::product_warpgroups ||
+                plan.blocks <= max_split_blocks(device.multiprocessors));
+  }
+}
+
+TEST(PlanTest, ADivisorDivides) {
+  std::mt19937 random(2);
+  for (int i = 0; i < 100000; ++i) {
+    const auto divisor = static_cast<int32_t>(1 + (random() >> (2 + i % 30)));
+    for (const int32_t n : {static_cast<int32_t>(random() / 2), INT32_MAX, INT32_MAX / divisor * divisor - 1})
+      ASSERT_EQ(std::pair(n / Divisor(divisor), n % Divisor(divisor)), std::pair(n / divisor, n % divisor));
   }
 }
 

@@ -8,7 +8,7 @@ from tercel._attention import attend
 
 
 class Problem:
-    """Its tensors are [batch, tokens, heads, size], padded. With `exact`, the output shows each key's weight."""
+    """Its tensors are [batch, tokens, heads, size], padded. With `exact`, the output is the weights."""
 
     def __init__(self, case, dtype, device, exact=False):
         self.case = case
@@ -114,7 +114,7 @@ class Problem:
         return torch.einsum("bhqk,bkhd->bqhd", weights, v)[real], lse.transpose(1, 2)[real]
 
     def solve(self, **choices):
-        """Tercel's output and log-sum-exp, as `naive` gives them, and its keys and values after any append."""
+        """Tercel's output and log-sum-exp, as `naive` gives them, and its cache after any append."""
         case = self.case
         inputs, read_cache = self._cached() if case.is_cache else (self._uncached(), None)
         out, lse = attend(

@@ -189,7 +189,7 @@ def test_four_layers_of_qwen2_7b_are_as_close_to_float32_as_float16_is(cuda, tmp
     model = expanded(tmp_path, "cuda")
     expected = logits_of(model, ids)
     theirs = largest_error(logits_of(in_float16(model), ids), expected)
-    for step_tokens in (1, 7, 24, 300):  # each has its own kernels
+    for step_tokens in (1, 7, 24, 64, 300):  # each has its own kernels
         llm = tercel.LLM(tmp_path, "cuda", cache_size="64MiB", step_tokens=step_tokens, max_batch=300)
         ours = largest_error(llm.logits(ids), expected)
         print(f"steps of {step_tokens}: the largest error is {ours:.4f}, and that of float16 is {theirs:.4f}")

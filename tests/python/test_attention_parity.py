@@ -1,4 +1,4 @@
-"""Each case of the table, on each back end and kernel, against naive PyTorch. `--full` adds the whole grid."""
+"""Each case of the table, on each back end and kernel, against naive PyTorch. `--full` adds the rest."""
 
 import pytest
 from attention_cases import QUICK, full

@@ -42,8 +42,9 @@ Q, K, V = QKV.transpose(2, 0, 1, 3, 4)
         ("varlen_qkvpacked_func", f"qkv cu_seqlens max_seqlen {OPTIONS}"),
         (
             "with_kvcache",
-            "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad block_table "
-            "softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits return_softmax_lse",
+            "q k_cache v_cache k v rotary_cos rotary_sin cache_seqlens cache_batch_idx cache_leftpad "
+            "block_table softmax_scale causal window_size softcap rotary_interleaved alibi_slopes num_splits "
+            "return_softmax_lse",
         ),
     ],
 )

@@ -109,7 +109,9 @@ def _ours(timer: Timer, shape: Shape, **keys: Any) -> Call:
 
 def _contiguous(timer: Timer, shape: Shape) -> Call:
     k, v = (timer.random(shape.batch, shape.keys, shape.kv_heads, shape.size) for _ in range(2))
-    return _ours(timer, shape, k=k, v=v)
+    if shape.queries > 1:
+        return _ours(timer, shape, k=k, v=v)
+    return _ours(timer, shape, k_cache=k, v_cache=v, cache_seqlens=timer.integers([shape.keys] * shape.batch))
 
 
 def _paged(timer: Timer, shape: Shape) -> Call:

@@ -1,4 +1,4 @@
-"""Times kernels: the median of 15 graph replays, on inputs that rotate through more memory than any cache holds."""
+"""Times kernels: the median of 15 graph replays, on inputs that rotate past any cache."""
 
 import importlib.util
 import math

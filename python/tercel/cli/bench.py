@@ -83,6 +83,22 @@ def attention(
     _show(attention.run(device, shape or [], peers=peers, say=note), as_json)
 
 
+@app.command()
+def int4(
+    rows: Annotated[
+        list[int] | None,
+        Option(min=1, max=16384, help="Tokens at once. May be repeated.  [default: several]"),
+    ] = None,
+    peers: Peers = True,
+    as_json: AsJson = False,
+    device: models.Device = "auto",
+) -> None:
+    """Time the four int4 products of a Qwen2-7B layer."""
+    from tercel.bench import int4
+
+    _show(int4.run(device, rows or [], peers=peers, say=note), as_json)
+
+
 def _show(report: Report, as_json: bool) -> None:
     if as_json:
         write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")

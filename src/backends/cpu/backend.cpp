@@ -10,6 +10,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/float16.h"
+#include "core/int4_rules.h"
 
 namespace tercel::cpu {
 namespace {
@@ -41,7 +42,7 @@ class CpuBackend final : public HostBackend {
   }
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
-    return sizeof(float) * std::max(limits.rows * round_up(limits.inputs, kInputStep),
+    return sizeof(float) * std::max((limits.rows + 1) * round_up(limits.inputs, kInputStep),
                                     limits.sampled_rows * 2 * limits.vocabulary);
   }
 
@@ -70,13 +71,33 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Context& context, const Linear& op) override {
-    require(is_dense(op.weight) || dynamic_cast<const Int4Panels*>(op.weight) != nullptr,
-            "linear: the weight was packed by another back end");
+    const auto* int4 = dynamic_cast<const Int4Panels*>(op.weight);
+    require(is_dense(op.weight) || int4 != nullptr, "linear: the weight was packed by another back end");
     const int64_t inputs = op.input.columns;
-    const Matrix input = scratch(context, op.output.rows, inputs, round_up(inputs, kInputStep));
+    const int64_t stride = round_up(inputs, kInputStep);
+    const bool is_reordered = int4 && !int4->order.empty();
+    Matrix input = scratch(context, op.output.rows + (is_reordered ? 1 : 0), inputs, stride);
+    input.rows = op.output.rows;
     cpu::normalize(pool_, {op.input, op.rows, op.norm, input});
+    for (int64_t i = 0; is_reordered && i < input.rows; ++i) {
+      float* spare = row_of(input, input.rows);
+      std::copy_n(row_of(input, i), inputs, spare);
+      std::ranges::transform(int4->order, row_of(input, i), [&](int32_t column) { return spare[column]; });
+    }
     for (int64_t i = 0; i < input.rows; ++i) std::fill(row_of(input, i) + inputs, row_of(input, i + 1), 0.0F);
     cpu::linear(pool_, op, input);
+  }
+
+  void run(const Context&, const Quantize& op) override { for_each_group(op, quantize_on_host); }
+  void run(const Context&, const Dequantize& op) override { for_each_group(op, dequantize_on_host); }
+
+  template <class Op>
+  void for_each_group(const Op& op, void (*convert)(const Op&, int64_t)) {
+    constexpr int64_t kInTask = 256;
+    const int64_t count = WeightGroup::count(op.weights, op.quantized);
+    pool_.for_each(ceil_div(count, kInTask), [&](int64_t task) {
+      for (int64_t i = task * kInTask; i < std::min((task + 1) * kInTask, count); ++i) convert(op, i);
+    });
   }
 
   void run(const Context&, const RotaryAppend& op) override { cpu::rotary_append(pool_, op); }

@@ -56,6 +56,7 @@ Int4Panels::Int4Panels(const Int4Matrix& matrix, ThreadPool& pool)
       depth(round_up(matrix.inputs, kInputStep)),
       group_size(round_up(matrix.group_size, kInputStep)),
       groups_per_panel(matrix.groups()),
+      order(matrix.order),
       codes(allocate_panels(matrix.outputs, depth / 2)),
       groups(allocate_panels(matrix.outputs, groups_per_panel * int64_t{sizeof(Group) / kPanelWidth})) {
   for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {

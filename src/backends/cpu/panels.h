@@ -38,8 +38,9 @@ struct Int4Panels final : Weight {
   int64_t depth;
   int64_t group_size;
   int64_t groups_per_panel;
-  Buffer codes;   ///< [panels, depth / 8, kPanelWidth] words
-  Buffer groups;  ///< [panels, groups_per_panel]
+  std::vector<int32_t> order;  ///< as `Int4Matrix::order`
+  Buffer codes;                ///< [panels, depth / 8, kPanelWidth] words
+  Buffer groups;               ///< [panels, groups_per_panel]
 };
 
 }  // namespace tercel::cpu

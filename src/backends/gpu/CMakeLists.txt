@@ -15,7 +15,7 @@ if(TERCEL_CUDA)
   set(TERCEL_CUDA_CODE "arch=compute_80,code=[sm_80,compute_80]" ${hopper_code}
       CACHE STRING "What nvcc generates for the portable kernels")
   list(TRANSFORM TERCEL_CUDA_CODE PREPEND -gencode= OUTPUT_VARIABLE portable_options)
-  set(cuda_options -std=c++20 --expt-relaxed-constexpr -lineinfo)
+  set(cuda_options --expt-relaxed-constexpr -lineinfo)
   if(TERCEL_STRICT)
     list(APPEND cuda_options -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   endif()

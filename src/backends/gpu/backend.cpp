@@ -1,5 +1,6 @@
 // The host side of every GPU target: it plans each op, and launches its kernels.
 #include <algorithm>
+#include <bit>
 
 #include "backends/gpu/launchers.h"
 #include "backends/gpu/packing.h"
@@ -15,13 +16,37 @@ const PackedWeight& packed(const Weight* weight) {
   return ours->packed;
 }
 
-/// A product finishes two neighbouring outputs at a time, so it never sees a whole head, and it trusts its
+constexpr int32_t kPrefetchedStages = 3;
+
+/// A product finishes a few neighbouring outputs at a time, so it never sees a whole head, and it trusts its
 /// indices.
 bool suits_epilogue(const RotaryAppend& op) {
+  constexpr int kAtOnce = ProductParams::kFinishedAtOnce;
   const bool rotates_pairs =
       op.rotary.size == 0 || (op.rotary.interleaved && op.rotary.dtype == DType::float32 && op.positions);
-  return rotates_pairs && op.slots && !op.status && op.shape.head_size % 2 == 0 &&
+  return rotates_pairs && op.slots && std::has_single_bit(static_cast<uint32_t>(op.pages.size)) &&
+         !op.status && op.shape.head_size % kAtOnce == 0 && op.rotary.size % kAtOnce == 0 &&
+         op.key_cache.dtype == op.keys.dtype && op.value_cache.dtype == op.keys.dtype &&
          op.query_norm.kind == Norm::Kind::none && op.key_norm.kind == Norm::Kind::none;
+}
+
+bool is_plain(const Matrix& input, const Norm& norm) {
+  return norm.kind != Norm::Kind::none && input.dtype == DType::float32 &&
+         is_aligned(input.data, {input.stride, input.columns}) && is_aligned(norm.weight, {}) &&
+         is_aligned(norm.bias, {});
+}
+
+bool is_whole(const ProductParams& params) {
+  const Matrix& output = params.op.output;
+  const auto is_fit = [&](const Heads& cache) {
+    return !params.appends || is_aligned(cache.data, {cache.outer, cache.token, cache.head});
+  };
+  return is_aligned(output.data, {output.stride, output.columns}) && is_fit(params.append.key_cache) &&
+         is_fit(params.append.value_cache);
+}
+
+int64_t sampling_bytes(int64_t vocabulary) {
+  return 2 * ceil_div(vocabulary, Segment::kTokens) * int64_t{sizeof(Segment)} + vocabulary * 4;
 }
 
 class GpuBackend final : public Backend {
@@ -54,7 +79,7 @@ class GpuBackend final : public Backend {
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
     return split_bytes() + std::max(limits.rows * round_up(limits.inputs, kVector) * 2,
-                                    limits.sampled_rows * limits.vocabulary * 4);
+                                    limits.sampled_rows * sampling_bytes(limits.vocabulary));
   }
 
   std::byte* scratch(const Context& context, int64_t bytes) const {
@@ -65,7 +90,8 @@ class GpuBackend final : public Backend {
   }
 
   SplitSpace split_space(const Context& context, const Plan& plan) const {
-    if (plan.splits == 1 && plan.kernel != Kernel::warpgroups) return {};
+    if (plan.kernel == Kernel::product_warpgroups) return {plan.splits};
+    if (plan.splits == 1 && plan.kernel != Kernel::attention_warpgroups) return {};
     std::byte* start = scratch(context, 0) - split_bytes();
     return {plan.splits, reinterpret_cast<int32_t*>(start),
             reinterpret_cast<float*>(start + counter_bytes())};
@@ -79,37 +105,54 @@ class GpuBackend final : public Backend {
     launch_embed(context.stream, params);
   }
 
-  void run(const Context& context, const Normalize& op) override { launch_normalize(context.stream, op); }
+  void run(const Context& context, const Normalize& op) override {
+    const bool plain = is_plain(op.input, op.norm) && op.output.dtype != DType::float32 &&
+                       is_aligned(op.output.data, {op.output.stride});
+    launch_normalize(context.stream, {op, nullptr, plain});
+  }
   void run(const Context& context, const RotaryAppend& op) override {
     launch_rotary_append(context.stream, op);
   }
+  void run(const Context& context, const Quantize& op) override { launch_quantize(context.stream, op); }
+  void run(const Context& context, const Dequantize& op) override { launch_dequantize(context.stream, op); }
   void run(const Context& context, const Linear& op) override { multiply(context, {.op = op}); }
 
   void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) override {
     if (!suits_epilogue(append)) return Backend::run_fused(context, projection, append);
-    multiply(context, {.op = projection, .appends = true, .append = append});
+    multiply(context,
+             {.op = projection, .appends = true, .append = append, .head_size = append.shape.head_size});
   }
 
   void multiply(const Context& context, ProductParams params) {
     Linear& op = params.op;
     const int64_t rows = op.output.rows;
     params.weight = packed(op.weight);
-    const Plan plan = plan_linear(device_, params.weight, rows, context.kernel);
+    Plan plan = plan_linear(device_, params.weight, rows, context.kernel);
+    // In a decoder, no two products that add to the residual are neighbours, and a gated one follows a kernel
+    // that leaves the memory idle.
+    if (op.accumulate || plan.kernel == Kernel::product_warpgroups) spread(device_, plan);
+    plan.product.prefetched_stages = op.gated ? kPrefetchedStages : 0;
     params.outputs = static_cast<int32_t>(op.weight->outputs());
-    params.strips_per_block = plan.strips_per_block;
+    params.tiling = plan.product;
     params.split = split_space(context, plan);
-    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows &&
+    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
                             op.norm.kind == Norm::Kind::none &&
                             is_aligned(op.input.data, {op.input.stride, op.input.columns});
-    if (plan.kernel == Kernel::few_rows) return launch_few_rows(context.stream, plan, params);
+    params.input_is_plain = !params.weight.order && is_plain(op.input, op.norm);
+    params.output_is_whole = is_whole(params);
 
-    if (!params.input_is_ready) {
+    if (!params.input_is_ready && (plan.kernel != Kernel::few_rows || rows > 1)) {
       const int64_t stride = round_up(op.input.columns, kVector);
       const Matrix ready{scratch(context, rows * stride * 2), params.weight.dtype, rows, stride, stride};
-      launch_normalize(context.stream, {op.input, op.rows, op.norm, ready});
+      launch_normalize(context.stream,
+                       {{op.input, op.rows, op.norm, ready}, params.weight.order, params.input_is_plain});
       op.input = ready;
+      params.input_is_ready = true;
+      params.input_is_plain = false;
     }
-    launch_tiled(context.stream, plan, params);
+    if (plan.kernel == Kernel::few_rows) return launch_few_rows(context.stream, plan, params);
+    if (plan.kernel != Kernel::product_warpgroups) return launch_tiled(context.stream, plan, params);
+    if constexpr (TERCEL_WITH_HOPPER) launch_warpgroups(context.stream, plan, params);
   }
 
   void run(const Context& context, const Attention& op) override {
@@ -119,7 +162,13 @@ class GpuBackend final : public Backend {
               name_of(heads.dtype));
     }
     const Plan plan = plan_attention(device_, op, context.kernel);
-    const AttentionParams params{op, is_aligned(op), split_space(context, plan)};
+    const AttentionParams params{op,
+                                 is_aligned(op),
+                                 split_space(context, plan),
+                                 op.shape.query_heads / op.shape.kv_heads,
+                                 plan.row_tiles,
+                                 op.shape.kv_heads,
+                                 plan.splits};
     if (plan.kernel == Kernel::split_keys) return launch_split_keys(context.stream, plan, params);
     if (plan.kernel == Kernel::query_tiles) return launch_query_tiles(context.stream, plan, params);
     if constexpr (TERCEL_WITH_HOPPER) launch_warpgroups(context.stream, plan, params);
@@ -129,8 +178,11 @@ class GpuBackend final : public Backend {
   void run(const Context& context, const RestorePadding& op) override { launch_padding(context.stream, op); }
 
   void run(const Context& context, const Sample& op) override {
-    std::byte* scores = scratch(context, op.logits.rows * op.logits.columns * 4);
-    launch_sample(context.stream, {op, reinterpret_cast<float*>(scores)});
+    const auto segments = static_cast<int32_t>(ceil_div(op.logits.columns, Segment::kTokens));
+    auto* summaries =
+        reinterpret_cast<Segment*>(scratch(context, op.logits.rows * sampling_bytes(op.logits.columns)));
+    launch_sample(context.stream, {op, segments, summaries,
+                                   reinterpret_cast<float*>(summaries + op.logits.rows * 2 * segments)});
   }
 
   Device device_;

@@ -9,6 +9,10 @@ namespace tercel::gpu {
 /// a multiprocessor's, so the next kernel can become resident beside it.
 constexpr int64_t kPortableSharedBytes = int64_t{99} * 1024;
 
+/// In a multiprocessor of Hopper's. Each block takes a little besides what it asks for.
+constexpr int64_t kBlockOverheadBytes = 1024;
+constexpr int64_t kHopperSharedBytes = int64_t{228} * 1024;
+
 struct Device {
   std::string backend;
   std::string name;

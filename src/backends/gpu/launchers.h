@@ -15,13 +15,17 @@ struct SplitSpace {
 };
 
 struct ProductParams {
+  static constexpr int kFinishedAtOnce = 4;  ///< neighbouring outputs, by one thread
   Linear op;
   PackedWeight weight;
   int32_t outputs = 0;
   bool input_is_ready = false;  ///< it has the weight's type and aligned rows, and needs no norm or gathering
+  bool input_is_plain = false;  ///< as `NormalizeParams::is_plain`
+  bool output_is_whole = false;  ///< each thread's outputs all exist, and are aligned
   bool appends = false;  ///< the output goes through `append`, whose pairs are interleaved and not normed
   RotaryAppend append;
-  int32_t strips_per_block = 0;
+  Divisor head_size;
+  ProductTiling tiling;
   SplitSpace split;
 };
 
@@ -29,6 +33,18 @@ struct AttentionParams {
   Attention op;
   bool is_aligned = false;
   SplitSpace split;
+
+  // For the portable kernels.
+  Divisor group;  ///< the query heads of a KV head
+  Divisor row_tiles;
+  Divisor kv_heads;
+  Divisor splits;
+};
+
+struct NormalizeParams {
+  Normalize op;
+  const int32_t* order = nullptr;  ///< optional: the column of the input for each of the output
+  bool is_plain = false;  ///< it norms aligned rows of float32, in order, into aligned rows of 16 bits
 };
 
 struct EmbedParams {
@@ -37,9 +53,21 @@ struct EmbedParams {
   PackedWeight position_table;
 };
 
+/// What the sampler knows of a run of tokens without reading them again.
+struct alignas(16) Segment {
+  static constexpr int kTokens = 256;
+
+  float best;
+  int32_t likeliest;
+  float mass;     ///< of the softmax, with the best as 1
+  int32_t drawn;  ///< if no filter were to exclude it
+};
+
 struct SampleParams {
   Sample op;
-  float* scores = nullptr;  ///< room for a copy of the logits
+  int32_t segments = 0;          ///< in a row
+  Segment* summaries = nullptr;  ///< for each row: of its logits, then of its scores
+  float* scores = nullptr;       ///< the logits after masks and penalties, in the rows that have any
 };
 
 /// The arrays of an `Int4Matrix`, on the device, and where to pack them.
@@ -55,15 +83,18 @@ struct PackParams {
 
 void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
+void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_padding(Stream* stream, const RemovePadding& op);
 void launch_padding(Stream* stream, const RestorePadding& op);
 void launch_embed(Stream* stream, const EmbedParams& params);
-void launch_normalize(Stream* stream, const Normalize& op);
+void launch_normalize(Stream* stream, const NormalizeParams& params);
 void launch_rotary_append(Stream* stream, const RotaryAppend& op);
 void launch_sample(Stream* stream, const SampleParams& params);
+void launch_quantize(Stream* stream, const Quantize& op);
+void launch_dequantize(Stream* stream, const Dequantize& op);
 void launch_pack(Stream* stream, const PackParams& params);
 
 }  // namespace tercel::gpu

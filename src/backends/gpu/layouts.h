@@ -23,12 +23,11 @@ constexpr int depth_of(Format format) { return format == Format::int4 ? 128 : 64
 
 /// Kernels take a weight in *records*: a *strip* of 16 outputs by a *chunk* of inputs.
 ///
-/// A dense weight is plain padded rows, which a tensor map can describe as well.
+/// A dense weight is plain padded rows.
 ///
 /// An int4 weight is its records one after another, strip by strip. Each holds its codes in the order in
 /// which the lanes use them as the register operand of a product, then 16 scales for each of its groups, then
-/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup, and
-/// a run of records is one bulk copy.
+/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup.
 struct PackedWeight {
   static constexpr int kCodeBytes = kTile * depth_of(Format::int4) / 2;
   static constexpr int kGroupBytes = kTile * 2;
@@ -40,37 +39,52 @@ struct PackedWeight {
   int32_t chunks = 0;
   int32_t groups = 0;  ///< in a record: 1, 2 or 4
   bool has_zeros = false;
+  int32_t record_bytes = 0;        ///< in shared memory, and for int4 in global memory too
+  const int32_t* order = nullptr;  ///< as `Int4Matrix::order`
+
+  static constexpr PackedWeight layout(Format format, DType dtype, int32_t outputs, int32_t inputs,
+                                       int32_t groups = 1, bool has_zeros = false) {
+    const int32_t record_bytes = format == Format::dense
+                                     ? kTile * (depth_of(format) + kVector) * 2
+                                     : kCodeBytes + groups * kGroupBytes * (has_zeros ? 2 : 1);
+    return {nullptr, format,    dtype,       ceil_div(outputs, kTile), ceil_div(inputs, depth_of(format)),
+            groups,  has_zeros, record_bytes};
+  }
 
   constexpr int padded_inputs() const { return chunks * depth_of(format); }
 
-  /// In shared memory, and for int4 in global memory too.
-  constexpr int record_bytes() const {
-    if (format == Format::dense) return kTile * (depth_of(format) + kVector) * 2;
-    return kCodeBytes + groups * kGroupBytes * (has_zeros ? 2 : 1);
-  }
-
   constexpr int64_t bytes() const {
-    return int64_t{strips} * chunks *
-           (format == Format::dense ? kTile * depth_of(format) * 2 : record_bytes());
+    return int64_t{strips} * chunks * (format == Format::dense ? kTile * depth_of(format) * 2 : record_bytes);
   }
+};
+
+/// A ring of records for each warp of a block. See kernels/record_ring.h.
+struct RingShape {
+  static constexpr int kCopyBytes = 8;
+
+  static constexpr int kLeastStages = 3;  ///< unless it takes bulk copies
+
+  static constexpr int records_in_stage(Format format) { return format == Format::int4 ? 2 : 1; }
+
+  constexpr int bytes(const PackedWeight& weight, int warps) const {
+    return warps * stages * records_in_stage(weight.format) * weight.record_bytes;
+  }
+  constexpr int copies_bytes(int warps) const { return warps * stages * kCopyBytes; }
+
+  int32_t stages = 0;
+
+  int32_t offset = 0;  ///< in shared memory
+  int32_t copies_offset = 0;
+  int32_t turns =
+      1;  ///< for int4: so many warps take stages from one run in turn, which the memory serves best
 };
 
 /// The product for a few rows, which stay whole in shared memory while the weights stream past.
 struct FewRowsShape {
   static constexpr int kMaxRows = 8;
-  static constexpr int kWarps = 16;
-  static constexpr int stages(Format format) { return format == Format::int4 ? 3 : 2; }
+  static constexpr int kWarps = 8;
 
-  constexpr FewRowsShape(const PackedWeight& weight, int rows, int strips_per_block)
-      : input_stride(weight.padded_inputs() + kVector),
-        input_offset(kWarps * stages(weight.format) * weight.record_bytes()),
-        sums_offset(input_offset + int64_t{rows} * input_stride * 2),
-        shared_bytes(sums_offset + int64_t{strips_per_block + kWarps} * rows * kTile * 4) {}
-
-  int input_stride;
-  int input_offset;
-  int64_t sums_offset;
-  int64_t shared_bytes;
+  static constexpr int input_stride(const PackedWeight& weight) { return weight.padded_inputs() + kVector; }
 };
 
 /// The product by tiles of rows and outputs.
@@ -84,7 +98,7 @@ struct TiledShape {
   int stages;
 
   constexpr int stage_bytes(const PackedWeight& weight) const {
-    return kStrips * weight.record_bytes() + rows * (depth_of(weight.format) + kVector) * 2;
+    return kStrips * weight.record_bytes + rows * (depth_of(weight.format) + kVector) * 2;
   }
 };
 constexpr TiledShape kShortTile{.rows = 16, .warps = 8, .stages = 4};
@@ -117,6 +131,20 @@ constexpr int kGroupRows = 64;
 constexpr int kPanelWidth = 64;
 constexpr int kPanelBytes = kPanelWidth * 2;
 
+/// The product by warpgroups, for tiles of so many rows.
+struct ProductShape {
+  int rows;
+  int most_groups;  ///< on a multiprocessor, for their registers
+
+  /// The inputs in a stage of the input's ring.
+  constexpr int stage_depth(Format format) const { return rows >= 128 ? kPanelWidth : depth_of(format); }
+  constexpr int stage_bytes(Format format) const { return rows * stage_depth(format) * 2; }
+};
+
+constexpr ProductShape product_shape(int rows) {
+  return {rows, rows <= 32 ? 6 : rows == 64 ? 5 : rows == 128 ? 4 : 2};
+}
+
 /// Attention by warpgroups.
 struct WarpgroupShape {
   int head;
@@ -124,8 +152,8 @@ struct WarpgroupShape {
   int keys;    ///< in a block
   int query_stages;
   int block_stages;
-  bool chains;
-  bool turns;
+  bool chains;  ///< a tile's first scores start together with the last tile's last sums
+  bool turns;   ///< warpgroups take turns to start their products
 };
 
 /// Changing scores takes registers, and so leaves room for fewer keys.

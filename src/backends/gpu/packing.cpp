@@ -9,15 +9,14 @@
 namespace tercel::gpu {
 namespace {
 
-PackedWeight layout_of(Format format, DType dtype, int64_t outputs, int64_t inputs) {
+PackedWeight layout_of(Format format, DType dtype, int64_t outputs, int64_t inputs, int64_t groups = 1,
+                       bool has_zeros = false) {
   constexpr int64_t kLongestSide = 1 << 24;
   require(dtype != DType::float32, "a GPU computes in float16 or bfloat16, not float32");
   require(std::max(outputs, inputs) <= kLongestSide,
           "pack: the matrix is {} by {}, and the limit is 2^24 a side", outputs, inputs);
-  return {.format = format,
-          .dtype = dtype,
-          .strips = static_cast<int32_t>(ceil_div(outputs, kTile)),
-          .chunks = static_cast<int32_t>(ceil_div(inputs, depth_of(format)))};
+  return PackedWeight::layout(format, dtype, static_cast<int32_t>(outputs), static_cast<int32_t>(inputs),
+                              static_cast<int32_t>(groups), has_zeros);
 }
 
 template <class T>
@@ -49,8 +48,8 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, 
     const int64_t rows = std::min(slab_rows, matrix.outputs - first);
     stream.copy(slab.data(), matrix.values.get() + first * row_bytes, rows * row_bytes);
     launch_normalize(&stream,
-                     {.input = {slab.data(), matrix.dtype, rows, inputs, inputs},
-                      .output = {weight->packed.data + first * stride * 2, dtype, rows, inputs, stride}});
+                     {{.input = {slab.data(), matrix.dtype, rows, inputs, inputs},
+                       .output = {weight->packed.data + first * stride * 2, dtype, rows, inputs, stride}}});
   }
   stream.synchronize();
   return weight;
@@ -58,10 +57,16 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, 
 
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, DType dtype) {
   constexpr int64_t kDepth = depth_of(Format::int4);
-  PackedWeight layout = layout_of(Format::int4, dtype, matrix.outputs, matrix.inputs);
-  layout.groups = matrix.groups() == 1 ? 1 : static_cast<int32_t>(ceil_div(kDepth, matrix.group_size));
-  layout.has_zeros = std::ranges::any_of(matrix.zeros, [](uint8_t zero) { return zero != 8; });
+  const PackedWeight layout =
+      layout_of(Format::int4, dtype, matrix.outputs, matrix.inputs,
+                matrix.groups() == 1 ? 1 : ceil_div(kDepth, matrix.group_size),
+                std::ranges::any_of(matrix.zeros, [](uint8_t zero) { return zero != 8; }));
   auto weight = std::make_unique<DeviceWeight>(matrix.outputs, matrix.inputs, layout);
+
+  if (!matrix.order.empty()) {
+    weight->order = copy_to_device(stream, matrix.order.data(), matrix.order.size());
+    weight->packed.order = weight->order.data<int32_t>();
+  }
 
   const Buffer codes = copy_to_device(stream, matrix.codes.get(), matrix.words() * matrix.outputs);
   const Buffer scales = copy_to_device(stream, matrix.scales.data(), matrix.scales.size());

@@ -11,6 +11,7 @@ struct DeviceWeight final : Weight {
   DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& layout);
 
   Buffer memory;
+  Buffer order;
   PackedWeight packed;
 };
 

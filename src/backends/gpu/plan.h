@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -11,10 +12,21 @@
 
 namespace tercel::gpu {
 
-enum class Kernel : uint8_t { few_rows, short_tiles, tall_tiles, query_tiles, split_keys, warpgroups };
+enum class Kernel : uint8_t {
+  few_rows,
+  short_tiles,
+  tall_tiles,
+  query_tiles,
+  split_keys,
+  product_warpgroups,
+  attention_warpgroups
+};
 
 /// The names of a device's kernels, in the order of `Kernel`.
 std::span<const std::string_view> kernel_names(const Device& device);
+
+/// The kernel that `Context::kernel` names, if it is one of this op's.
+std::optional<Kernel> forced_kernel(const Device& device, std::string_view name, std::string_view op);
 
 /// How attention by warpgroups divides its work. See hopper/attention_queue.h.
 struct QueryTiling {
@@ -31,12 +43,35 @@ struct QueryTiling {
   constexpr int query_of(int row) const { return row * per_head >> 16; }
 };
 
+/// How a product divides its work, where that is not fixed by its kernel.
+struct ProductTiling {
+  static constexpr int kGateBytes = 16;
+
+  int32_t strips = 0;  ///< in a block
+  RingShape ring;
+
+  // For a few rows.
+  int32_t full_blocks = 0;  ///< the blocks after these have one strip fewer
+  int32_t sums_offset = 0;
+  int32_t prefetched_stages = 0;  ///< beyond the ring, while the previous kernel runs
+
+  // By warpgroups.
+  int32_t rows = 0;  ///< in a tile
+  int32_t row_tiles = 0;
+  int32_t input_stages = 0;
+  int32_t gates_offset = 0;
+
+  /// Padded so that a warp's stores fall in different banks.
+  constexpr int sum_stride() const { return strips * kTile + 4; }
+};
+
 struct Plan {
   Kernel kernel;
   int64_t blocks = 0;
   int64_t shared_bytes = 0;
-  int32_t splits = 1;  ///< blocks that share one result; the last to finish merges their parts
-  int32_t strips_per_block = 0;
+  int32_t splits = 1;     ///< blocks that share one result; the last to finish merges their parts
+  int32_t row_tiles = 1;  ///< of a portable attention kernel, in a sequence
+  ProductTiling product;
   QueryTiling tiling;
 };
 
@@ -51,12 +86,15 @@ bool is_aligned(const Attention& op);
 /// Whether the scores need only a positive scale.
 constexpr bool is_plain(const Attention& op) { return op.scale > 0 && !op.changes.any(); }
 
-Plan plan_warpgroups(const Device& device, const Attention& op, const WarpgroupShape& shape);
-
 /// `forced` is `Context::kernel`. It is ignored if it names another op's kernel, and refused if it cannot
 /// serve.
 Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows,
                  std::string_view forced = {});
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});
+
+/// A kernel that starts early takes whatever room there is, and two of its blocks on one multiprocessor get
+/// the bandwidth of one. This claims over half the shared memory, so that they cannot pair up, and nor can
+/// those of the next kernel. If two kernels in a row are spread, the second cannot start early.
+void spread(const Device& device, Plan& plan);
 
 }  // namespace tercel::gpu

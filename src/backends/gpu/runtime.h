@@ -23,6 +23,8 @@ struct Grid {
   Stream* stream = nullptr;
   int64_t blocks = 0;
   int64_t shared_bytes = 0;
+  int32_t threads = 0;  ///< if fewer than the kernel's most
+  int32_t cluster = 1;  ///< neighbouring blocks that run at once, and can read each other's shared memory
 };
 
 }  // namespace tercel::gpu

@@ -7,6 +7,7 @@
 
 #include "backends/host_backend.h"
 #include "backends/reference/attention.h"
+#include "backends/reference/quantize.h"
 #include "backends/reference/sample.h"
 #include "backends/reference/vectors.h"
 
@@ -58,7 +59,8 @@ class ReferenceBackend final : public HostBackend {
       for (int64_t k = 0; k < matrix.inputs; ++k) {
         const double code = matrix.codes.get()[k / 8 * matrix.outputs + n] >> (k % 8 * 4) & 15;
         const int64_t group = k / matrix.group_size * matrix.outputs + n;
-        weight->rows[n][k] = (code - matrix.zeros[group]) * matrix.scales[group];
+        weight->rows[n][matrix.order.empty() ? k : matrix.order[k]] =
+            (code - matrix.zeros[group]) * matrix.scales[group];
       }
     }
     return weight;
@@ -94,6 +96,8 @@ class ReferenceBackend final : public HostBackend {
     }
   }
 
+  void run(const Context&, const Quantize& op) override { reference::quantize(op); }
+  void run(const Context&, const Dequantize& op) override { reference::dequantize(op); }
   void run(const Context&, const RotaryAppend& op) override { reference::rotary_append(op); }
   void run(const Context&, const Attention& op) override { reference::attention(op); }
   void run(const Context&, const Sample& op) override {

@@ -53,6 +53,14 @@ TEST_P(AttentionTest, DecodesWithOnlyABoundOnTheLength) {
                         Floats(1001, 3), {3, 3}));
 }
 
+TEST_P(AttentionTest, StartingEarlyChangesNoBit) {
+  const AttentionProblem problem{{7, 1, 64}, {1, 2, 1, 0, 1}, {1, 17, 128, 5, 705}, kCausal, paged, 64, 4096};
+  Attention op = problem.place(device);
+  op.follows_append = true;
+  device->attention(device.context(), op);
+  EXPECT_EQ(device.fetch(op.output.data, dtype), problem.solve(device));
+}
+
 TEST_P(AttentionTest, ARowWithNoKeyIsZero) {
   for (const int32_t queries : {4, 300}) {
     Floats means(queries - 2, 0);

@@ -59,6 +59,14 @@ TEST_P(FarOffsetsTest, HighPagesAreFound) {
     EXPECT_EQ(store({8, 8, 128}, layout, pages, page, std::nullopt), value);
 }
 
+/// Nothing is mapped just before so large a buffer. These heads leave whole parts of a kernel's tiles empty.
+TEST_P(FarOffsetsTest, NothingBeforeTheCacheIsTouched) {
+  for (const int32_t size : {8, 136}) {
+    const Heads layout{cache.data(), dtype, int64_t{16} * size, size, size};
+    EXPECT_EQ(store({1, 1, size}, layout, {.stride = 1, .size = 16}, 0, 3), 3);
+  }
+}
+
 /// The emulator would commit all the memory.
 std::vector<Target> real_targets() {
   std::vector<Target> all = targets("attention");

@@ -63,6 +63,37 @@ TEST_P(SampleTest, DrawsWhatTheReferenceDraws) {
   }
 }
 
+TEST_P(SampleTest, AgreesWithTheReferenceOnAWideRowWithEverySetting) {
+  const auto outcome = [](Device& on) {
+    std::vector<uint32_t> mask(250, 0xfff0fff0);
+    std::fill_n(mask.begin() + 16, 40, 0);
+    std::vector<SeenToken> seen;
+    for (int32_t token = 0; token < 8000; token += 3) seen.push_back({token, token % 2});
+    std::vector<SampleRow> rows = draws({1.3, 0.2, 0.1, 0.8, 12, 0.9}, 4);
+    rows[1].sampling.top_k = 0;
+    for (SampleRow& row : rows) {
+      row = {row.sampling,
+             row.seed,
+             row.position,
+             5,
+             on.put(mask),
+             on.put(seen),
+             static_cast<int32_t>(seen.size())};
+    }
+    std::pair<Ints, Floats> all;
+    for (const Sampled& sampled : sample(on, random_floats(8000, 3, 2), rows)) {
+      all.first.push_back(sampled.token);
+      all.first.insert(all.first.end(), sampled.top_tokens, sampled.top_tokens + 5);
+      all.second.insert(all.second.end(), {sampled.logprob, sampled.top_logprobs[4]});
+    }
+    return all;
+  };
+  Device reference({"reference", DType::float32});
+  const auto [tokens, logprobs] = outcome(device);
+  EXPECT_EQ(tokens, outcome(reference).first);
+  EXPECT_TRUE(are_close(logprobs, outcome(reference).second, 1e-5));
+}
+
 TEST_P(SampleTest, DrawsInProportionAmongTheTokensThatAreKept) {
   constexpr int32_t kDraws = 400;
   const Floats logits = logs_of({0.1, 0.4, 0.2, 0.3});

@@ -59,9 +59,8 @@ Device::Device(const Target& target)
     : target_(target),
       backend_(open_backend(target.device)),
       stream_(backend_->create_stream()),
-      workspace_(backend_->allocate(
-          backend_->workspace_bytes({.rows = 256, .inputs = 8192, .sampled_rows = 64, .vocabulary = 8192}))) {
-}
+      workspace_(backend_->allocate(backend_->workspace_bytes(
+          {.rows = 1200, .inputs = 8192, .sampled_rows = 64, .vocabulary = 8192}))) {}
 
 void* Device::put_bytes(const void* data, size_t size) {
   std::vector<std::byte> guarded(size + 2 * kGuardBytes, kGuard);

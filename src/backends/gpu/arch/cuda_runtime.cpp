@@ -1,5 +1,6 @@
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstring>
 #include <limits>
 
@@ -144,15 +145,20 @@ void CudaKernel::launch(const Grid& grid, const void* params) const {
   const auto* stream = dynamic_cast<const CudaStream*>(grid.stream);
   require(stream != nullptr, "the op needs a stream from the same back end");
 
-  cudaLaunchAttribute early_start{};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
-                                  .blockDim = dim3(threads_),
-                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                                  .stream = stream->handle(),
-                                  .attrs = &early_start,
-                                  .numAttrs = starts_early_ ? 1U : 0U};
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                            .blockDim = dim3(grid.threads > 0 ? grid.threads : threads_),
+                            .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                            .stream = stream->handle(),
+                            .attrs = attributes.data()};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (starts_early_)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (grid.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, entry_, arguments), "launching a kernel");
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 #include "backends/gpu/arch/emulator.h"
 #include "backends/gpu/arch/lane_maps.h"
@@ -11,6 +12,7 @@
 
 #define TERCEL_DEVICE inline
 #define TERCEL_UNROLL
+#define TERCEL_LOOP
 
 namespace tercel::gpu {
 
@@ -27,8 +29,14 @@ using emulator::sync_block;
 using emulator::sync_warp;
 using emulator::thread_index;
 
+inline void await_predecessor_only() { await_predecessor(); }
+inline void release_successor() {}
+
 inline int lane_index() { return thread_index() % Lanes::kCount; }
 inline int warp_index() { return thread_index() / Lanes::kCount; }
+
+inline int uniform(int value) { return value; }
+inline int settle(int value) { return value; }
 
 inline uint32_t shuffle(uint32_t word, int lane) {
   auto* words = static_cast<uint32_t*>(emulator::next_exchange());
@@ -42,14 +50,53 @@ inline uint32_t shuffle_xor(uint32_t word, int mask) { return shuffle(word, lane
 inline void copy_async(void* to, const void* from, bool valid) {
   emulator::copy_async(to, valid ? from : nullptr);
 }
-inline void stream_async(void* to, const void* from) { emulator::copy_async(to, from); }
+inline void stream_async(void* to, const void* from, bool valid) { copy_async(to, from, valid); }
+inline void stream_async_if(bool condition, void* to, const void* from) {
+  if (condition) copy_async(to, from, true);
+}
 
 template <int kPending>
 void await_copies() {
   emulator::await_copies(kPending);
 }
 
-inline void prefetch(const void* address) { static_cast<void>(*static_cast<const volatile char*>(address)); }
+constexpr bool kHasBulkCopies = std::is_same_v<Lanes, NvidiaLanes>;
+
+class BulkCopy {
+ public:
+  void init() {
+    if (lane_index() == 0) *this = {};
+  }
+
+  /// It spoils the target at once, and leaves the source's address there.
+  void start(void* to, const void* from, int bytes) {
+    if (lane_index() != 0) return;
+    emulator::require_alignment(to);
+    emulator::require_alignment(from);
+    std::memcpy(std::memset(to, 0xff, bytes), &from, sizeof from);
+    offset_ = static_cast<int32_t>(static_cast<std::byte*>(to) - shared_memory());
+    bytes_ = static_cast<int16_t>(bytes);
+  }
+
+  void await(uint32_t parity) {
+    if (lane_index() == 0 && parity == parity_) {
+      const void* from = nullptr;
+      std::memcpy(&from, shared_memory() + offset_, sizeof from);
+      std::memcpy(shared_memory() + offset_, from, bytes_);
+      parity_ ^= 1;
+    }
+    sync_warp();
+  }
+
+ private:
+  int32_t offset_ = 0;
+  int16_t bytes_ = 0;
+  uint16_t parity_ = 0;
+};
+
+inline void prefetch(const void* start, int bytes) {
+  static_cast<void>(static_cast<const volatile char*>(start)[bytes - 1]);
+}
 inline int32_t increment_in_order(int32_t* counter) { return (*counter)++; }
 inline void increment_shared(int32_t* counter) { ++*counter; }
 
@@ -69,19 +116,24 @@ float half_of(uint32_t pair, int which) {
 }
 
 template <class T>
-uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  const auto result = [&](int i) { return half_of<T>(a, i) * half_of<T>(b, i) + half_of<T>(c, i); };
-  return make_pair<T>(result(0), result(1));
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return make_pair<T>(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1));
 }
 
 template <class T>
-uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  return multiply_add_pairs<T>(a, b, 0);
+uint32_t add_pairs(uint32_t a, uint32_t b) {
+  return make_pair<T>(half_of<T>(a, 0) + half_of<T>(b, 0), half_of<T>(a, 1) + half_of<T>(b, 1));
+}
+
+template <class T>
+uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return add_pairs<T>(a, b ^ 0x80008000);
 }
 
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
 inline float fast_exp2(float x) { return std::exp2(x); }
 inline float fast_log2(float x) { return std::log2(x); }
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 constexpr Coordinate x_coordinate(int lane, int value) {
@@ -107,15 +159,21 @@ Operand<T> load_x(const T* tile, int stride) {
 }
 
 template <class T>
-Operand<T> load_few(const T* tile, int stride, int rows) {
+Operand<T> load_y(const T* tile, int stride, int rows = 16) {
   return gather(tile, stride, Lanes::y,
                 [&](Coordinate at) { return std::min(at.row, rows - 1) * stride + at.column; });
 }
 
 template <class T>
-Operand<T> load_y(const T* tile, int stride) {
-  return load_few(tile, stride, 16);
-}
+struct FewOperands {
+  void load(int column, Operand<T> (&y)[2]) const {
+    for (int t = 0; t < 2; ++t) y[t] = load_y(data + column + 16 * t, stride, rows);
+  }
+
+  const T* data;
+  int stride;
+  int rows;
+};
 
 template <class T>
 Operand<T> load_y_transposed(const T* tile, int stride) {

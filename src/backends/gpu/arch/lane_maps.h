@@ -17,6 +17,7 @@ struct NvidiaLanes {
   static constexpr int kValues = 8;  ///< of a tile in a lane; values 2n and 2n + 1 are neighbours in a row
   static constexpr int kRows = 2;    ///< of X or Z that a lane has values from
   static constexpr int kRowPartners = 0b00011;  ///< lanes that differ only in these bits share their rows
+  static constexpr bool kTakesSubnormals = true;
 
   static constexpr int row_slot(int value) { return value / 2 % 2; }
   static constexpr int row(int lane, int slot) { return lane / 4 + 8 * slot; }
@@ -32,6 +33,7 @@ struct CdnaLanes {
   static constexpr int kValues = 4;
   static constexpr int kRows = 1;
   static constexpr int kRowPartners = 0b110000;
+  static constexpr bool kTakesSubnormals = false;
 
   static constexpr int row_slot(int /*value*/) { return 0; }
   static constexpr int row(int lane, int /*slot*/) { return lane % 16; }

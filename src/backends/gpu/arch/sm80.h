@@ -12,6 +12,7 @@
 
 #define TERCEL_DEVICE __device__ __forceinline__
 #define TERCEL_UNROLL _Pragma("unroll")
+#define TERCEL_LOOP _Pragma("unroll 1")
 
 namespace tercel::gpu {
 
@@ -27,6 +28,13 @@ TERCEL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TERCEL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % Lanes::kCount); }
 TERCEL_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / Lanes::kCount); }
 
+/// Tells the compiler that all lanes have the same value, so that what follows from it can use uniform
+/// registers.
+TERCEL_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+/// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+TERCEL_DEVICE int settle(int value) { return __shfl_xor_sync(~0U, value, 0); }
+
 TERCEL_DEVICE void sync_block() { __syncthreads(); }
 TERCEL_DEVICE void sync_warp() { __syncwarp(); }
 
@@ -34,11 +42,23 @@ TERCEL_DEVICE uint32_t shuffle(uint32_t word, int lane) { return __shfl_sync(~0U
 /// The word of the lane whose index differs from this one's by `mask`.
 TERCEL_DEVICE uint32_t shuffle_xor(uint32_t word, int mask) { return __shfl_xor_sync(~0U, word, mask); }
 
-/// Blocks until the previous kernel has finished, and then lets the next one start.
-TERCEL_DEVICE void await_predecessor() {
+/// Blocks until the previous kernel has finished.
+TERCEL_DEVICE void await_predecessor_only() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+/// Lets the next kernel start. Its first loads crowd out this one's for a microsecond or two.
+TERCEL_DEVICE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+TERCEL_DEVICE void await_predecessor() {
+  await_predecessor_only();
+  release_successor();
 }
 
 // ---- Memory
@@ -60,9 +80,19 @@ TERCEL_DEVICE void copy_async(void* to, const void* from, bool valid) {
 }
 
 /// Likewise, for data whose neighbours will be wanted next.
-TERCEL_DEVICE void stream_async(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+TERCEL_DEVICE void stream_async(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(valid ? 16 : 0)
                : "memory");
+}
+
+/// Likewise, but it does nothing at all unless the condition holds.
+TERCEL_DEVICE void stream_async_if(bool condition, void* to, const void* from) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(int{condition})
+      : "memory");
 }
 
 /// Closes a group of this thread's copies.
@@ -74,8 +104,90 @@ TERCEL_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// A hint to bring an address into the device's last-level cache.
-TERCEL_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+/// From Hopper on. Completes a phase each time that its count of arrivals, and of the bytes that they
+/// announced, is in.
+class Barrier {
+ public:
+  TERCEL_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  TERCEL_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  TERCEL_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  /// Blocks until the phase of this parity is complete. A debug build traps rather than hang the device.
+  TERCEL_DEVICE void await(uint32_t parity) {
+    for ([[maybe_unused]] int tries = 0; !is_complete(parity); ++tries) {
+#ifndef NDEBUG
+      if (tries == 1 << 20) __trap();
+#endif
+    }
+  }
+
+  TERCEL_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  TERCEL_DEVICE bool is_complete(uint32_t parity) {
+    uint32_t complete = 0;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+        : "=r"(complete)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return complete != 0;
+  }
+
+  uint64_t state_;
+};
+
+/// Whether `BulkCopy` exists. It can keep more bytes on their way than the copies above can.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kHasBulkCopies = true;
+#else
+constexpr bool kHasBulkCopies = false;
+#endif
+
+/// In shared memory, it follows one copy after another of data that is read once. A whole warp makes each
+/// call.
+class BulkCopy {
+ public:
+  TERCEL_DEVICE void init() {
+    if (lane_index() == 0) barrier_.init(1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  /// The addresses and the size are multiples of 16 bytes.
+  TERCEL_DEVICE void start(void* to, const void* from, int bytes) {
+    uint64_t policy = 0;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
+        "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+        "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+        "[%3], %4; }" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(barrier_.address()), "l"(policy)
+        : "memory");
+  }
+
+  /// The parity is that of the number of earlier copies.
+  TERCEL_DEVICE void await(uint32_t parity) { barrier_.await(parity); }
+
+ private:
+  Barrier barrier_;
+};
+
+/// A hint to bring a run of memory, aligned to 16 bytes, into the last-level cache.
+TERCEL_DEVICE void prefetch([[maybe_unused]] const void* start, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
+}
 
 /// Returns the old value. Other blocks see what this one wrote before, and this one sees what they did.
 TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
@@ -118,10 +230,14 @@ TERCEL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return bits_of(__hmul2(native<T>(a), native<T>(b)));
 }
 
-/// a * b + c
 template <class T>
-TERCEL_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
-  return bits_of(__hfma2(native<T>(a), native<T>(b), native<T>(c)));
+TERCEL_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
+  return bits_of(__hadd2(native<T>(a), native<T>(b)));
+}
+
+template <class T>
+TERCEL_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return bits_of(__hsub2(native<T>(a), native<T>(b)));
 }
 
 /// (word & mask) | bits, which the compiler would not make one instruction.
@@ -138,6 +254,7 @@ TERCEL_DEVICE float fast_exp2(float x) {
 }
 
 TERCEL_DEVICE float fast_log2(float x) { return __log2f(x); }
+TERCEL_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
 
 TERCEL_DEVICE float fast_reciprocal(float x) {
   float result = 0;
@@ -180,17 +297,23 @@ TERCEL_DEVICE Operand<T> load_y_transposed(const T* tile, int stride) {
   return y;
 }
 
-/// `load_y` of only the first `rows`, which are 8 at most, for `multiply_few`.
+/// Up to 8 rows, for `multiply_few`.
 template <class T>
-TERCEL_DEVICE Operand<T> load_few(const T* tile, int stride, int rows) {
-  Operand<T> y{};
-  asm volatile(
-      "ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-      : "=r"(y.pairs[0]), "=r"(y.pairs[1])
-      : "r"(shared_address(tile + min(lane_index() % 8, rows - 1) * stride + lane_index() / 8 % 2 * 8))
-      : "memory");
-  return y;
-}
+class FewOperands {
+ public:
+  TERCEL_DEVICE FewOperands(const T* data, int stride, int rows)
+      : mine_(data + settle(min(lane_index() % 8, rows - 1) * stride + lane_index() / 8 * 8)) {}
+
+  /// `load_y` of two tiles side by side.
+  TERCEL_DEVICE void load(int column, Operand<T> (&y)[2]) const {
+    const Operand<T> both = load_matrices(mine_ + column);
+    y[0] = {both.pairs[0], both.pairs[1]};
+    y[1] = {both.pairs[2], both.pairs[3]};
+  }
+
+ private:
+  const T* mine_;
+};
 
 template <class T>
 TERCEL_DEVICE void mma_m16n8k16(float* z, const Operand<T>& x, const uint32_t* y) {
@@ -214,7 +337,7 @@ TERCEL_DEVICE void multiply(Sums& z, const Operand<T>& x, const Operand<T>& y) {
   mma_m16n8k16(z.values + 4, x, y.pairs + 2);
 }
 
-/// Likewise, but only the columns j that `load_few` read mean anything.
+/// Likewise, but only the columns j that `FewOperands` has mean anything.
 template <class T>
 TERCEL_DEVICE void multiply_few(Sums& z, const Operand<T>& x, const Operand<T>& y) {
   mma_m16n8k16(z.values, x, y.pairs);

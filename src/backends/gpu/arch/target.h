@@ -3,7 +3,8 @@
 //
 // A kernel is a struct with `Params`, `kThreads`, `kBlocksPerProcessor` and `static void run(const Params&)`.
 // It may start before the kernel ahead of it has finished, so until it has called `await_predecessor` it
-// may read nothing but weights, and write nothing but shared memory.
+// may read nothing but weights, and write nothing but shared memory. No kernel lets the next one start before
+// then, so only the one just ahead can still be running.
 #pragma once
 
 #if defined(__CUDACC__)

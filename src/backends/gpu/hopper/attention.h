@@ -37,9 +37,9 @@ struct Warpgroups {
     const QueryTiling& tiling = plan.tiling;
     const int size = op.shape.head_size;
     launch<Warpgroups>({stream, plan.blocks, sizeof(Shared)},
-                       {{op.queries, size, tiling.heads, tiling.queries},
-                        {op.keys, size, 1, tiling.box_keys},
-                        {op.values, size, 1, tiling.box_keys},
+                       {{op.queries, size, tiling.heads, tiling.queries, op.output.data},
+                        {op.keys, size, 1, tiling.box_keys, op.output.data},
+                        {op.values, size, 1, tiling.box_keys, op.output.data},
                         params,
                         tiling});
   }

@@ -1,9 +1,8 @@
 // One warpgroup of Hopper's attention, which takes 64 rows of each tile through its blocks of keys.
 //
-// The tensor cores are kept busy in three ways. A step starts one block's scores and the last block's sums
-// together, and does the softmax while the sums are still running. Warpgroups take turns to start their
-// products, so that one's softmax falls under another's products. And the steps run on from one tile into the
-// next without a pause.
+// A step starts one block's scores and the last block's sums together, and then does the softmax, under the
+// other warpgroups' products. Most steps weigh against the largest score so far, and so need no maximum and
+// no rescaling. `WarpgroupShape` chooses two further ways to keep the tensor cores busy.
 #pragma once
 
 #include "backends/gpu/hopper/attention_producer.h"

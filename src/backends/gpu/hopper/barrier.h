@@ -1,50 +1,9 @@
-// Hopper's barriers in shared memory, and rings of buffers that they guard.
+// How Hopper's warps and blocks wait for each other.
 #pragma once
 
 #include "backends/gpu/arch/target.h"
 
 namespace tercel::gpu::hopper {
-
-/// Completes a phase each time that its count of arrivals, and of the bytes that they announced, is in.
-class Barrier {
- public:
-  TERCEL_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-  }
-
-  TERCEL_DEVICE void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-  }
-
-  TERCEL_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
-                 : "memory");
-  }
-
-  /// Blocks until the phase of this parity is complete. A debug build traps rather than hang the device.
-  TERCEL_DEVICE void await(uint32_t parity) {
-    for ([[maybe_unused]] int tries = 0; !is_complete(parity); ++tries) {
-#ifndef NDEBUG
-      if (tries == 1 << 20) __trap();
-#endif
-    }
-  }
-
-  TERCEL_DEVICE uint32_t address() const { return shared_address(&state_); }
-
- private:
-  TERCEL_DEVICE bool is_complete(uint32_t parity) {
-    uint32_t complete = 0;
-    asm volatile(
-        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-        : "=r"(complete)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return complete != 0;
-  }
-
-  uint64_t state_;
-};
 
 /// Makes barriers that were just set up known to the block and to the copy engine.
 TERCEL_DEVICE void publish_barriers() {
@@ -84,6 +43,28 @@ struct Ring {
   Barrier full[kStages];
   Barrier empty[kStages];
 };
+
+/// All the threads of a cluster meet. Each then sees what the others wrote to shared memory.
+TERCEL_DEVICE void sync_cluster() {
+#if CUDART_VERSION >= 12080  // a plain release would wait for global memory too
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n barrier.cluster.arrive.relaxed;" ::
+                   : "memory");
+#else
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#endif
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+/// Keeps a block's shared memory alive until the rest of its cluster has done with it.
+TERCEL_DEVICE void linger() {
+  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
+
+/// The same place in the shared memory of one of the cluster's blocks.
+template <class T>
+TERCEL_DEVICE const T* in_block(const T* shared, int rank) {
+  return static_cast<const T*>(__cluster_map_shared_rank(shared, rank));
+}
 
 // One of the block's 15 spare hardware barriers, from 1, at which `threads` meet. Those that only signal go
 // on.

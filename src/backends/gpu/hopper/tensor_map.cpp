@@ -1,6 +1,9 @@
 #include "backends/gpu/hopper/tensor_map.h"
 
 #include <cuda_runtime_api.h>
+#include <fmt/ranges.h>
+
+#include <array>
 
 #include "backends/gpu/layouts.h"
 #include "core/check.h"
@@ -20,28 +23,52 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+struct Axis {
+  int64_t size;
+  int64_t stride;
+  int box;
+};
+
+/// Boxes of 16-bit values, one panel wide.
+CUtensorMap describe(void* origin, int64_t width, std::initializer_list<Axis> axes) {
+  static const auto encode = find_encoder();
+  constexpr int kMostAxes = 5;
+  std::array<cuuint64_t, kMostAxes> sizes{static_cast<cuuint64_t>(width)};
+  std::array<cuuint64_t, kMostAxes> strides{};
+  std::array<cuuint32_t, kMostAxes> box{kPanelWidth};
+  const std::array<cuuint32_t, kMostAxes> steps{1, 1, 1, 1, 1};
+  cuuint32_t rank = 1;
+  for (const Axis& axis : axes) {
+    strides[rank - 1] = 2 * axis.stride;
+    sizes[rank] = axis.size;
+    box[rank++] = axis.box;
+  }
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, origin, sizes.data(), strides.data(), box.data(),
+             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require<DeviceError>(result == CUDA_SUCCESS, "CUDA cannot describe a tensor whose strides are {} bytes",
+                       fmt::join(strides.begin(), strides.begin() + rank - 1, ", "));
+  return map;
+}
+
 }  // namespace
 
-HeadsMap::HeadsMap(const Heads& heads, int head_size, int box_heads, int box_tokens)
-    : box_tokens(box_tokens) {
-  static const auto encode = find_encoder();
-  constexpr cuuint64_t kAny = cuuint64_t{1} << 31;
-  const auto bytes = [](int64_t elements) { return static_cast<cuuint64_t>(2 * elements); };
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(head_size), kAny, static_cast<cuuint64_t>(box_tokens),
-                              kAny, kAny};
-  const cuuint64_t strides[] = {bytes(heads.head), bytes(heads.token), bytes(heads.token),
-                                bytes(heads.outer)};
-  const cuuint32_t box[] = {kPanelWidth, static_cast<cuuint32_t>(box_heads),
-                            static_cast<cuuint32_t>(box_tokens), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+HeadsMap::HeadsMap(const Heads& heads, int head_size, int box_heads, int box_tokens, void* anchor)
+    : head_size(head_size), box_tokens(box_tokens) {
+  constexpr int64_t kAny = int64_t{1} << 31;
   // One box early, so that no coordinate is ever negative.
-  void* origin =
-      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(heads.data) - bytes(box_tokens * heads.token));
-  const CUresult result = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, origin, sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require<DeviceError>(result == CUDA_SUCCESS, "CUDA cannot describe a tensor with strides {}, {} and {}",
-                       heads.outer, heads.token, heads.head);
+  const uintptr_t origin = reinterpret_cast<uintptr_t>(heads.data) - 2 * (box_tokens * heads.token);
+  const std::initializer_list<Axis> axes{{kAny, heads.head, box_heads},
+                                         {box_tokens, heads.token, box_tokens},
+                                         {kAny, heads.token, 1},
+                                         {kAny, heads.outer, 1}};
+  map = describe(reinterpret_cast<void*>(origin), head_size, axes);
+  blank = describe(anchor, head_size, axes);
 }
+
+RowsMap::RowsMap(const Matrix& matrix, int box_rows)
+    : map(describe(matrix.data, matrix.columns, {{matrix.rows, matrix.stride, box_rows}})) {}
 
 }  // namespace tercel::gpu::hopper

@@ -12,12 +12,23 @@ namespace tercel::gpu::hopper {
 /// A box may stop short at any token, and its other rows become zeros without being read. For that, the map
 /// counts tokens twice: along an axis that is exactly one box long, and along one that says where the box is.
 /// Starting part of the way along the first runs the box off its end.
+///
+/// That puts the map's origin before the tensor, and a box with nothing to read still touches the origin. So
+/// such boxes go through a second map, whose origin is the `anchor`: any address that can be read.
 struct HeadsMap {
-  HeadsMap() = default;
-  HeadsMap(const Heads& heads, int head_size, int box_heads, int box_tokens);
+  HeadsMap(const Heads& heads, int head_size, int box_heads, int box_tokens, void* anchor);
 
   CUtensorMap map;
+  CUtensorMap blank;
+  int32_t head_size;
   int32_t box_tokens;
+};
+
+/// Fetches one panel of some rows of a matrix. What lies outside the matrix becomes zeros.
+struct RowsMap {
+  RowsMap(const Matrix& matrix, int box_rows);
+
+  CUtensorMap map;
 };
 
 }  // namespace tercel::gpu::hopper

@@ -1,8 +1,7 @@
 // Fused attention: the scores never leave the registers.
 //
 // A block takes a tile of rows of one KV head. Its rows are that head's query heads for one query, then for
-// the next, so keys and values are read once for the whole group, whatever its size. While the scores of a
-// tile of keys are computed its values arrive, and while those are summed the next keys do.
+// the next, so keys and values are read once for the whole group, whatever its size.
 #pragma once
 
 #include "backends/gpu/kernels/scores.h"
@@ -18,54 +17,82 @@ class AttentionBlock {
   static constexpr int kRows = AttentionShape(kHead, kSplitKeys).rows;
   static constexpr int kKeys = AttentionShape(kHead, kSplitKeys).keys;
   static constexpr int kThreads = kWarps * kLanes;
+  static constexpr int kKeyTiles = kSplitKeys ? 1 : kKeys / kTile;  ///< for each warp
+  using Scores = Sums[kKeyTiles];
   using Output = Sums[kHead / kTile];
 
   /// Tiles are numbered by sequence, then KV head, then rows from the last, which see the most keys.
   TERCEL_DEVICE AttentionBlock(const AttentionParams& params, int tile)
       : op_(params.op),
         is_aligned_(!kGeneral || params.is_aligned),
-        group_(op_.shape.query_heads / op_.shape.kv_heads),
-        row_tiles_(ceil_div(op_.query_extents.max_length * group_, kRows)),
-        kv_head_(tile / row_tiles_ % op_.shape.kv_heads),
-        first_row_((row_tiles_ - 1 - tile % row_tiles_) * kRows),
-        sequence_(op_, tile / row_tiles_ / op_.shape.kv_heads) {}
+        group_(params.group),
+        kv_head_(tile / params.row_tiles % params.kv_heads),
+        first_row_((params.row_tiles.value() - 1 - tile % params.row_tiles) * kRows),
+        sequence_(op_, tile / params.row_tiles / params.kv_heads),
+        seen_by_all_{visible(std::max(rows() - 1, 0)).begin, visible(0).end} {}
 
   /// May be zero or less, if the sequence is shorter than the longest.
-  TERCEL_DEVICE int rows() const { return std::min(sequence_.queries * group_ - first_row_, int{kRows}); }
+  TERCEL_DEVICE int rows() const {
+    return std::min(sequence_.queries * group_.value() - first_row_, int{kRows});
+  }
 
   /// The keys that any of the rows sees.
-  TERCEL_DEVICE Range keys() const { return {visible(0).begin, visible(rows() - 1).end}; }
+  TERCEL_DEVICE Range keys() const { return {visible(0).begin, visible(std::max(rows() - 1, 0)).end}; }
 
   /// The row of the tile that is in one of this lane's slots.
   TERCEL_DEVICE static int row_in(int slot) { return warp_row() + Lanes::row(lane_index(), slot); }
 
-  TERCEL_DEVICE void attend(Range keys, OnlineSoftmax& softmax, Output& output) const {
-    if (keys.begin >= keys.end) return;
-    fetch_cache(op_.keys, keys.begin, keys.end, key_tile());
-    fetch_cache(op_.values, keys.begin, keys.end, value_tile());
-    fetch<kRows>(query_tile(), rows(), [&](int row) { return head_of(op_.queries, row); });
-    const Range seen_by_all{visible(rows() - 1).begin, visible(0).end};
+  /// The keys before this one are older than all of the sequence's queries.
+  TERCEL_DEVICE int first_new_key() const { return sequence_.keys - sequence_.queries; }
 
-    for (int first = keys.begin; first < keys.end; first += kKeys) {
-      await_tile();
-      if (first != keys.begin) fetch_cache(op_.values, first, keys.end, value_tile());
-      Sums scores[kKeyTiles] = {};
-      score(scores);
-      await_tile();
-      if (first + kKeys < keys.end) fetch_cache(op_.keys, first + kKeys, keys.end, key_tile());
+  // Keys and values are fetched a tile at a time: by the whole block, or by each warp if they split the keys.
 
-      const int mine = first + warp_key();
+  /// Some keys, no more than a tile of which is wanted.
+  struct Run {
+    Range keys;
+    Place place;  ///< of the first, if `kIsInOnePage`
+  };
+
+  /// Such a kernel's tiles must start at multiples of their size.
+  static constexpr bool kIsInOnePage = kSplitKeys && !kGeneral;
+
+  TERCEL_DEVICE Run find(Range keys) const {
+    return {keys, kIsInOnePage && keys.size() > 0 ? sequence_.key_place(op_, keys.begin) : Place{}};
+  }
+
+  TERCEL_DEVICE void fetch_queries() const {
+    fetch<kRows, kThreads>(query_tile(), rows(), [&](int row) { return head_of(op_.queries, row); });
+    commit_copies();
+  }
+  TERCEL_DEVICE void fetch_keys(const Run& run) const { fetch_cache(op_.keys, run, key_tile()); }
+  TERCEL_DEVICE void fetch_values(const Run& run) const { fetch_cache(op_.values, run, value_tile()); }
+
+  TERCEL_DEVICE static void score(Scores& scores) {
+    TERCEL_UNROLL
+    for (int channel = 0; channel < kHead; channel += kTile) {
+      const Operand<T> queries = load_x(query_tile() + warp_row() * kStride + channel, kStride);
       TERCEL_UNROLL
-      for (int slot = 0; slot < Lanes::kRows; ++slot) {
-        if (kGeneral)
-          change(scores, slot, mine, op_, sequence_, identify(std::min(row_in(slot), rows() - 1)));
-        if (mine < seen_by_all.begin) hide_before(scores, slot, mine, visible(row_in(slot)).begin);
-        if (mine + kKeyTiles * kTile > seen_by_all.end)
-          hide_from(scores, slot, mine, visible(row_in(slot)).end);
-      }
-      Operand<T> weights[kKeyTiles];
-      softmax.weigh(scores, scale_left(op_, kGeneral), weights).apply(output);
-      accumulate(weights, output);
+      for (int t = 0; t < kKeyTiles; ++t)
+        multiply(scores[t], queries, load_y(key_tile() + t * kTile * kStride + channel, kStride));
+    }
+  }
+
+  /// Turns the scores of the keys from `first` on into weights, and adds their values to the output.
+  TERCEL_DEVICE void accumulate(Scores& scores, int first, OnlineSoftmax& softmax, Output& output) const {
+    TERCEL_UNROLL
+    for (int slot = 0; slot < Lanes::kRows; ++slot) {
+      if (kGeneral) change(scores, slot, first, op_, sequence_, identify(std::min(row_in(slot), rows() - 1)));
+      if (first < seen_by_all_.begin) hide_before(scores, slot, first, visible(row_in(slot)).begin);
+      if (first + kKeyTiles * kTile > seen_by_all_.end)
+        hide_from(scores, slot, first, visible(row_in(slot)).end);
+    }
+    Operand<T> weights[kKeyTiles];
+    softmax.weigh(scores, scale_left(op_, kGeneral), weights).apply(output);
+    TERCEL_UNROLL
+    for (int t = 0; t < kKeyTiles; ++t) {
+      TERCEL_UNROLL
+      for (int c = 0; c < kHead / kTile; ++c)
+        multiply(output[c], weights[t], load_y_transposed(value_tile() + (t * kStride + c) * kTile, kStride));
     }
   }
 
@@ -92,24 +119,26 @@ class AttentionBlock {
 
  private:
   static constexpr int kStride = kHead + kVector;
-  static constexpr int kKeyTiles = kSplitKeys ? 1 : kKeys / kTile;  // for each warp
 
   TERCEL_DEVICE static T* query_tile() { return reinterpret_cast<T*>(shared_memory()); }
-  TERCEL_DEVICE static T* key_tile() { return query_tile() + kRows * kStride; }
+  TERCEL_DEVICE static T* key_tile() {
+    return query_tile() + (kRows + (kSplitKeys ? warp_index() * kTile : 0)) * kStride;
+  }
   TERCEL_DEVICE static T* value_tile() { return key_tile() + kKeys * kStride; }
   TERCEL_DEVICE static int warp_row() { return kSplitKeys ? 0 : warp_index() * kTile; }
-  TERCEL_DEVICE static int warp_key() { return kSplitKeys ? warp_index() * kTile : 0; }
 
   TERCEL_DEVICE QueryRow identify(int row) const {
-    return {(first_row_ + row) / group_, kv_head_ * group_ + (first_row_ + row) % group_};
+    return {(first_row_ + row) / group_, kv_head_ * group_.value() + (first_row_ + row) % group_};
   }
   TERCEL_DEVICE Range visible(int row) const { return sequence_.visible(op_.window, identify(row).query); }
 
   /// Starts to copy `count` heads to a tile. The rest of it becomes zeros, whatever lies beyond them.
-  template <int kCount, class Locate>
+  template <int kCount, int kHelpers, class Locate>
   TERCEL_DEVICE void fetch(T* tile, int count, const Locate& locate) const {
+    const int helper = kHelpers == kThreads ? thread_index() : lane_index();
     if (!is_aligned_) {
-      for (int i = thread_index(); i < kCount * kHead; i += kThreads) {
+      TERCEL_LOOP
+      for (int i = helper; i < kCount * kHead; i += kHelpers) {
         const int row = i / kHead;
         const int channel = i % kHead;
         tile[row * kStride + channel] =
@@ -118,10 +147,10 @@ class AttentionBlock {
       return;
     }
     constexpr int kVectors = kHead / kVector;
-    constexpr int kAtOnce = kThreads / kVectors;
+    constexpr int kAtOnce = kHelpers / kVectors;
     constexpr int kRounds = ceil_div(kCount, kAtOnce);
-    const int first = thread_index() / kVectors;
-    const int channel = thread_index() % kVectors * kVector;
+    const int first = helper / kVectors;
+    const int channel = helper % kVectors * kVector;
 
     // The lanes that share a row each look up a different round's, so all the page numbers are fetched at
     // once.
@@ -137,48 +166,40 @@ class AttentionBlock {
     }
   }
 
-  TERCEL_DEVICE void fetch_cache(const Heads& cache, int first, int end, T* tile) const {
-    fetch<kKeys>(tile, end - first, [&](int key) {
-      const Place place = sequence_.key_place(op_, first + key);
+  TERCEL_DEVICE void fetch_cache(const Heads& cache, const Run& run, T* tile) const {
+    const auto head_at = [&](Place place) {
       return static_cast<const T*>(cache.data) + offset_in(cache, place.outer, place.token, kv_head_);
-    });
-  }
-
-  TERCEL_DEVICE static void await_tile() {
+    };
+    const int count = std::min(run.keys.size(), kKeyTiles * kTile);
+    if (count > 0 && kIsInOnePage) {
+      fetch_strided(tile, count, head_at(run.place), cache.token);
+    } else if (count > 0) {
+      fetch<kKeyTiles * kTile, kSplitKeys ? kLanes : kThreads>(
+          tile, count, [&](int key) { return head_at(sequence_.key_place(op_, run.keys.begin + key)); });
+    }
     commit_copies();
-    await_copies<0>();
-    sync_block();
   }
 
-  TERCEL_DEVICE static void score(Sums (&scores)[kKeyTiles]) {
+  /// `fetch` for one warp, of heads that are evenly spaced.
+  TERCEL_DEVICE void fetch_strided(T* tile, int count, const T* head, int64_t stride) const {
+    constexpr int kVectors = kHead / kVector;
+    constexpr int kAtOnce = kLanes / kVectors;
+    const int first = lane_index() / kVectors;
+    const int channel = lane_index() % kVectors * kVector;
+    const int left = channel < op_.shape.head_size ? count - first : 0;
+    head += first * stride + channel;
     TERCEL_UNROLL
-    for (int channel = 0; channel < kHead; channel += kTile) {
-      const Operand<T> queries = load_x(query_tile() + warp_row() * kStride + channel, kStride);
-      TERCEL_UNROLL
-      for (int t = 0; t < kKeyTiles; ++t) {
-        multiply(scores[t], queries,
-                 load_y(key_tile() + (warp_key() + t * kTile) * kStride + channel, kStride));
-      }
-    }
-  }
-
-  TERCEL_DEVICE static void accumulate(const Operand<T> (&weights)[kKeyTiles], Output& output) {
-    TERCEL_UNROLL
-    for (int t = 0; t < kKeyTiles; ++t) {
-      const T* values = value_tile() + (warp_key() + t * kTile) * kStride;
-      TERCEL_UNROLL
-      for (int c = 0; c < kHead / kTile; ++c)
-        multiply(output[c], weights[t], load_y_transposed(values + c * kTile, kStride));
-    }
+    for (int row = 0; row < kTile; row += kAtOnce, head += kAtOnce * stride)
+      stream_async(tile + (first + row) * kStride + channel, head, row < left);
   }
 
   const Attention& op_;
   bool is_aligned_;
-  int group_;
-  int row_tiles_;
+  const Divisor& group_;
   int kv_head_;
   int first_row_;
   AttentionSequence sequence_;
+  Range seen_by_all_;
 };
 
 }  // namespace tercel::gpu

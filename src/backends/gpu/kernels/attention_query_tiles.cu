@@ -1,4 +1,5 @@
-// Attention for prompts: each warp takes 16 rows through all their keys.
+// Attention for prompts: each warp takes 16 rows through all their keys. While the scores of a tile of keys
+// are computed its values arrive, and while those are summed the next keys do.
 #include "backends/gpu/kernels/attention.h"
 
 namespace tercel::gpu {
@@ -17,7 +18,20 @@ struct QueryTiles {
     if (block.rows() <= 0) return;
     OnlineSoftmax softmax;
     typename Block::Output output = {};
-    block.attend(block.keys(), softmax, output);
+    const Range keys = block.keys();
+    if (keys.size() > 0) block.fetch_queries();
+    block.fetch_keys({keys});
+    for (int first = keys.begin; first < keys.end; first += Block::kKeys) {
+      await_copies<0>();
+      sync_block();
+      block.fetch_values({{first, keys.end}});
+      typename Block::Scores scores = {};
+      block.score(scores);
+      await_copies<0>();
+      sync_block();
+      block.fetch_keys({{first + Block::kKeys, keys.end}});
+      block.accumulate(scores, first, softmax, output);
+    }
 
     TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {

@@ -1,5 +1,6 @@
 // Attention for decoding, which has too few rows to fill the device. Blocks split a sequence's keys, and
-// warps split each block's. The warps merge in shared memory, and the last block to finish merges the blocks.
+// warps split each block's. Each warp streams its own keys and values, and waits for no other.
+// The warps merge in shared memory, and the last block to finish merges the blocks.
 #include "backends/gpu/kernels/attention.h"
 
 namespace tercel::gpu {
@@ -16,23 +17,57 @@ class SplitKeys {
 
   TERCEL_DEVICE static void run(const Params& params) {
     const SplitSpace& space = params.split;
-    const int tile = block_index() / space.splits;
-    const int split = block_index() % space.splits;
-    await_predecessor();
+    const int tile = block_index() / params.splits;
+    const int split = block_index() % params.splits;
+    const bool starts_early = params.op.follows_append;
+    if (!starts_early) await_predecessor();
     const Block block(params, tile);
-    if (block.rows() <= 0) return;
 
     // The plan knew only a bound on the length, so a short sequence leaves some of its blocks unused.
-    const Range keys = block.keys();
-    const int length = std::max(keys.end - keys.begin, 1);
-    const int share = round_up(ceil_div(length, space.splits), Block::kKeys);
-    const int used = ceil_div(length, share);
-    if (split >= used) return;
-    const int first = keys.begin + split * share;
+    Range keys = block.keys();
+    if (Block::kIsInOnePage) keys.begin -= keys.begin % kTile;
+    const int rounds = ceil_div(std::max(keys.size(), 1), Block::kKeys);
+    const int share = (rounds - 1) / params.splits + 1;
+    if (block.rows() <= 0 || split * share >= rounds) return await_predecessor();
+    const int start = keys.begin + split * share * Block::kKeys;
+    const Range mine{start + warp_index() * kTile, std::min(start + share * Block::kKeys, keys.end)};
+
+    const auto opening = block.find(mine);
+    auto settled = opening;
+    if (starts_early) settled.keys.end = std::min(mine.end, block.first_new_key());
+    if (!starts_early) block.fetch_queries();
+    block.fetch_keys(settled);
+    block.fetch_values(settled);
+    const int used = ceil_div(rounds, share);
+    if (starts_early) {
+      await_copies<0>();
+      await_predecessor();
+      block.fetch_queries();
+      const bool lacks_keys = settled.keys.end < std::min(mine.begin + kTile, mine.end);
+      const auto rest = lacks_keys ? opening : decltype(opening){};
+      block.fetch_keys(rest);
+      block.fetch_values(rest);
+    }
+    await_copies<2>();
+    sync_block();
 
     OnlineSoftmax softmax;
     typename Block::Output output = {};
-    block.attend({first, std::min(first + share, keys.end)}, softmax, output);
+    TERCEL_LOOP
+    for (int first = mine.begin; first < mine.end; first += Block::kKeys) {
+      const auto next = block.find({first + Block::kKeys, mine.end});
+      typename Block::Scores scores = {};
+      await_copies<1>();
+      sync_warp();
+      block.score(scores);
+      sync_warp();
+      block.fetch_keys(next);
+      await_copies<1>();
+      sync_warp();
+      block.accumulate(scores, first, softmax, output);
+      sync_warp();
+      block.fetch_values(next);
+    }
     auto* shared = reinterpret_cast<float*>(shared_memory());
     sync_block();
     store_warp(softmax, output, block.rows(), shared + warp_index() * kPart);
@@ -46,14 +81,16 @@ class SplitKeys {
       block.write_pair(head, channel + 2, sums[2] * factor, sums[3] * factor);
     };
     const int size = params.op.shape.head_size;
-    if (used == 1) return merge(shared, Block::kWarps, block.rows(), size, write_output);
+
+    if (used == 1) return merge<Block::kWarps>(shared, Block::kWarps, block.rows(), size, write_output);
 
     float* parts = space.partials + tile * space.splits * kPart;
-    merge(shared, Block::kWarps, block.rows(), size, [&](int row, int channel, const PartialResult& result) {
-      result.store(parts + split * kPart + row * kRow, kHead, channel);
-    });
+    merge<Block::kWarps>(shared, Block::kWarps, block.rows(), size,
+                         [&](int row, int channel, const PartialResult& result) {
+                           result.store(parts + split * kPart + row * kRow, kHead, channel);
+                         });
     if (is_last_to_arrive(space.arrivals + tile, used, reinterpret_cast<int32_t*>(shared))) {
-      merge(parts, used, block.rows(), size, write_output);
+      merge<4>(parts, used, block.rows(), size, write_output);
     }
   }
 
@@ -79,14 +116,19 @@ class SplitKeys {
     }
   }
 
-  /// Calls `emit(row, channel, result)` for every four channels of the merged parts.
-  template <class Emit>
+  /// Calls `emit(row, channel, result)` for every four channels of the merged parts. `kFew` of them take less
+  /// code.
+  template <int kFew, class Emit>
   TERCEL_DEVICE static void merge(const float* parts, int count, int rows, int head_size, const Emit& emit) {
+    TERCEL_LOOP
     for (int i = thread_index() * 4; i < rows * kHead; i += kThreads * 4) {
       const int row = i / kHead;
       const int channel = i % kHead;
-      if (channel < head_size)
-        emit(row, channel, PartialResult::merge(parts + row * kRow, count, kPart, kHead, channel));
+      if (channel >= head_size) continue;
+      const float* first = parts + row * kRow;
+      emit(row, channel,
+           count <= kFew ? PartialResult::merge<kFew>(first, count, kPart, kHead, channel)
+                         : PartialResult::merge<16>(first, count, kPart, kHead, channel));
     }
   }
 };
@@ -94,9 +136,12 @@ class SplitKeys {
 }  // namespace
 
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params) {
-  with_attention_form(params, [&]<class T, int kHead, bool kGeneral>(AttentionForm<T, kHead, kGeneral>) {
-    launch<SplitKeys<T, kHead, kGeneral>>({stream, plan.blocks, plan.shared_bytes}, params);
-  });
+  with_attention_form(
+      params,
+      [&]<class T, int kHead, bool kGeneral>(AttentionForm<T, kHead, kGeneral>) {
+        launch<SplitKeys<T, kHead, kGeneral>>({stream, plan.blocks, plan.shared_bytes}, params);
+      },
+      params.op.pages.table && params.op.pages.size % kTile != 0);
 }
 
 }  // namespace tercel::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/gpu/kernels/values.h"
+#include "core/portable.h"
 
 namespace tercel::gpu {
 
@@ -39,24 +40,21 @@ TERCEL_DEVICE T from_lane(T value, int lane) {
 
 /// Neighbouring warps that work on one thing. All of a block's teams must call `reduce` together.
 struct Team {
-  int warps;
+  int warps;      ///< a power of two
   void* scratch;  ///< shared memory with room for a value from each warp of the block
 
-  TERCEL_DEVICE int index() const { return warp_index() / warps; }
+  TERCEL_DEVICE int index() const { return warp_index() >> log2_of_power(warps); }
   TERCEL_DEVICE int threads() const { return warps * kLanes; }
-  TERCEL_DEVICE int thread() const { return thread_index() % threads(); }
+  TERCEL_DEVICE int thread() const { return thread_index() & (threads() - 1); }
 
+  /// `T{}` must change nothing when it is combined. The block must meet again before it reuses the scratch.
   template <class T, class Combine>
   TERCEL_DEVICE T reduce(T value, Combine combine) const {
     T* slots = static_cast<T*>(scratch);
     value = reduce_lanes(value, combine);
     if (lane_index() == 0) slots[warp_index()] = value;
     sync_block();
-    slots += index() * warps;
-    value = slots[0];
-    for (int warp = 1; warp < warps; ++warp) value = combine(value, slots[warp]);
-    sync_block();
-    return value;
+    return reduce_lanes(lane_index() < warps ? slots[index() * warps + lane_index()] : T{}, combine);
   }
 };
 
@@ -71,6 +69,9 @@ TERCEL_DEVICE bool is_last_to_arrive(int32_t* counter, int blocks, int32_t* flag
   sync_block();
   return *flag != 0;
 }
+
+/// The column of this lane's first value in a tile.
+TERCEL_DEVICE int lane_column() { return Lanes::column(lane_index(), 0); }
 
 /// Calls `f(row, column, sum)` for each of this lane's sums.
 template <class F>

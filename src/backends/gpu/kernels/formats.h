@@ -1,7 +1,9 @@
 // How the products fetch a weight's records and turn them into operands. The weight is always X: its
 // outputs are the rows of a tile. Each format has
-//   Stream(weight, strip, chunk)   whose `fetch` has a warp copy the next record to shared memory, and
+//   Stream(weight, strip, chunk)   whose `fetch_if` has a warp copy the next record to shared memory, and
 //   Reader(weight, record)         whose `step(s)`, for each s in turn, is the record's next 16 inputs.
+// A *span* is the steps that share their scales and zeros. With few sums, it is cheaper to multiply by each
+// `raw` step, and then to `correct` the span's sums.
 #pragma once
 
 #include <type_traits>
@@ -25,11 +27,12 @@ struct DenseFormat {
                 (int64_t{strip} * kTile + row()) * weight.padded_inputs() + chunk * kDepth + column()),
           chunk_(chunk) {}
 
-    TERCEL_DEVICE void fetch(const PackedWeight& weight, std::byte* record) {
+    TERCEL_DEVICE void fetch_if(bool wanted, const PackedWeight& weight, std::byte* record) {
       const int stride = weight.padded_inputs();
       TERCEL_UNROLL
       for (int i = 0; i < kTile; i += kLanes / kVectors) {
-        stream_async(reinterpret_cast<T*>(record) + (row() + i) * kStride + column(), from_ + i * stride);
+        stream_async_if(wanted, reinterpret_cast<T*>(record) + (row() + i) * kStride + column(),
+                        from_ + i * stride);
       }
       from_ += kDepth;
       if (++chunk_ == weight.chunks) {
@@ -49,15 +52,27 @@ struct DenseFormat {
 
   class Reader {
    public:
+    static constexpr int kSpan = kDepth / kTile;
+
     Reader() = default;
     TERCEL_DEVICE Reader(const PackedWeight&, const std::byte* record)
         : tile_(reinterpret_cast<const T*>(record)) {}
 
     TERCEL_DEVICE Operand<T> step(int step) const { return load_x(tile_ + step * kTile, kStride); }
+    TERCEL_DEVICE Operand<T> raw(int index) const { return step(index); }
+    TERCEL_DEVICE static float correct(int /*slot*/, float sum, float /*inputs*/, float total) {
+      return total + sum;
+    }
+    static constexpr float unit(int /*slot*/) { return 1; }
 
    private:
     const T* tile_;
   };
+
+  template <class F>
+  TERCEL_DEVICE static void with_reader(const PackedWeight&, const F& f) {
+    f(Reader{});
+  }
 };
 
 /// The order of the codes in an int4 record. Lanes take its 16-byte packets in turn. A lane's codes are its
@@ -67,6 +82,12 @@ struct CodeOrder {
   static constexpr int kWordsInPacket = 4;
   static constexpr int kPairsInStep = Lanes::kValues / 2;
   static constexpr int kStepsInPacket = kPairsInWord * kWordsInPacket / kPairsInStep;
+
+  /// Where an output's scale is among its group's, and its zero likewise. A lane's are side by side.
+  static constexpr int entry_of(int output) {
+    constexpr int kApart = kTile / Lanes::kRows;
+    return output % kApart * Lanes::kRows + output / kApart;
+  }
 
   /// The output and the input, within the record, of one nibble.
   static constexpr Coordinate locate(int word, int nibble) {
@@ -89,14 +110,19 @@ struct Int4Format {
    public:
     Stream() = default;
     TERCEL_DEVICE Stream(const PackedWeight& weight, int strip, int chunk)
-        : from_(weight.data + (int64_t{strip} * weight.chunks + chunk) * weight.record_bytes() + mine()) {}
+        : from_(weight.data + (int64_t{strip} * weight.chunks + chunk) * weight.record_bytes + mine()) {}
 
-    TERCEL_DEVICE void fetch(const PackedWeight& weight, std::byte* record) {
+    TERCEL_DEVICE void fetch_if(bool wanted, const PackedWeight& weight, std::byte* record) {
       constexpr int kCodes = PackedWeight::kCodeBytes;
       TERCEL_UNROLL
-      for (int i = 0; i < kCodes; i += kLanes * 16) stream_async(record + mine() + i, from_ + i);
-      if (kCodes + mine() < weight.record_bytes()) stream_async(record + mine() + kCodes, from_ + kCodes);
-      from_ += weight.record_bytes();
+      for (int i = 0; i < kCodes; i += kLanes * 16) stream_async_if(wanted, record + mine() + i, from_ + i);
+      stream_async_if(wanted && kCodes + mine() < weight.record_bytes, record + mine() + kCodes,
+                      from_ + kCodes);
+      skip(weight, 1);
+    }
+
+    TERCEL_DEVICE void skip(const PackedWeight& weight, int records) {
+      from_ += records * weight.record_bytes;
     }
 
    private:
@@ -105,71 +131,98 @@ struct Int4Format {
     const std::byte* from_;
   };
 
+  /// With spans of two steps, it reads any record.
+  template <int kSteps, bool kMayHaveZeros = true>
   class Reader {
    public:
+    static constexpr int kSpan = kSteps;
+
     Reader() = default;
     TERCEL_DEVICE Reader(const PackedWeight& weight, const std::byte* record)
-        : record_(record), groups_(weight.groups), has_zeros_(weight.has_zeros) {}
+        : record_(record),
+          groups_(kSpan * kTile == kDepth ? 1 : weight.groups),
+          has_zeros_(kMayHaveZeros && weight.has_zeros) {}
 
     TERCEL_DEVICE Operand<T> step(int step) {
-      constexpr int kSteps = kDepth / kTile;
+      // Set into the lowest bits of 128 in bfloat16, or of 1024 in float16, a nibble adds itself. So does the
+      // next nibble up in float16's 64, which saves every other pair a shift.
+      return expand(step, [&](uint32_t word, int pair) {
+        const int slot = Lanes::row_slot(2 * pair);
+        const int place = kIsFloat16 ? pair % 2 * 4 : 0;
+        const uint32_t base = (place == 0 ? kBase : 0x5400) * kBoth;
+        const uint32_t codes = mask_and_set(word >> (4 * pair - place), 0xf * kBoth << place, base);
+        const uint32_t zero = add_pairs<T>(base, zeros_.at[slot].bits * kBoth);
+        return multiply_pairs<T>(subtract_pairs<T>(codes, zero), scales_.at[slot].bits * kBoth);
+      });
+    }
+
+    /// (code + kOffset) * unit(slot)
+    TERCEL_DEVICE Operand<T> raw(int step) {
+      return expand(step, [&](uint32_t word, int pair) {
+        if (kIsSubnormal) return word >> pair / 2 * 8 & 0xf * kBoth << pair % 2 * 4;
+        return mask_and_set(word >> 4 * pair, 0xf * kBoth, kBase * kBoth);
+      });
+    }
+
+    /// Adds a span's result to a total, in units. It needs the sum of the span's inputs too.
+    TERCEL_DEVICE float correct(int slot, float sum, float inputs, float total) const {
+      const float zero = fmaf(kMayHaveZeros ? to_float(zeros_.at[slot]) : 8, unit(slot), kOffset);
+      return fmaf(to_float(scales_.at[slot]), fmaf(-zero, inputs, sum), total);
+    }
+    static constexpr float unit(int slot) { return !kIsSubnormal ? 1 : slot == 0 ? 0x1p-24F : 0x1p-20F; }
+
+   private:
+    using Entries = Packet<T, Lanes::kRows>;
+    static constexpr uint32_t kBoth = 0x00010001;
+    static constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
+    static constexpr uint32_t kBase = kIsFloat16 ? 0x6400 : 0x4300;
+    static constexpr uint16_t kEight = kIsFloat16 ? 0x4800 : 0x4100;
+
+    /// A nibble by itself is a subnormal float16. Not all matrix instructions take those.
+    static constexpr bool kIsSubnormal = kIsFloat16 && Lanes::kTakesSubnormals;
+    static constexpr float kOffset = kIsSubnormal ? 0 : kIsFloat16 ? 1024 : 128;
+
+    /// Of `convert(word, pair)` for each of a step's pairs.
+    template <class Convert>
+    TERCEL_DEVICE Operand<T> expand(int step, const Convert& convert) {
       if (step % CodeOrder::kStepsInPacket == 0) {
         const int packet = step / CodeOrder::kStepsInPacket * kLanes + lane_index();
         codes_ = reinterpret_cast<const Packet<uint32_t>*>(record_)[packet];
       }
-      if (step == 0 || (step % 2 == 0 && step * groups_ % kSteps == 0)) start_group(step * groups_ / kSteps);
+      if (step % kSpan == 0) start_group(step * groups_ / (kDepth / kTile));
 
       Operand<T> weights;
       TERCEL_UNROLL
       for (int i = 0; i < CodeOrder::kPairsInStep; ++i) {
         const int pair = step % CodeOrder::kStepsInPacket * CodeOrder::kPairsInStep + i;
-        const int slot = Lanes::row_slot(2 * i);
-        const uint32_t word = codes_.at[pair / CodeOrder::kPairsInWord];
-        weights.pairs[i] =
-            multiply_pairs<T>(centre(word, pair % CodeOrder::kPairsInWord, zeros_[slot]), scales_[slot]);
+        weights.pairs[i] = convert(codes_.at[pair / CodeOrder::kPairsInWord], pair % CodeOrder::kPairsInWord);
       }
       return weights;
     }
 
-   private:
-    static constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
-    static constexpr uint32_t kBoth = 0x00010001;
-
     TERCEL_DEVICE void start_group(int group) {
-      const auto* scales =
-          reinterpret_cast<const uint16_t*>(record_ + PackedWeight::kCodeBytes) + group * kTile;
+      const T* mine = reinterpret_cast<const T*>(record_ + PackedWeight::kCodeBytes) + group * kTile +
+                      CodeOrder::entry_of(Lanes::row(lane_index(), 0));
+      scales_ = *reinterpret_cast<const Entries*>(mine);
       TERCEL_UNROLL
-      for (int slot = 0; slot < Lanes::kRows; ++slot) {
-        const int row = Lanes::row(lane_index(), slot);
-        scales_[slot] = scales[row] * kBoth;
-        zeros_[slot] = (has_zeros_ ? scales[groups_ * kTile + row] : 8) * kBoth;
-      }
-    }
-
-    /// code - zero for a pair, exactly, with no conversion. Set into the mantissa of 1024 (of 128 for
-    /// bfloat16), a small integer adds itself to it. Float16 has room for a second nibble, which counts 16
-    /// times as much.
-    TERCEL_DEVICE static uint32_t centre(uint32_t word, int pair, uint32_t zeros) {
-      constexpr uint32_t kBase = (kIsFloat16 ? 0x6400 : 0x4300) * kBoth;
-      constexpr uint32_t kNegative = 0x8000 * kBoth;
-      if (kIsFloat16 && pair % 2 == 1) {
-        constexpr uint32_t kSixteenth = 0x2c00 * kBoth;
-        constexpr uint32_t kSixtyFour = 0x5400 * kBoth;
-        const uint32_t codes = mask_and_set(word >> 4 * (pair - 1), 0xf0 * kBoth, kBase);
-        return multiply_add_pairs<T>(codes, kSixteenth, kNegative + kSixtyFour + zeros * 16);
-      }
-      constexpr uint32_t kOne = (kIsFloat16 ? 0x3c00 : 0x3f80) * kBoth;
-      return multiply_add_pairs<T>(mask_and_set(word >> 4 * pair, 0xf * kBoth, kBase), kOne,
-                                   kNegative + kBase + zeros);
+      for (T& zero : zeros_.at) zero.bits = kEight;
+      if (has_zeros_) zeros_ = *reinterpret_cast<const Entries*>(mine + groups_ * kTile);
     }
 
     const std::byte* record_;
     int groups_;
     bool has_zeros_;
     Packet<uint32_t> codes_{};
-    uint32_t scales_[Lanes::kRows] = {};
-    uint32_t zeros_[Lanes::kRows] = {};  ///< integers, as they are in the record
+    Entries scales_{};
+    Entries zeros_{};
   };
+
+  /// Calls `f` with a value of the quickest reader that suits the weight.
+  template <class F>
+  TERCEL_DEVICE static void with_reader(const PackedWeight& weight, const F& f) {
+    if (weight.groups > 1) return f(Reader<2>{});
+    weight.has_zeros ? f(Reader<kDepth / kTile>{}) : f(Reader<kDepth / kTile, false>{});
+  }
 };
 
 /// Calls `f` with a value of the weight's format.

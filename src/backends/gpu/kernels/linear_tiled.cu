@@ -26,13 +26,15 @@ class Tiled {
     for (int i = 0; i < kStages - 1; ++i) block.fetch_input(i);
 
     Sums sums[kWarpStrips][kRows / kTile] = {};
-    for (int i = 0; i < block.chunks_; ++i) {
-      await_copies<kStages - 2>();
-      sync_block();
-      block.fetch_weights(i + kStages - 1);
-      block.fetch_input(i + kStages - 1);
-      block.multiply_chunk(i, sums);
-    }
+    Weights::with_reader(params.weight, [&]<class Reader>(Reader) {
+      for (int i = 0; i < block.chunks_; ++i) {
+        await_copies<kStages - 2>();
+        sync_block();
+        block.fetch_weights(i + kStages - 1);
+        block.fetch_input(i + kStages - 1);
+        block.template multiply_chunk<Reader>(i, sums);
+      }
+    });
     sync_block();
     block.finish(sums);
   }
@@ -65,14 +67,14 @@ class Tiled {
   /// A stage of the ring holds a record for each strip, and then the input.
   TERCEL_DEVICE std::byte* record(int chunk, int strip) const {
     const int stage_bytes = TiledShape{kRows, kWarps, kStages}.stage_bytes(weight_);
-    return shared_memory() + chunk % kStages * stage_bytes + strip * weight_.record_bytes();
+    return shared_memory() + chunk % kStages * stage_bytes + strip * weight_.record_bytes;
   }
   TERCEL_DEVICE T* input(int chunk) const { return reinterpret_cast<T*>(record(chunk, TiledShape::kStrips)); }
 
   TERCEL_DEVICE void fetch_weights(int chunk) {
-    if (chunk >= chunks_) return;
     TERCEL_UNROLL
-    for (int s = 0; s < kWarpStrips; ++s) streams_[s].fetch(weight_, record(chunk, strip(s)));
+    for (int s = 0; s < kWarpStrips; ++s)
+      streams_[s].fetch_if(chunk < chunks_, weight_, record(chunk, strip(s)));
   }
 
   TERCEL_DEVICE void fetch_input(int chunk) const {
@@ -91,8 +93,9 @@ class Tiled {
     commit_copies();
   }
 
+  template <class Reader>
   TERCEL_DEVICE void multiply_chunk(int chunk, WarpSums& sums) const {
-    typename Weights::Reader readers[kWarpStrips];
+    Reader readers[kWarpStrips];
     TERCEL_UNROLL
     for (int s = 0; s < kWarpStrips; ++s) readers[s] = {weight_, record(chunk, strip(s))};
     const T* inputs = input(chunk);
@@ -122,54 +125,24 @@ class Tiled {
     }
   }
 
-  /// Brings the tile's whole sums together in shared memory. Returns false if that falls to another block.
-  TERCEL_DEVICE bool gather(const WarpSums& sums, float* whole) const {
-    const SplitSpace& split = params_.split;
-    if (split.splits == 1) {
-      store(sums, whole, TiledShape::kSumStride);
-      return true;
-    }
-    constexpr int kPart = kRows * kOutputs;
-    store(sums, split.partials + block_index() * kPart, kOutputs);
-    auto* flag = reinterpret_cast<int32_t*>(whole + kRows * TiledShape::kSumStride);
-    if (!is_last_to_arrive(split.arrivals + tile_, split.splits, flag)) return false;
-
-    constexpr int kAtOnce = 4;
-    const auto* parts = reinterpret_cast<const Packet<float>*>(split.partials + tile_ * split.splits * kPart);
-    for (int i = thread_index(); i < rows_ * kOutputs / 4; i += kThreads) {
-      Packet<float> total{};
-      for (int first = 0; first < split.splits; first += kAtOnce) {
-        Packet<float> loaded[kAtOnce] = {};
-        TERCEL_UNROLL
-        for (int j = 0; j < kAtOnce; ++j) {
-          if (first + j < split.splits) loaded[j] = parts[(first + j) * (kPart / 4) + i];
-        }
-        TERCEL_UNROLL
-        for (int j = 0; j < kAtOnce * 4; ++j) total.at[j % 4] += loaded[j / 4].at[j % 4];
-      }
-      *reinterpret_cast<Packet<float>*>(whole + i * 4 / kOutputs * TiledShape::kSumStride +
-                                        i * 4 % kOutputs) = total;
-    }
-    return true;
-  }
-
   TERCEL_DEVICE void finish(const WarpSums& sums) const {
-    auto* whole = reinterpret_cast<float*>(shared_memory());
-    if (!gather(sums, whole)) return;
+    constexpr int kPart = kRows * kOutputs;
+    const SplitSpace& split = params_.split;
+    const bool is_whole = split.splits == 1;
+    float* parts =
+        is_whole ? reinterpret_cast<float*>(shared_memory()) : split.partials + tile_ * split.splits * kPart;
+    const int stride = is_whole ? TiledShape::kSumStride : kOutputs;
+    store(sums, parts + block_index() % split.splits * kPart, stride);
     sync_block();
+    if (!is_whole &&
+        !is_last_to_arrive(split.arrivals + tile_, split.splits, reinterpret_cast<int32_t*>(shared_memory())))
+      return;
 
-    constexpr int kRowsAtOnce = kThreads / (kOutputs / 2);
-    const int output = thread_index() % (kOutputs / 2) * 2;
-    for (int row = thread_index() / (kOutputs / 2); row < rows_; row += 2 * kRowsAtOnce) {
-      // Two rows at a time, so that their reads overlap.
-      const Epilogue epilogues[] = {{params_, first_row_ + row, first_output_ + output},
-                                    {params_, first_row_ + row + kRowsAtOnce, first_output_ + output}};
-      TERCEL_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const float* pair = whole + (row + i * kRowsAtOnce) * TiledShape::kSumStride + output;
-        epilogues[i].finish(params_, pair[0], pair[1]);
-      }
-    }
+    OutputTile{first_row_, first_output_, kOutputs}.finish<kTall ? 2 : 1>(
+        params_, EpilogueForm::of(params_), {0, rows_}, kThreads, [&](int row, int output) {
+          return add_parts(split.splits,
+                           [&](int part) { return parts + part * kPart + row * stride + output; });
+        });
   }
 
   const Params& params_;

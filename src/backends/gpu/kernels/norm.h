@@ -1,57 +1,139 @@
 #pragma once
 
 #include "backends/gpu/kernels/collectives.h"
-#include "tercel/ops.h"
+#include "backends/gpu/launchers.h"
 
 namespace tercel::gpu {
 
-/// Norm weights are read once in a step, so they would come from memory just when they are needed.
-TERCEL_DEVICE void prefetch_norm(const Norm& norm, int width, int threads) {
-  constexpr int kFloatsInLine = 32;
-  for (int i = thread_index() * kFloatsInLine; norm.weight && i < width; i += threads * kFloatsInLine) {
-    prefetch(norm.weight + i);
-  }
-}
+/// One row of a norm, for one team. An output that is wider than the input is padded with zeros.
+class NormRow {
+ public:
+  static constexpr int kMostWarps = 16;  ///< in a block
+  static constexpr int kScratchBytes = 2 * kMostWarps * 4;
+  /// A team whose row does not exist only keeps the others company.
+  TERCEL_DEVICE NormRow(const NormalizeParams& params, int64_t row, const Team& team)
+      : op_(params.op),
+        order_(params.order),
+        team_(team),
+        width_(row < op_.output.rows ? static_cast<int>(op_.input.columns) : 0),
+        padded_(width_ > 0 ? static_cast<int>(op_.output.columns) : 0),
+        input_(element(op_.input.data, op_.input.dtype,
+                       (op_.rows && width_ > 0 ? op_.rows[row] : row) * op_.input.stride)),
+        output_(element(op_.output.data, op_.output.dtype, row * op_.output.stride)) {}
 
-/// Each team norms the row of the op's output that it is given, if there is such a row. An output that is
-/// wider than the input is padded with zeros.
-TERCEL_DEVICE void normalize_row(const Normalize& op, int64_t row, const Team& team) {
-  const Norm& norm = op.norm;
-  const bool idle = row >= op.output.rows;
-  const int width = idle ? 0 : static_cast<int>(op.input.columns);
-  const int first = team.thread() * kVector;
-  const int step = team.threads() * kVector;
-  const void* input =
-      element(op.input.data, op.input.dtype, idle ? 0 : (op.rows ? op.rows[row] : row) * op.input.stride);
-
-  const auto mean_of = [&](const auto& term) {
-    float sum = 0;
-    for (int column = first; column < width; column += step) {
-      const Vector x = read_vector(input, op.input.dtype, column, width);
+  /// For any row at all.
+  TERCEL_DEVICE void normalize() const {
+    const Norm& norm = op_.norm;
+    const Moments moments = measure([&](const auto& add) {
+      TERCEL_LOOP
+      for (int k = team_.thread(); k < width_; k += team_.threads()) add(read(input_, op_.input.dtype, k));
+    });
+    constexpr int kAtOnce = 4;  // so that their reads overlap
+    TERCEL_LOOP
+    for (int first = team_.thread(); first < padded_; first += kAtOnce * team_.threads()) {
+      float values[kAtOnce] = {};
       TERCEL_UNROLL
-      for (int i = 0; i < kVector; ++i) sum += column + i < width ? term(x.at[i]) : 0;
+      for (int i = 0, k = first; i < kAtOnce; ++i, k += team_.threads()) {
+        if (k >= width_) continue;
+        const int column = order_ ? order_[k] : k;
+        values[i] = read(input_, op_.input.dtype, column);
+        if (norm.kind != Norm::Kind::none)
+          values[i] = moments.apply(values[i]) * norm.weight[column] + (norm.bias ? norm.bias[column] : 0);
+      }
+      TERCEL_UNROLL
+      for (int i = 0, k = first; i < kAtOnce; ++i, k += team_.threads()) {
+        if (k < padded_) write(output_, op_.output.dtype, k, values[i]);
+      }
     }
-    return team.reduce(sum, Add{}) / static_cast<float>(op.input.columns);
+  }
+
+  /// A thread's first packets of a row of floats.
+  template <int kHeld>
+  struct Held {
+    Held() = default;
+    TERCEL_DEVICE Held(const void* row, int width, const Team& team) {
+      TERCEL_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        const int packet = team.thread() + i * team.threads();
+        at[i] = packet * 4 < width ? static_cast<const Packet<float>*>(row)[packet] : Packet<float>{};
+      }
+    }
+
+    Packet<float> at[kHeld];
   };
-  float mean = 0;
-  float factor = 1;
-  if (norm.kind == Norm::Kind::layer) mean = mean_of([](float x) { return x; });
-  if (norm.kind != Norm::Kind::none) {
-    factor = 1 / sqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + norm.epsilon);
-  }
-  if (idle) return;
 
-  void* output = element(op.output.data, op.output.dtype, row * op.output.stride);
-  for (int column = first; column < op.output.columns; column += step) {
-    Vector x = read_vector(input, op.input.dtype, column, width);
-    if (norm.kind != Norm::Kind::none) {
-      const Vector weight = read_vector(norm.weight, DType::float32, column, width);
-      const Vector bias = norm.bias ? read_vector(norm.bias, DType::float32, column, width) : Vector{};
+  /// For an op that `is_plain`, given the start of the norm's weight. If that is all of it, the row waits for
+  /// memory only once.
+  template <int kHeld>
+  TERCEL_DEVICE void normalize_plain(const Held<kHeld>& weights) const {
+    const Held<kHeld> held(input_, width_, team_);
+    const int first = team_.thread() * 4;
+    const int step = team_.threads() * 4;
+    const auto fetch = [&](const void* from, int k) {
+      return k < width_ ? static_cast<const Packet<float>*>(from)[k / 4] : Packet<float>{};
+    };
+
+    const Moments moments = measure([&](const auto& add) {
+      const auto add_all = [&](const Packet<float>& x) {
+        TERCEL_UNROLL
+        for (const float value : x.at) add(value);
+      };
       TERCEL_UNROLL
-      for (int i = 0; i < kVector; ++i) x.at[i] = (x.at[i] - mean) * factor * weight.at[i] + bias.at[i];
+      for (int i = 0; i < kHeld; ++i) {
+        if (first + i * step < width_) add_all(held.at[i]);
+      }
+      TERCEL_LOOP
+      for (int k = first + kHeld * step; k < width_; k += step) add_all(fetch(input_, k));
+    });
+
+    const auto store = [&](int k, Packet<float> x, const Packet<float>& weight) {
+      const Packet<float> bias = op_.norm.bias ? fetch(op_.norm.bias, k) : Packet<float>{};
+      TERCEL_UNROLL
+      for (int i = 0; i < 4; ++i) x.at[i] = moments.apply(x.at[i]) * weight.at[i] + bias.at[i];
+      static_cast<Packet<uint32_t, 2>*>(output_)[k / 4] = {
+          {narrow_pair(x.at[0], x.at[1], op_.output.dtype), narrow_pair(x.at[2], x.at[3], op_.output.dtype)}};
+    };
+    TERCEL_UNROLL
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * step < padded_) store(first + i * step, held.at[i], weights.at[i]);
     }
-    write_vector(output, op.output.dtype, column, static_cast<int>(op.output.columns), x);
+    TERCEL_LOOP
+    for (int k = first + kHeld * step; k < padded_; k += step)
+      store(k, fetch(input_, k), fetch(op_.norm.weight, k));
   }
-}
+
+ private:
+  struct Moments {
+    float mean = 0;
+    float factor = 1;
+
+    TERCEL_DEVICE float apply(float x) const { return (x - mean) * factor; }
+  };
+
+  /// `each(add)` offers this thread's values.
+  template <class Each>
+  TERCEL_DEVICE Moments measure(const Each& each) const {
+    Moments moments;
+    if (op_.norm.kind == Norm::Kind::none) return moments;
+    const float share = fast_reciprocal(static_cast<float>(width_));
+    float* slots = static_cast<float*>(team_.scratch);
+    if (op_.norm.kind == Norm::Kind::layer) {
+      each([&](float x) { moments.mean += x; });
+      moments.mean = share * Team{team_.warps, slots + kMostWarps}.reduce(moments.mean, Add{});
+    }
+    float squares = 0;
+    each([&](float x) { squares += (x - moments.mean) * (x - moments.mean); });
+    moments.factor = fast_rsqrt(share * team_.reduce(squares, Add{}) + op_.norm.epsilon);
+    return moments;
+  }
+
+  const Normalize& op_;
+  const int32_t* order_;
+  Team team_;
+  int width_;
+  int padded_;
+  const void* input_;
+  void* output_;
+};
 
 }  // namespace tercel::gpu

@@ -8,9 +8,6 @@ namespace tercel::gpu {
 /// The largest score before any key. It is finite, so that a row with no key makes zeros and never NaN.
 constexpr float kNoScore = -3e38F;
 
-/// The column of this lane's first value in a tile.
-TERCEL_DEVICE int lane_column() { return Lanes::column(lane_index(), 0); }
-
 /// Calls `f(value, column)` for this lane's values in one of its rows. Columns count from `lane_column()`,
 /// and so are constants.
 template <int kTiles, class F>
@@ -110,9 +107,10 @@ struct PartialResult {
   }
 
   /// Merges `count` rows that are `stride` apart.
+  template <int kAtOnce>
   TERCEL_DEVICE static PartialResult merge(const float* rows, int count, int stride, int head, int channel) {
-    constexpr int kAtOnce = 10;
     PartialResult merged;
+    TERCEL_LOOP
     for (int first = 0; first < count; first += kAtOnce) {
       PartialResult parts[kAtOnce];
       TERCEL_UNROLL

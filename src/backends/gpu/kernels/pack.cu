@@ -16,7 +16,7 @@ struct PackStrip {
     const PackedWeight& weight = params.weight;
     for (int chunk = 0; chunk < weight.chunks; ++chunk) {
       std::byte* record =
-          weight.data + (int64_t{block_index()} * weight.chunks + chunk) * weight.record_bytes();
+          weight.data + (int64_t{block_index()} * weight.chunks + chunk) * weight.record_bytes;
       reinterpret_cast<uint32_t*>(record)[thread_index()] = pack_word(params, chunk);
       if (thread_index() < weight.groups * kTile)
         pack_group(params, chunk, record + PackedWeight::kCodeBytes);
@@ -43,9 +43,9 @@ struct PackStrip {
     const int input = chunk * kDepth + thread_index() / kTile * kDepth / weight.groups;
     if (output >= params.outputs || input >= params.inputs) return;
     const int64_t entry = input / params.group_size * params.outputs + output;
-    write(scales, weight.dtype, thread_index(), params.scales[entry]);
-    if (weight.has_zeros)
-      reinterpret_cast<uint16_t*>(scales)[weight.groups * kTile + thread_index()] = params.zeros[entry];
+    const int place = thread_index() / kTile * kTile + CodeOrder::entry_of(thread_index() % kTile);
+    write(scales, weight.dtype, place, params.scales[entry]);
+    if (weight.has_zeros) write(scales, weight.dtype, weight.groups * kTile + place, params.zeros[entry]);
   }
 };
 

@@ -21,8 +21,9 @@ struct RowMover {
     const void* source = element(from.data, from.dtype, from_row * from.stride);
     void* target = element(to.data, to.dtype, to_row * to.stride);
     for (int column = lane_index() * kVector; column < width; column += kLanes * kVector) {
-      write_vector(target, to.dtype, column, width,
-                   read_vector(source, from.dtype, column, from_row < from.rows ? width : 0));
+      write_vector(element(target, to.dtype, column), to.dtype, width - column,
+                   read_vector(element(source, from.dtype, column), from.dtype,
+                               from_row < from.rows ? width - column : 0));
     }
   }
 };

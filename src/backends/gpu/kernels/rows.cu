@@ -6,23 +6,18 @@
 namespace tercel::gpu {
 namespace {
 
-constexpr int kWarps = 8;
-
-struct RowKernel {
-  static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kBlocksPerProcessor = 4;
-};
-
-struct EmbedRow : RowKernel {
+struct EmbedRow {
   using Params = EmbedParams;
+  static constexpr int kThreads = 8 * kLanes;
+  static constexpr int kBlocksPerProcessor = 4;
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
     const Embed& op = params.op;
     const int width = static_cast<int>(op.output.columns);
     const auto look_up = [&](const PackedWeight& table, int64_t row, int column) {
-      return read_vector(element(table.data, table.dtype, row * table.padded_inputs()), table.dtype, column,
-                         width);
+      return read_vector(element(table.data, table.dtype, row * table.padded_inputs() + column), table.dtype,
+                         width - column);
     };
     const int32_t token = token_to_embed(op, block_index());
     void* output = element(op.output.data, op.output.dtype, block_index() * op.output.stride);
@@ -33,18 +28,34 @@ struct EmbedRow : RowKernel {
         TERCEL_UNROLL
         for (int i = 0; i < kVector; ++i) x.at[i] += position.at[i];
       }
-      write_vector(output, op.output.dtype, column, width, x);
+      write_vector(element(output, op.output.dtype, column), op.output.dtype, width - column, x);
     }
   }
 };
 
-struct NormalizeRow : RowKernel {
-  using Params = Normalize;
+struct NormalizeRows {
+  using Params = NormalizeParams;
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = kWarps * kLanes;
+  static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kHeld = 4;
 
-  TERCEL_DEVICE static void run(const Params& op) {
-    prefetch_norm(op.norm, static_cast<int>(op.input.columns), kThreads);
+  static constexpr int warps_for_row(const Normalize& op) {
+    int warps = 1;
+    while (warps < kWarps && warps * kLanes * kHeld * 4 < op.output.columns) warps *= 2;
+    return warps;
+  }
+
+  TERCEL_DEVICE static void run(const Params& params) {
+    const Normalize& op = params.op;
+
+    const Team team{warps_for_row(op), shared_memory()};
+    const NormRow::Held<kHeld> weights(op.norm.weight,
+                                       params.is_plain ? static_cast<int>(op.input.columns) : 0, team);
     await_predecessor();
-    normalize_row(op, block_index(), {kWarps, shared_memory()});
+    const NormRow row(params, int64_t{block_index()} * (kWarps >> log2_of_power(team.warps)) + team.index(),
+                      team);
+    params.is_plain ? row.normalize_plain(weights) : row.normalize();
   }
 };
 
@@ -54,8 +65,10 @@ void launch_embed(Stream* stream, const EmbedParams& params) {
   launch<EmbedRow>({stream, params.op.output.rows}, params);
 }
 
-void launch_normalize(Stream* stream, const Normalize& op) {
-  launch<NormalizeRow>({stream, op.output.rows, kWarps * sizeof(float)}, op);
+void launch_normalize(Stream* stream, const NormalizeParams& params) {
+  const int rows_in_block = NormalizeRows::kWarps / NormalizeRows::warps_for_row(params.op);
+  launch<NormalizeRows>({stream, ceil_div(params.op.output.rows, rows_in_block), NormRow::kScratchBytes},
+                        params);
 }
 
 }  // namespace tercel::gpu

@@ -100,12 +100,12 @@ struct AttentionForm {};
 
 /// Calls `f` with the form of kernel that an op needs.
 template <class F>
-void with_attention_form(const AttentionParams& params, const F& f) {
+void with_attention_form(const AttentionParams& params, const F& f, bool needs_general = false) {
   const Attention& op = params.op;
   with_half_type(op.queries.dtype, [&]<class T>(T) {
     const auto with_head = [&]<int kHead>(std::integral_constant<int, kHead>) {
-      params.is_aligned&& is_plain(op) ? f(AttentionForm<T, kHead, false>{})
-                                       : f(AttentionForm<T, kHead, true>{});
+      if (params.is_aligned && is_plain(op) && !needs_general) return f(AttentionForm<T, kHead, false>{});
+      f(AttentionForm<T, kHead, true>{});
     };
     switch (head_bucket(op.shape.head_size)) {
       case 64: return with_head(std::integral_constant<int, 64>{});

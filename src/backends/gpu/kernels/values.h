@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 
 #include "backends/gpu/arch/target.h"
 #include "backends/gpu/layouts.h"
@@ -10,9 +11,9 @@ namespace tercel::gpu {
 
 constexpr float kLog2E = 1.44269504F;
 
-/// Values that move in one instruction.
+/// Values that move together, 16 bytes to an instruction.
 template <class T, int kCount = 16 / sizeof(T)>
-struct alignas(sizeof(T) * kCount) Packet {
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Packet {
   T at[kCount];
 };
 
@@ -53,48 +54,75 @@ TERCEL_DEVICE void write(void* data, DType dtype, int64_t index, float value) {
   }
 }
 
-/// Eight neighbouring values of a row.
+/// Neighbouring values of a row.
+template <int kCount = kVector>
 struct Vector {
-  float at[kVector];
+  /// Returns the first value, and appends one. A loop that uses this keeps the values in registers without
+  /// being unrolled.
+  TERCEL_DEVICE float shift(float last) {
+    const float first = at[0];
+    TERCEL_UNROLL
+    for (int i = 1; i < kCount; ++i) at[i - 1] = at[i];
+    at[kCount - 1] = last;
+    return first;
+  }
+
+  float at[kCount];
 };
 
-TERCEL_DEVICE bool is_whole_vector(const void* address, int remaining) {
-  return remaining >= kVector && reinterpret_cast<uintptr_t>(address) % 16 == 0;
+/// From `value(i)`, in little code, for the paths that are seldom taken.
+template <int kCount = kVector, class F>
+TERCEL_DEVICE Vector<kCount> make_vector(const F& value) {
+  Vector<kCount> vector{};
+  TERCEL_LOOP
+  for (int i = 0; i < kCount; ++i) vector.shift(value(i));
+  return vector;
 }
 
-/// The vector that starts at column `first` of a row, with zeros from column `width` on.
-TERCEL_DEVICE Vector read_vector(const void* row, DType dtype, int first, int width) {
-  const void* address = element(row, dtype, first);
-  Vector vector;
-  if (!is_whole_vector(address, width - first)) {
+/// A count which promises that a vector is all there, and aligned.
+constexpr int kWhole = 1 << 30;
+
+template <class T, int kCount>
+TERCEL_DEVICE bool is_whole_vector(const void* address, int count) {
+  return count == kWhole ||
+         (count >= kCount && reinterpret_cast<uintptr_t>(address) % alignof(Packet<T, kCount>) == 0);
+}
+
+/// Reads `count` values at most. The rest are zeros.
+template <int kCount = kVector>
+TERCEL_DEVICE Vector<kCount> read_vector(const void* from, DType dtype, int count) {
+  Vector<kCount> vector;
+  if (dtype == DType::float32 && is_whole_vector<float, kCount>(from, count)) {
+    vector = bits_as<Vector<kCount>>(Packet<float, kCount>(*static_cast<const Packet<float, kCount>*>(from)));
+  } else if (dtype != DType::float32 && is_whole_vector<uint16_t, kCount>(from, count)) {
+    const auto packet = *static_cast<const Packet<uint16_t, kCount>*>(from);
     TERCEL_UNROLL
-    for (int i = 0; i < kVector; ++i) vector.at[i] = first + i < width ? read(address, dtype, i) : 0;
-  } else if (dtype == DType::float32) {
-    const auto* packets = static_cast<const Packet<float>*>(address);
-    const Packet<float> halves[] = {packets[0], packets[1]};
-    vector = bits_as<Vector>(halves);
+    for (int i = 0; i < kCount; ++i) vector.at[i] = widen_bits(packet.at[i], dtype);
   } else {
-    const auto packet = *static_cast<const Packet<uint16_t>*>(address);
-    TERCEL_UNROLL
-    for (int i = 0; i < kVector; ++i) vector.at[i] = widen_bits(packet.at[i], dtype);
+    vector = make_vector<kCount>([&](int i) { return i < count ? read(from, dtype, i) : 0; });
   }
   return vector;
 }
 
-TERCEL_DEVICE void write_vector(void* row, DType dtype, int first, int width, const Vector& vector) {
-  void* address = element(row, dtype, first);
-  if (dtype != DType::float32 && is_whole_vector(address, width - first)) {
-    Packet<uint32_t> packet;
+/// Writes `count` values at most.
+template <int kCount>
+TERCEL_DEVICE void write_vector(void* to, DType dtype, int count, Vector<kCount> vector) {
+  if (dtype == DType::float32 && is_whole_vector<float, kCount>(to, count)) {
+    *static_cast<Packet<float, kCount>*>(to) = bits_as<Packet<float, kCount>>(vector);
+  } else if (dtype != DType::float32 && is_whole_vector<uint16_t, kCount>(to, count)) {
+    Packet<uint32_t, kCount / 2> packet;
     TERCEL_UNROLL
-    for (int i = 0; i < kVector; i += 2)
-      packet.at[i / 2] = narrow_pair(vector.at[i], vector.at[i + 1], dtype);
-    *static_cast<Packet<uint32_t>*>(address) = packet;
+    for (int i = 0; i < kCount; i += 2) packet.at[i / 2] = narrow_pair(vector.at[i], vector.at[i + 1], dtype);
+    *static_cast<Packet<uint32_t, kCount / 2>*>(to) = packet;
   } else {
-    TERCEL_UNROLL
-    for (int i = 0; i < kVector; ++i) {
-      if (first + i < width) write(address, dtype, i, vector.at[i]);
-    }
+    TERCEL_LOOP
+    for (int i = 0; i < count && i < kCount; ++i) write(to, dtype, i, vector.shift(0));
   }
+}
+
+template <class T>
+constexpr DType dtype_of() {
+  return std::is_same_v<T, Float16> ? DType::float16 : DType::bfloat16;
 }
 
 /// Calls `f` with a value of the 16-bit type that stores `dtype`.

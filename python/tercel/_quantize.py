@@ -1,0 +1,86 @@
+"""Writes a GPTQ checkpoint's folder, whole or not at all."""
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from tercel import _native
+from tercel.errors import CheckpointError, InvalidArgument
+from tercel.files import read_json
+
+_COPIED = [
+    "tokenizer*",
+    "*_tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "generation_config.json",
+    "LICENSE*",
+    "NOTICE*",
+]
+
+
+def check_destination(source: Path, out: Path, *, overwrite: bool) -> None:
+    with _naming(out):
+        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+            return
+        if source.resolve().is_relative_to(out.resolve()):
+            raise InvalidArgument(f"{out} holds the model itself")
+        if not overwrite:
+            raise InvalidArgument(f"{out} exists already: pass --overwrite to replace it")
+        if not (out / "quantize_config.json").is_file():
+            raise InvalidArgument(
+                f"{out} is not a quantized checkpoint, and --overwrite replaces nothing else"
+            )
+
+
+def write(source: Path, out: Path, options: _native.QuantizerOptions, *, overwrite: bool) -> int:
+    """Returns the group size."""
+    check_destination(source, out, overwrite=overwrite)
+    with _naming(out):
+        out = out.resolve()
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".tercel-partial-", dir=out.parent) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            group_size = _native.write_gptq_weights(source, new / "model.safetensors", options)
+            _write_settings(source, new, options, group_size)
+            check_destination(source, out, overwrite=overwrite)  # hours may have passed
+            try:
+                if out.exists():
+                    out.rename(old)
+                new.rename(out)
+            finally:
+                if old.exists() and not out.exists():
+                    old.rename(out)
+    return group_size
+
+
+def _write_settings(source: Path, folder: Path, options: _native.QuantizerOptions, group_size: int) -> None:
+    quantization = {
+        "quant_method": "gptq",
+        "checkpoint_format": "gptq" if options.symmetric else "gptq_v2",
+        "bits": 4,
+        "group_size": group_size,
+        "sym": options.symmetric,
+        "desc_act": False,
+        "lm_head": options.quantizes_head,
+    }
+    config = read_json(source / "config.json") | {"quantization_config": quantization}
+    if options.quantizes_head:
+        config["tie_word_embeddings"] = False
+    for name, settings in {"config.json": config, "quantize_config.json": quantization}.items():
+        (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
+    for path in {path for pattern in _COPIED for path in source.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, folder / path.name)
+
+
+@contextlib.contextmanager
+def _naming(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot write {out}: {error.strerror}") from error

@@ -1,0 +1,127 @@
+"""`tercel quantize` and `tercel perplexity`."""
+
+import math
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tercel import _native, _quantize
+from tercel.cli import models
+from tercel.cli.terminal import note, progress, write
+from tercel.errors import InvalidArgument
+from tercel.files import read_text
+from tercel.options import assign
+from tercel.tokenizer import Tokenizer
+
+Source = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")]
+Window = Annotated[int, Option(min=2, help="The text is cut into sequences of this many tokens.")]
+
+
+def quantize(
+    model: Source,
+    out: Annotated[Path, Argument(metavar="OUT", help="The folder to write.")],
+    *,
+    method: Annotated[
+        str | None,
+        Option(
+            metavar="rtn|gptq", help="Round to nearest, or GPTQ.  [default: gptq if there is a calibration]"
+        ),
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE", help="A text like those that the model will see.")
+    ] = None,
+    calibration_tokens: Annotated[int, Option(min=1, help="The most tokens of it to use.")] = 65536,
+    context: Window = 1024,
+    group_size: Annotated[
+        int | None,
+        Option(
+            metavar="32|64|128|-1", help="-1 is a whole column.  [default: the largest that fits every layer]"
+        ),
+    ] = None,
+    asymmetric: Annotated[bool, Option("--asymmetric", help="Loses less, but fewer tools read it.")] = False,
+    quantize_head: Annotated[bool, Option("--quantize-head", help="The output layer too.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a quantized checkpoint at OUT.")] = False,
+    threads: models.Threads = None,
+) -> None:
+    """Write an int4 checkpoint in the GPTQ format."""
+    if method not in (None, "rtn", "gptq"):
+        raise InvalidArgument(f"the method is {method!r}, expected rtn or gptq")
+    if method and (method == "gptq") != (calibration is not None):
+        raise InvalidArgument("--method gptq needs --calibration, and --method rtn takes none")
+    text = _read(calibration) if calibration else None
+    source = models.find(model)
+    _quantize.check_destination(source, out, overwrite=overwrite)
+
+    options = _native.QuantizerOptions()
+    assign(
+        options,
+        group_size=group_size,
+        symmetric=not asymmetric,
+        quantizes_head=quantize_head,
+        threads=threads,
+    )
+    if text is not None:
+        context = min(context, calibration_tokens, _native.check_decoder_config(source))
+        windows = _windows(Tokenizer(source).encode(text), context)
+        count = min(len(windows), calibration_tokens // context)
+        options.calibration = [
+            windows[i * len(windows) // count] for i in range(count)
+        ]  # from all over the text
+        note(f"Calibrating on {sum(map(len, options.calibration)):,} tokens")
+
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    with progress("Quantizing") as show:
+        options.on_progress = show
+        group_size = _quantize.write(source, out, options, overwrite=overwrite)
+    groups = f"groups of {group_size}" if group_size > 0 else "whole columns"
+    note(f"Wrote {out}: {'GPTQ' if calibration else 'rounded to nearest'}, in {groups}")
+
+
+def perplexity(
+    model: Source,
+    file: Annotated[Path, Argument(metavar="FILE", help="A text.")],
+    *,
+    context: Window = 1024,
+    max_tokens: Annotated[int | None, Option(min=2, help="Read only the start of the text.")] = None,
+    device: models.Device = "auto",
+    dtype: models.DType = "auto",
+    quantize: models.Quantize = None,
+    threads: models.Threads = None,
+) -> None:
+    """Measure how well a model predicts a text. Lower is better."""
+    import numpy as np  # slow to import
+
+    text = _read(file)
+    llm = models.load(models.find(model), device=device, dtype=dtype, quantize=quantize, threads=threads)
+    windows = _windows(llm.tokenize(text)[:max_tokens], min(context, llm.max_context))
+    surprise = 0.0
+    with progress("Scoring") as show:
+        for done, ids in enumerate(windows):
+            show(done / len(windows))
+            logits = llm.logits(ids[:-1])
+            logits -= logits.max(axis=1, keepdims=True)
+            surprise -= logits[np.arange(len(logits)), ids[1:]].sum(dtype=float)
+            surprise += np.log(np.exp(logits, out=logits).sum(axis=1)).sum(dtype=float)
+    if not math.isfinite(surprise):
+        raise InvalidArgument(
+            "the logits are NaN or infinite: the weights are damaged, or overflow this dtype"
+        )
+    scored = sum(len(ids) - 1 for ids in windows)
+    write(f"{np.exp(surprise / scored):.4f}\n")
+    note(f"{scored:,} tokens scored, in sequences of {len(windows[0]):,}")
+
+
+def _read(path: Path) -> str:
+    text = read_text(path)
+    if text is None:
+        raise InvalidArgument(f"there is no file {path}")
+    return text
+
+
+def _windows(ids: list[int], size: int) -> list[list[int]]:
+    if len(ids) < 2:
+        raise InvalidArgument("the text must have two tokens at least")
+    return [ids[start : start + size] for start in range(0, len(ids) - 1, size)]

@@ -1,0 +1,212 @@
+// A row of scores for the sampler, with a summary of each segment, so that a pass can skip most of them.
+#pragma once
+
+#include "backends/gpu/kernels/collectives.h"
+#include "backends/gpu/launchers.h"
+#include "core/noise.h"
+
+namespace tercel::gpu {
+
+struct Candidate {
+  float score = -INFINITY;
+  int32_t token = Sampled::kNoToken;
+
+  TERCEL_DEVICE bool beats(const Candidate& other) const {
+    return score > other.score || (score == other.score && token < other.token);
+  }
+};
+
+struct Better {
+  TERCEL_DEVICE Candidate operator()(const Candidate& a, const Candidate& b) const {
+    return b.beats(a) ? b : a;
+  }
+};
+
+/// Unsigned integers in the same order as the floats that they stand for.
+TERCEL_DEVICE uint32_t to_key(float score) {
+  const auto bits = bits_as<uint32_t>(score);
+  return bits >> 31 != 0 ? ~bits : bits | 1U << 31;
+}
+TERCEL_DEVICE float from_key(uint32_t key) { return bits_as<float>(key >> 31 != 0 ? key ^ 1U << 31 : ~key); }
+
+/// The softmax that tokens are drawn from. Both measures are relative to some best score.
+struct Distribution {
+  float sharpness = 1;
+  uint64_t noise = 0;
+
+  TERCEL_DEVICE float mass(float score, float best) const {
+    return score > -INFINITY ? fast_exp2((score - best) * sharpness * kLog2E) : 0;
+  }
+  TERCEL_DEVICE float luck(int32_t token, float score, float best) const {
+    return (score - best) * sharpness + gumbel_noise(noise, token);
+  }
+};
+
+struct TokenScores {
+  /// Calls `f(token, score)` for this lane's tokens of a segment, in order.
+  template <class F>
+  TERCEL_DEVICE void visit(int segment, const F& f) const {
+    constexpr int kMine = Segment::kTokens / kLanes;
+    const int first = segment * Segment::kTokens + lane_index();
+    float scores[kMine];
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i) scores[i] = data[std::min(first + i * kLanes, count - 1)];
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i) {
+      if (first + i * kLanes < count) f(first + i * kLanes, scores[i]);
+    }
+  }
+
+  /// By one warp. NaN counts as infinity, so that it is never missed.
+  TERCEL_DEVICE void summarize(int segment, bool draws) const {
+    Candidate best;
+    visit(segment, [&](int32_t token, float score) {
+      best = Better{}(best, {score <= INFINITY ? score : INFINITY, token});
+    });
+    best = reduce_lanes(best, Better{});
+    float mass = 0;
+    Candidate drawn;
+    visit(segment, [&](int32_t token, float score) {
+      mass += distribution.mass(score, best.score);
+      if (draws) drawn = Better{}(drawn, {distribution.luck(token, score, best.score), token});
+    });
+    const Segment summary{best.score, best.token, reduce_lanes(mass, Add{}),
+                          reduce_lanes(drawn, Better{}).token};
+    if (lane_index() == 0) summaries[segment] = summary;
+  }
+
+  const float* data;
+  int count;
+  Segment* summaries;
+  Distribution distribution;
+};
+
+/// Passes that all of a block's threads make together, over scores that have been summarized.
+class ScorePasses {
+ public:
+  static constexpr int kThreads = 512;  // any more, and they have too few registers
+  static constexpr int kDigitBits = 11;
+  static constexpr int kBins = 1 << kDigitBits;
+  static constexpr int kBinsInGroup = 32;
+
+  struct Shared {
+    Candidate reduction[kThreads / kLanes];
+    int32_t bins[kBins];
+    int32_t groups[kBins / kBinsInGroup];
+  };
+
+  TERCEL_DEVICE explicit ScorePasses(const TokenScores& scores) : scores_(scores) {
+    each_summary([&](const Segment& segment) { best_ = Better{}(best_, {segment.best, segment.likeliest}); });
+    best_ = team().reduce(best_, Better{});
+  }
+
+  TERCEL_DEVICE int count() const { return scores_.count; }
+  TERCEL_DEVICE float operator[](int32_t token) const { return scores_.data[token]; }
+  TERCEL_DEVICE Candidate best() const { return best_; }
+
+  /// Among the scores from `floor` up, the token for which `rate(token, score)` is highest.
+  template <class Rate>
+  TERCEL_DEVICE Candidate best_from(float floor, const Rate& rate) const {
+    Candidate best;
+    each_from(floor, [&](int32_t token, float score) { best = Better{}(best, {rate(token, score), token}); });
+    return team().reduce(best, Better{});
+  }
+
+  TERCEL_DEVICE int32_t draw_from(float floor) const {
+    const auto luck = [&](int32_t token, float score) {
+      return scores_.distribution.luck(token, score, best_.score);
+    };
+    if (floor > -INFINITY) return best_from(floor, luck).token;
+    Candidate best;
+    each_summary([&](const Segment& segment) {
+      if (segment.drawn >= 0)
+        best = Better{}(best, {luck(segment.drawn, (*this)[segment.drawn]), segment.drawn});
+    });
+    return team().reduce(best, Better{}).token;
+  }
+
+  TERCEL_DEVICE float mass_from(float floor) const {
+    const Distribution& distribution = scores_.distribution;
+    float mass = 0;
+    if (floor > -INFINITY) {
+      each_from(floor, [&](int32_t, float score) { mass += distribution.mass(score, best_.score); });
+    } else {
+      each_summary([&](const Segment& segment) {
+        mass += segment.mass * distribution.mass(segment.best, best_.score);
+      });
+    }
+    return team().reduce(mass, Add{});
+  }
+
+  /// A floor that at least `rank` scores reach.
+  TERCEL_DEVICE float floor_under(int rank) const {
+    if (rank > segments()) return -INFINITY;
+    return select(rank,
+                  [&](const auto& f) { each_summary([&](const Segment& segment) { f(segment.best); }); });
+  }
+
+  /// The `rank`th largest score, from 1.
+  TERCEL_DEVICE float largest(int rank) const {
+    const float floor = floor_under(rank);
+    return select(rank, [&](const auto& f) { each_from(floor, [&](int32_t, float score) { f(score); }); });
+  }
+
+ private:
+  TERCEL_DEVICE static Shared& shared() { return *reinterpret_cast<Shared*>(shared_memory()); }
+  TERCEL_DEVICE static Team team() {
+    sync_block();  // after the last reduction
+    return {kThreads / kLanes, shared().reduction};
+  }
+  TERCEL_DEVICE int segments() const { return ceil_div(count(), Segment::kTokens); }
+
+  template <class F>
+  TERCEL_DEVICE void each_summary(const F& f) const {
+    for (int i = thread_index(); i < segments(); i += kThreads) f(Segment(scores_.summaries[i]));
+  }
+
+  template <class F>
+  TERCEL_DEVICE void each_from(float floor, const F& f) const {
+    for (int i = warp_index(); i < segments(); i += kThreads / kLanes) {
+      if (scores_.summaries[i].best < floor) continue;
+      scores_.visit(i, [&](int32_t token, float score) {
+        if (score >= floor) f(token, score);
+      });
+    }
+  }
+
+  /// The `rank`th largest of the values that `each` offers, found a digit at a time.
+  template <class Each>
+  TERCEL_DEVICE static float select(int rank, const Each& each) {
+    Shared& counts = shared();
+    uint64_t known = 0;
+    TERCEL_LOOP
+    for (int shift = 2 * kDigitBits; shift >= 0; shift -= kDigitBits) {
+      for (int bin = thread_index(); bin < kBins; bin += kThreads) counts.bins[bin] = 0;
+      sync_block();
+      each([&](float score) {
+        const uint32_t digits = to_key(score) >> shift;
+        if (digits >> kDigitBits == known) increment_shared(&counts.bins[digits % kBins]);
+      });
+      sync_block();
+      if (const int group = thread_index(); group < kBins / kBinsInGroup) {
+        int32_t sum = 0;
+        for (int i = 0; i < kBinsInGroup; ++i)
+          sum += counts.bins[group * kBinsInGroup + (group + i) % kBinsInGroup];
+        counts.groups[group] = sum;
+      }
+      sync_block();
+      int group = kBins / kBinsInGroup - 1;
+      for (; counts.groups[group] < rank; --group) rank -= counts.groups[group];
+      int bin = (group + 1) * kBinsInGroup - 1;
+      for (; counts.bins[bin] < rank; --bin) rank -= counts.bins[bin];
+      known = known << kDigitBits | bin;
+      sync_block();
+    }
+    return from_key(static_cast<uint32_t>(known));
+  }
+
+  TokenScores scores_;
+  Candidate best_;
+};
+
+}  // namespace tercel::gpu

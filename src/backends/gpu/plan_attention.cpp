@@ -1,0 +1,98 @@
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "backends/gpu/plan.h"
+#include "core/check.h"
+
+namespace tercel::gpu {
+namespace {
+
+/// Whether tensor maps can describe the op.
+bool suits_tensor_maps(const Attention& op) {
+  const auto is_describable = [](const Heads& heads) {
+    return heads.data &&
+           std::ranges::all_of(std::array{heads.outer, heads.token, heads.head},
+                               [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 39; });
+  };
+  return is_aligned(op) && std::ranges::all_of(std::array{op.queries, op.keys, op.values}, is_describable) &&
+         (!op.pages.table || op.pages.size % 8 == 0);
+}
+
+Plan plan_warpgroups(const Device& device, const Attention& op, const WarpgroupShape& shape) {
+  const int32_t length = op.query_extents.max_length;
+  const int32_t sharers = op.shape.query_heads / op.shape.kv_heads;
+  const auto tiles_of = [&](const QueryTiling& tiling) {
+    return int64_t{op.batch} * tiling.strands * ceil_div(length, tiling.queries);
+  };
+
+  // The fewest tiles win. Heads that share one also share its keys, but they may not fill its rows exactly.
+  const auto tiling_for = [&](int32_t groups) {
+    const int32_t rows = groups * kGroupRows;
+    QueryTiling best;
+    for (int32_t heads = std::min(sharers, rows); heads > 0; --heads) {
+      const QueryTiling tiling{groups, heads, rows / heads, op.shape.query_heads / heads};
+      if (sharers % heads == 0 && (best.heads == 0 || tiles_of(tiling) < tiles_of(best))) best = tiling;
+    }
+    return best;
+  };
+  QueryTiling tiling = tiling_for(shape.groups);
+  for (int32_t groups = shape.groups - 1; groups > 0; --groups) {
+    const QueryTiling smaller = tiling_for(groups);
+    if (tiles_of(smaller) <= std::max<int64_t>(tiles_of(tiling), device.multiprocessors)) tiling = smaller;
+  }
+  require(tiles_of(tiling) < kUnbounded, "attention: the op needs {} tiles, too many for one launch",
+          tiles_of(tiling));
+
+  // Where tiles differ in length, a section must be a few waves for its short ones to even out its long ones.
+  const int32_t least_tiles = op.window.right < kUnbounded ? 3 * device.multiprocessors : 1;
+  tiling.section = round_up(ceil_div(least_tiles, ceil_div(length, tiling.queries)), sharers / tiling.heads);
+  tiling.most_tiles = static_cast<int32_t>(tiles_of(tiling));
+  tiling.box_keys = std::gcd(shape.keys, op.pages.table ? op.pages.size : 0);
+  tiling.per_head = ceil_div(1 << 16, tiling.heads);
+  return {.kernel = Kernel::attention_warpgroups,
+          .blocks = std::min(tiling.most_tiles, device.multiprocessors),
+          .tiling = tiling};
+}
+
+}  // namespace
+
+bool is_aligned(const Attention& op) {
+  return std::ranges::all_of(std::array{op.queries, op.keys, op.values, op.output}, [&](const Heads& heads) {
+    return is_aligned(heads.data, {heads.outer, heads.token, heads.head, op.shape.head_size});
+  });
+}
+
+Plan plan_attention(const Device& device, const Attention& op, std::string_view forced) {
+  constexpr int32_t kMostSplits = 32;
+  const int64_t rows = int64_t{op.query_extents.max_length} * (op.shape.query_heads / op.shape.kv_heads);
+  const Kernel for_prompts =
+      device.is_hopper && suits_tensor_maps(op) ? Kernel::attention_warpgroups : Kernel::query_tiles;
+  const Kernel kernel = forced_kernel(device, forced, "attention")
+                            .value_or(rows <= int64_t{2} * kTile ? Kernel::split_keys : for_prompts);
+  if (kernel == Kernel::attention_warpgroups) {
+    require(kernel == for_prompts, "{} cannot serve these strides or pages", forced);
+    return plan_warpgroups(device, op, warpgroup_shape(op.shape.head_size, !is_plain(op)));
+  }
+
+  const AttentionShape shape(op.shape.head_size, kernel == Kernel::split_keys);
+  require(rows < kUnbounded, "attention: a KV head has {} rows of queries, and the limit is 2^30", rows);
+  const auto row_tiles = static_cast<int32_t>(ceil_div(rows, shape.rows));
+  const int64_t tiles = int64_t{row_tiles} * op.shape.kv_heads * op.batch;
+
+  // One block on a multiprocessor can draw all its bandwidth, and leaves room for the next kernel to start.
+  const auto splits_for = [&](int64_t blocks) {
+    return std::clamp<int64_t>(
+        std::min<int64_t>(blocks / tiles, ceil_div(op.key_extents.max_length, shape.keys)), 1, kMostSplits);
+  };
+  int64_t splits = kernel == Kernel::split_keys ? splits_for(device.multiprocessors) : 1;
+  if (kernel == Kernel::split_keys && tiles * splits < device.multiprocessors * 3 / 4)
+    splits = splits_for(max_split_blocks(device.multiprocessors));
+  return {.kernel = kernel,
+          .blocks = tiles * splits,
+          .shared_bytes = shape.shared_bytes(),
+          .splits = static_cast<int32_t>(splits),
+          .row_tiles = row_tiles};
+}
+
+}  // namespace tercel::gpu

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "checkpoint/settings.h"
+#include "checkpoint/tensors.h"
+
+namespace tercel {
+
+/// How a checkpoint's layers are quantized. Where a layer's tensors say otherwise, they have the last word.
+struct Quantization {
+  enum class Format : uint8_t { gptq, awq, compressed_tensors };
+
+  /// Empty if the checkpoint is not quantized. Throws if it is, in a way that we do not read.
+  static std::optional<Quantization> read(const Settings& config, const std::filesystem::path& folder);
+
+  Int4Matrix read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                        int64_t inputs) const;
+
+  Format format = Format::gptq;
+  int64_t group_size = 0;  ///< 0 for a whole column
+  bool symmetric = true;
+  int gptq_version = 1;
+};
+
+/// The tensor that holds a layer's codes in any format, or null if the layer is not quantized.
+const StoredTensor* find_codes(const Tensors& tensors, const std::string& layer);
+
+}  // namespace tercel

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <array>
+
+#include "models/architecture.h"
+#include "models/decoder_weights.h"
+#include "models/kv_cache.h"
+
+namespace tercel {
+
+/// The tokens of one step, packed: pieces of prompts and new tokens alike. The arrays are on the device.
+struct Batch {
+  /// Sequences that share an attention op. Their keys' starts count tokens along `pages`.
+  struct Group {
+    int32_t sequences = 0;
+    Extents queries;
+    Extents keys;
+  };
+
+  int64_t size = 0;
+  const int32_t* tokens = nullptr;  ///< as `Embed::tokens`
+  const Sampled* sampled = nullptr;
+  const int32_t* positions = nullptr;
+  const int32_t* slots = nullptr;
+  const int32_t* pages = nullptr;
+  std::array<Group, 2> groups;  ///< those with one token, then the rest: each has a kernel that suits it
+  int64_t outputs = 0;
+  const int32_t* output_rows = nullptr;  ///< the tokens whose logits are wanted
+};
+
+/// Room on a device for a row of each token.
+class Activations {
+ public:
+  Activations(Backend& backend, DType dtype, int64_t rows, int64_t columns)
+      : memory_(backend.allocate(rows * columns * size_of(dtype))), dtype_(dtype), columns_(columns) {}
+
+  Matrix first(int64_t rows) const { return {memory_.data(), dtype_, rows, columns_, columns_}; }
+
+ private:
+  Buffer memory_;
+  DType dtype_;
+  int64_t columns_;
+};
+
+/// Queues the two halves of a decoder's layers. Each adds to the residual stream, which should be float32:
+/// real models' outliers overflow float16 there. Each returns the input of its last product.
+class LayerRunner {
+ public:
+  LayerRunner(Backend& backend, const Architecture& model, DType dtype, int64_t tokens, int64_t positions);
+
+  /// Appends the batch to one layer of the cache.
+  Matrix attend(const Context& context, const LayerArchitecture& form, const LayerWeights& layer,
+                const Matrix& residual, const Batch& batch, const KvCache& cache, int64_t cache_layer) const;
+  Matrix feed_forward(const Context& context, const LayerArchitecture& form, const LayerWeights& layer,
+                      const Matrix& residual) const;
+
+ private:
+  void add_to(const Matrix& residual, const Context& context, const Matrix& input,
+              const Projection& projection) const;
+
+  Backend& backend_;
+  const Architecture& model_;
+  Buffer rotary_table_;
+  Activations qkv_;
+  Activations attended_;
+  Activations hidden_;
+};
+
+}  // namespace tercel

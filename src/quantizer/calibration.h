@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+
+#include "models/layer_runner.h"
+#include "quantizer/compensation.h"
+
+namespace tercel {
+
+/// A text on its way through a model, one layer at a time, on the CPU.
+class Calibration {
+ public:
+  /// Each window is a sequence of its own. `heartbeat` is called now and then, and may throw.
+  Calibration(const Checkpoint& checkpoint, const Architecture& model,
+              const std::vector<std::vector<int32_t>>& windows, int threads, std::function<void()> heartbeat);
+
+  /// What the inputs of a layer's `projections()` are, with its weights as they were.
+  std::vector<Compensator> observe(int64_t layer);
+  /// Takes the text through a layer with its new weights, so that later layers make up for their errors too.
+  void advance(int64_t layer, const std::map<std::string, Int4Matrix>& matrices);
+  /// After the last layer.
+  Compensator observe_head();
+
+ private:
+  struct Window {
+    Matrix residual() { return {values.data(), DType::float32, tokens, width(), width()}; }
+    int64_t width() const { return std::ssize(values) / tokens; }
+
+    int32_t tokens;
+    std::vector<float> values;
+  };
+
+  Context context() { return products_.context(longest_, model_.widest_input()); }
+  Matrix attend(int64_t layer, const LayerWeights& weights, Window& window);
+  void observe_normed(Window& window, const Norm& norm, Compensator& compensator);
+
+  const Checkpoint& checkpoint_;
+  const Architecture& model_;
+  std::function<void()> heartbeat_;
+  int32_t longest_;
+  std::shared_ptr<Backend> backend_;
+  HostProducts products_;
+  LayerRunner runner_;
+  KvCache cache_;  ///< one page, which each window uses in turn
+  std::vector<int32_t> positions_;
+  std::vector<Window> windows_;
+};
+
+}  // namespace tercel

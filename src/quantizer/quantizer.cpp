@@ -1,0 +1,156 @@
+#include "quantizer/quantizer.h"
+
+#include <algorithm>
+#include <set>
+
+#include "checkpoint/int4_formats.h"
+#include "checkpoint/quantize.h"
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "core/float16.h"
+#include "quantizer/calibration.h"
+
+namespace tercel {
+namespace {
+
+int64_t choose_group_size(const Architecture& model, std::optional<int64_t> wanted) {
+  const int64_t size = wanted.value_or(0);
+  require(!wanted || size == 32 || size == 64 || size == 128 || size == -1,
+          "the group size is {}, expected 32, 64, 128 or -1", size);
+  if (wanted) return size;
+  for (const int64_t usual : {128, 64, 32}) {
+    if (model.width % usual == 0 && model.mlp_width % usual == 0 && model.query_width() % usual == 0)
+      return usual;
+  }
+  return 128;
+}
+
+/// Lists the tensors to write. A *stage*, which is a layer or the head, is quantized when its first is
+/// wanted.
+class GptqTensors {
+ public:
+  GptqTensors(const Checkpoint& checkpoint, const Architecture& model, const QuantizerOptions& options)
+      : checkpoint_(checkpoint),
+        model_(model),
+        options_(options),
+        prefix_(prefix_in(checkpoint, model)),
+        group_size_(choose_group_size(model, options.group_size)) {
+    for (int64_t stage = 0; stage < layers(); ++stage) {
+      for (const ProjectionNames* names : model.layers[stage].projections()) {
+        for (const auto& [name, outputs] : names->parts)
+          add_int4(stage, prefix_ + name, outputs, names->inputs);
+      }
+    }
+    if (options.quantizes_head) add_int4(layers(), kHead, model.vocabulary, model.width);
+    for (const auto& [name, tensor] : checkpoint.tensors().all()) {
+      if (replaced_.contains(name)) continue;
+      tensors_.push_back({name, tensor.type, tensor.shape, [from = &tensor](auto bytes) {
+                            std::copy_n(from->bytes().get(), bytes.size(), bytes.data());
+                          }});
+    }
+    if (!options.calibration.empty())
+      calibration_.emplace(checkpoint, model, options.calibration, options.threads,
+                           [this] { report_progress(); });
+  }
+
+  std::span<const TensorToWrite> all() const { return tensors_; }
+  int64_t group_size() const { return group_size_; }
+
+ private:
+  static constexpr const char* kHead = "lm_head";
+
+  int64_t layers() const { return std::ssize(model_.layers); }
+  int64_t group_size_for(int64_t inputs) const { return group_size_ > 0 ? group_size_ : inputs; }
+  void report_progress() const {
+    if (options_.on_progress)
+      options_.on_progress(static_cast<double>(stage_) / static_cast<double>(layers() + 1));
+  }
+
+  void add_int4(int64_t stage, const std::string& name, int64_t outputs, int64_t inputs) {
+    const Int4Matrix sizes{outputs, inputs, group_size_for(inputs)};
+    const auto add = [&](const char* part, const char* type, Shape shape, auto fill) {
+      tensors_.push_back(
+          {name + part, type, std::move(shape), [=, this](auto bytes) { fill(matrix(stage, name), bytes); }});
+    };
+    add(".qweight", "I32", {sizes.words(), outputs}, [](const Int4Matrix& m, auto bytes) {
+      std::copy_n(m.codes.get(), bytes.size() / 4, values_of<uint32_t>(bytes).data());
+    });
+    add(".qzeros", "I32", {sizes.groups(), ceil_div(outputs, 8)}, [this](const Int4Matrix& m, auto bytes) {
+      to_gptq_zeros(m, options_.symmetric ? 1 : 2, values_of<uint32_t>(bytes));
+    });
+    add(".scales", "F16", {sizes.groups(), outputs}, [](const Int4Matrix& m, auto bytes) {
+      narrow(m.scales.data(), bytes.data(), DType::float16, 0, std::ssize(m.scales));
+    });
+    add(".g_idx", "I32", {inputs}, [](const Int4Matrix& m, auto bytes) {
+      for (int32_t k = 0; k < m.inputs; ++k)
+        values_of<int32_t>(bytes)[k] = static_cast<int32_t>(k / m.group_size);
+    });
+    replaced_.insert(name + ".weight");
+  }
+
+  const Int4Matrix& matrix(int64_t stage, const std::string& name) {
+    if (stage != stage_) {
+      if (calibration_ && stage > 0) calibration_->advance(stage_, matrices_);
+      stage_ = stage;
+      matrices_.clear();
+      report_progress();
+      stage < layers() ? quantize_layer() : quantize_head();
+    }
+    return matrices_.at(name);
+  }
+
+  void quantize_layer() {
+    std::vector<Compensator> seen;
+    if (calibration_) seen = calibration_->observe(stage_);
+    const auto projections = model_.layers[stage_].projections();
+    for (size_t i = 0; i < projections.size(); ++i) {
+      for (const auto& [name, outputs] : projections[i]->parts) {
+        round(prefix_ + name,
+              checkpoint_.matrix(prefix_ + name, outputs, projections[i]->inputs, model_.transposed),
+              calibration_ ? &seen[i] : nullptr);
+      }
+    }
+  }
+
+  void quantize_head() {
+    const HostMatrix weights =
+        checkpoint_.matrix(model_.head.empty() ? prefix_ + model_.token_embedding : model_.head,
+                           model_.vocabulary, model_.width);
+    if (!calibration_) return round(kHead, weights, nullptr);
+    Compensator seen = calibration_->observe_head();
+    round(kHead, weights, &seen);
+  }
+
+  void round(const std::string& name, const HostMatrix& weights, Compensator* compensator) {
+    const auto& dense = std::get<DenseMatrix>(weights);
+    Int4Matrix& rounded = matrices_[name] = quantize(dense, group_size_for(dense.inputs), options_.symmetric);
+    if (compensator) compensator->improve(dense, rounded);
+    report_progress();
+  }
+
+  const Checkpoint& checkpoint_;
+  const Architecture& model_;
+  const QuantizerOptions& options_;
+  std::string prefix_;
+  int64_t group_size_;
+  std::vector<TensorToWrite> tensors_;
+  std::set<std::string> replaced_;
+  std::optional<Calibration> calibration_;
+  int64_t stage_ = -1;
+  std::map<std::string, Int4Matrix> matrices_;  ///< of that stage
+};
+
+}  // namespace
+
+int64_t write_gptq_weights(const std::filesystem::path& source, const std::filesystem::path& file,
+                           const QuantizerOptions& options) {
+  const Settings config = Settings::read(source / "config.json");
+  const Architecture model = Architecture::read(config);
+  const Checkpoint checkpoint(source, config);
+  require(!checkpoint.is_quantized(), "{} is quantized already", source.string());
+  GptqTensors tensors(checkpoint, model, options);  // NOLINT(misc-const-correctness): its callbacks change it
+  write_safetensors(file, tensors.all());
+  return tensors.group_size();
+}
+
+}  // namespace tercel

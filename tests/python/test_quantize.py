@@ -1,0 +1,139 @@
+"""`tercel quantize` and `tercel perplexity`."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from tercel import LLM, Int4Linear, _native, _quantize
+from test_cli import tercel
+
+PROSE = " ".join(" ".join(topics[name].split()) for name in ("execmodel", "objects", "exceptions"))
+IDS = np.random.default_rng(0).integers(200, size=(12, 100)).tolist()
+
+
+def options_with(**values):
+    options = _native.QuantizerOptions()
+    for name, value in values.items():
+        setattr(options, name, value)
+    return options
+
+
+def test_a_checkpoint_holds_the_nearest_levels(tiny, tmp_path):
+    result = tercel("quantize", tiny, tmp_path / "out", "--group-size", 32)
+    assert (result.returncode, result.stdout) == (0, "")
+    before, after = load_file(tiny / "model.safetensors"), load_file(tmp_path / "out/model.safetensors")
+    name = "model.layers.1.mlp.up_proj."
+    layer = {part: after[name + part] for part in ("qweight", "qzeros", "scales", "g_idx")}
+    error = Int4Linear.from_gptq(**layer).dequantize() - before[name + "weight"].T
+    assert (np.abs(error) <= 0.51 * layer["scales"][layer["g_idx"]]).all()
+    assert (layer["qzeros"] == 0x77777777).all()
+    assert np.array_equal(after["lm_head.weight"], before["lm_head.weight"])
+    assert json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["group_size"] == 32
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"tie_word_embeddings": True}, {"model_type": "gpt2", "n_layer": 2, "n_embd": 48, "n_head": 3}],
+)
+def test_gptq_loses_less_than_rounding(make_tiny, tmp_path, config, symmetric):
+    source = make_tiny(**config)
+    exact = LLM(source, "cpu").logits(IDS[0])
+
+    def error(calibration):
+        options = options_with(calibration=calibration, symmetric=symmetric, quantizes_head=True)
+        _quantize.write(source, tmp_path / "out", options, overwrite=True)
+        return np.square(LLM(tmp_path / "out", "cpu").logits(IDS[0]) - exact).mean()
+
+    assert error(IDS[1:]) < 0.9 * error([]) < 0.3 * exact.var()
+
+
+def test_compensation_is_that_of_the_gptq_paper(make_tiny, tmp_path):
+    """The paper's algorithm, with its inverse, for the first layer's queries."""
+    source = make_tiny(hidden_size=336)
+    _quantize.write(source, tmp_path / "out", options_with(calibration=IDS, group_size=64), overwrite=False)
+    before, after = load_file(source / "model.safetensors"), load_file(tmp_path / "out/model.safetensors")
+    name = "model.layers.0.self_attn.q_proj."
+    x = before["model.embed_tokens.weight"][np.ravel(IDS)].astype(float)
+    x *= before["model.layers.0.input_layernorm.weight"] / np.sqrt(np.square(x).mean(1, keepdims=True) + 1e-6)
+    hessian = x.T @ x
+    order = np.argsort(-np.diag(hessian))
+    hessian = hessian[order][:, order] + 0.01 * np.diag(hessian).mean() * np.eye(336)
+    upper = np.linalg.cholesky(np.linalg.inv(hessian)).T
+    weights = before[name + "weight"].T[order].astype(float)
+    for k, scale in enumerate(after[name + "scales"][order // 64].astype(float)):
+        rounded = np.clip(np.round(weights[k] / scale), -8, 7) * scale
+        weights[k:] -= np.outer(upper[k, k:], (weights[k] - rounded) / upper[k, k])
+    ours = Int4Linear.from_gptq(*(after[name + part] for part in ("qweight", "qzeros", "scales", "g_idx")))
+    assert np.isclose(ours.dequantize()[order], weights, atol=1e-6).mean() > 0.99  # a tie may fall either way
+
+
+def test_nothing_is_overwritten_unasked(tiny, tmp_path):
+    out = tmp_path / "out"
+    assert tercel("quantize", tiny, out).returncode == 0
+    assert "--overwrite" in tercel("quantize", tiny, out).stderr
+    assert "quantized already" in tercel("quantize", out, tmp_path / "again").stderr
+    assert "the model itself" in tercel("quantize", tiny, tiny, "--overwrite").stderr
+    assert "replaces nothing else" in tercel("quantize", tiny, tmp_path, "--overwrite").stderr
+    assert tercel("quantize", tiny, out, "--overwrite", "--asymmetric").returncode == 0
+    assert "gptq_v2" in (out / "config.json").read_text()
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_failure_keeps_the_old_checkpoint(tiny, tmp_path):
+    assert tercel("quantize", tiny, tmp_path / "out").returncode == 0
+    old = (tmp_path / "out/model.safetensors").read_bytes()
+    tensors = load_file(tiny / "model.safetensors")
+    tensors["model.layers.1.mlp.down_proj.weight"][5, 5] = np.nan
+    save_file(tensors, tiny / "model.safetensors")
+    result = tercel("quantize", tiny, tmp_path / "out", "--overwrite")
+    assert (result.returncode, "NaN" in result.stderr) == (1, True)
+    assert (tmp_path / "out/model.safetensors").read_bytes() == old
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_nothing(real_model, tmp_path, tmp_path_factory, number):
+    text = tmp_path_factory.mktemp("text") / "prose.txt"
+    text.write_text(PROSE)
+    command = [
+        sys.executable,
+        "-m",
+        "tercel",
+        "quantize",
+        real_model(),
+        tmp_path / "out",
+        "--calibration",
+        text,
+    ]
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
+        while process.poll() is None and not any(tmp_path.glob("*/*/model.safetensors")):
+            time.sleep(0.05)
+        process.send_signal(number)
+    assert process.returncode != 0
+    assert not any(tmp_path.iterdir())
+
+
+def test_perplexity_is_that_of_transformers(real_model, tmp_path):
+    torch = pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
+    (tmp_path / "text").write_text(PROSE, encoding="utf-8-sig")
+    result = tercel(
+        "perplexity", real_model(), tmp_path / "text", "--context", 64, "--max-tokens", 192, "--device", "cpu"
+    )
+    ids = (
+        transformers.AutoTokenizer.from_pretrained(real_model())(PROSE, return_tensors="pt")
+        .input_ids[0, :192]
+        .view(3, 64)
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(real_model(), dtype=torch.float32)
+    with torch.no_grad():
+        assert float(result.stdout) == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-3)
