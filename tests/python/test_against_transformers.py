@@ -194,6 +194,9 @@ def test_four_layers_of_qwen2_7b_are_as_close_to_float32_as_float16_is(cuda, tmp
         ours = largest_error(llm.logits(ids), expected)
         print(f"steps of {step_tokens}: the largest error is {ours:.4f}, and that of float16 is {theirs:.4f}")
         assert ours < 2 * theirs
+        few = ids[: min(step_tokens, 70)]
+        first = llm.logits(few)
+        assert all(np.array_equal(llm.logits(few), first) for _ in range(100))
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3", "llama3_1"])

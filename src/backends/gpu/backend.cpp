@@ -90,7 +90,7 @@ class GpuBackend final : public Backend {
   }
 
   SplitSpace split_space(const Context& context, const Plan& plan) const {
-    if (plan.kernel == Kernel::product_warpgroups) return {plan.splits};
+    if (plan.kernel == Kernel::product_warpgroups) return {};  // its blocks meet in a cluster
     if (plan.splits == 1 && plan.kernel != Kernel::attention_warpgroups) return {};
     std::byte* start = scratch(context, 0) - split_bytes();
     return {plan.splits, reinterpret_cast<int32_t*>(start),

@@ -57,7 +57,8 @@ struct ProductTiling {
 
   // By warpgroups.
   int32_t rows = 0;  ///< in a tile
-  int32_t row_tiles = 0;
+  Divisor row_tiles;
+  Divisor splits;
   int32_t input_stages = 0;
   int32_t gates_offset = 0;
 

@@ -71,6 +71,7 @@ Plan lay_out_warpgroups(const PackedWeight& weight, int64_t rows, int tile_rows,
   ProductTiling tiling{.strips = groups * kGroupRows / kTile,
                        .rows = tile_rows,
                        .row_tiles = static_cast<int32_t>(ceil_div(rows, tile_rows)),
+                       .splits = splits,
                        .input_stages = tile_rows == 64 || tile_rows == 128 ? 3 : 4};
   RingShape& ring = tiling.ring;
   ring = {weight.format == Format::int4 ? 2 : RingShape::kLeastStages,
@@ -79,7 +80,7 @@ Plan lay_out_warpgroups(const PackedWeight& weight, int64_t rows, int tile_rows,
       std::max(ring.offset + ring.bytes(weight, tiling.strips), tile_rows * tiling.sum_stride() * 4);
   ring.copies_offset = tiling.gates_offset + tiling.input_stages * ProductTiling::kGateBytes;
   return {.kernel = Kernel::product_warpgroups,
-          .blocks = int64_t{tiling.row_tiles} * ceil_div(weight.strips, tiling.strips) * splits,
+          .blocks = int64_t{tiling.row_tiles.value()} * ceil_div(weight.strips, tiling.strips) * splits,
           .shared_bytes = ring.copies_offset + ring.copies_bytes(tiling.strips),
           .splits = splits,
           .product = tiling};
@@ -100,7 +101,7 @@ double estimate(const Device& device, const PackedWeight& weight, const Plan& pl
   const auto load = static_cast<double>(blocks * groups);
   const auto waves = static_cast<double>(ceil_div(blocks, resident));
   const double steps = ceil_div(weight.chunks, plan.splits) * depth_of(weight.format) / 128.0;
-  return waves * (plan.splits > 1 ? 3.8 : 1.8) + load * rows * 0.0048 +
+  return waves * (plan.splits > 1 ? 2.9 + 0.25 * plan.splits : 1.8) + load * rows * 0.0048 +
          steps * std::max(load * (0.14 + rows * 0.0018), waves * (0.45 + rows * 0.0018));
 }
 

@@ -53,6 +53,12 @@ TEST_P(AttentionTest, DecodesWithOnlyABoundOnTheLength) {
                         Floats(1001, 3), {3, 3}));
 }
 
+TEST_P(AttentionTest, OneBlockTakesManyPages) {
+  Ints keys(140, 1);  // so many sequences that none is split
+  keys.back() = 8500;
+  EXPECT_TRUE(is_solved({{1, 1, 8}, Ints(keys.size(), 1), keys, kCausal, paged}));
+}
+
 TEST_P(AttentionTest, StartingEarlyChangesNoBit) {
   const AttentionProblem problem{{7, 1, 64}, {1, 2, 1, 0, 1}, {1, 17, 128, 5, 705}, kCausal, paged, 64, 4096};
   Attention op = problem.place(device);

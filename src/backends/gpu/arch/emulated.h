@@ -94,6 +94,7 @@ class BulkCopy {
   uint16_t parity_ = 0;
 };
 
+inline void prefetch_near(const void* /*address*/) {}
 inline void prefetch(const void* start, int bytes) {
   static_cast<void>(static_cast<const volatile char*>(start)[bytes - 1]);
 }

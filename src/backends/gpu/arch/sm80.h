@@ -182,6 +182,11 @@ class BulkCopy {
   Barrier barrier_;
 };
 
+/// A hint to bring 32 bytes into this multiprocessor's cache. Any address is harmless.
+TERCEL_DEVICE void prefetch_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
 /// A hint to bring a run of memory, aligned to 16 bytes, into the last-level cache.
 TERCEL_DEVICE void prefetch([[maybe_unused]] const void* start, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -65,18 +65,19 @@ class WarpgroupProduct {
       : params_(params),
         weight_(params.product.weight),
         tiling_(params.product.tiling),
-        first_row_(block_index() / splits() % tiling_.row_tiles * kRows),  // neighbours share their weights
+        first_row_(block_index() / tiling_.splits % tiling_.row_tiles *
+                   kRows),  // neighbours share their weights
         chunks_(first_chunk(split() + 1) - first_chunk(split())),
         k_(first_chunk(split()) * Weights::kDepth),
         end_k_(k_ + chunks_ * Weights::kDepth),
         ring_(weight_, tiling_.ring, std::min(first_strip() + uniform(warp_index()), weight_.strips - 1),
               first_chunk(split()), chunks_) {}
 
-  TERCEL_DEVICE int first_chunk(int split) const { return split * weight_.chunks / splits(); }
-  TERCEL_DEVICE int splits() const { return params_.product.split.splits; }
-  TERCEL_DEVICE int split() const { return block_index() % splits(); }
+  TERCEL_DEVICE int first_chunk(int split) const { return split * weight_.chunks / tiling_.splits; }
+  TERCEL_DEVICE int splits() const { return tiling_.splits.value(); }
+  TERCEL_DEVICE int split() const { return block_index() % tiling_.splits; }
   TERCEL_DEVICE int first_strip() const {
-    return block_index() / splits() / tiling_.row_tiles * tiling_.strips;
+    return block_index() / tiling_.splits / tiling_.row_tiles * tiling_.strips;
   }
 
   // Shared memory holds the input's ring, the warps' rings, and the gates.
@@ -171,7 +172,7 @@ class WarpgroupProduct {
     const ProductParams& product = params_.product;
     const OutputTile tile{first_row_, first_strip() * kTile, tiling_.strips * kTile};
     const int rows = std::min(static_cast<int>(product.op.output.rows) - first_row_, kRows);
-    const Range mine{split() * rows / splits(), (split() + 1) * rows / splits()};
+    const Range mine{split() * rows / tiling_.splits, (split() + 1) * rows / tiling_.splits};
     const int threads = tiling_.strips * kLanes;
     if (splits() == 1) {
       sync_block();

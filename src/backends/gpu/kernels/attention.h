@@ -56,8 +56,8 @@ class AttentionBlock {
   /// Such a kernel's tiles must start at multiples of their size.
   static constexpr bool kIsInOnePage = kSplitKeys && !kGeneral;
 
-  TERCEL_DEVICE Run find(Range keys) const {
-    return {keys, kIsInOnePage && keys.size() > 0 ? sequence_.key_place(op_, keys.begin) : Place{}};
+  TERCEL_DEVICE Place place_of(Range keys) const {
+    return keys.size() > 0 ? sequence_.key_place(op_, keys.begin) : Place{};
   }
 
   TERCEL_DEVICE void fetch_queries() const {

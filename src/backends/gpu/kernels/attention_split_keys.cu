@@ -20,7 +20,10 @@ class SplitKeys {
     const int tile = block_index() / params.splits;
     const int split = block_index() % params.splits;
     const bool starts_early = params.op.follows_append;
-    if (!starts_early) await_predecessor();
+    if (!starts_early) {
+      await_predecessor();
+      prefetch_pages(params.op, tile / params.row_tiles / params.kv_heads);
+    }
     const Block block(params, tile);
 
     // The plan knew only a bound on the length, so a short sequence leaves some of its blocks unused.
@@ -32,7 +35,16 @@ class SplitKeys {
     const int start = keys.begin + split * share * Block::kKeys;
     const Range mine{start + warp_index() * kTile, std::min(start + share * Block::kKeys, keys.end)};
 
-    const auto opening = block.find(mine);
+    // A lookup would queue behind the copies, so the lanes find the pages of many rounds at once.
+    Place places{};
+    const auto run_of = [&](int round) -> typename Block::Run {
+      const int first = mine.begin + round * Block::kKeys;
+      if (!Block::kIsInOnePage) return {{first, mine.end}};
+      if (round % kLanes == 0) places = block.place_of({first + lane_index() * Block::kKeys, mine.end});
+      return {{first, mine.end}, from_lane(places, round % kLanes)};
+    };
+
+    const auto opening = run_of(0);
     auto settled = opening;
     if (starts_early) settled.keys.end = std::min(mine.end, block.first_new_key());
     if (!starts_early) block.fetch_queries();
@@ -54,8 +66,8 @@ class SplitKeys {
     OnlineSoftmax softmax;
     typename Block::Output output = {};
     TERCEL_LOOP
-    for (int first = mine.begin; first < mine.end; first += Block::kKeys) {
-      const auto next = block.find({first + Block::kKeys, mine.end});
+    for (int round = 1, first = mine.begin; first < mine.end; ++round, first += Block::kKeys) {
+      const auto next = run_of(round);
       typename Block::Scores scores = {};
       await_copies<1>();
       sync_warp();
@@ -99,6 +111,13 @@ class SplitKeys {
   static constexpr int kPart = Block::kRows * kRow;
   static_assert(kPart <= kMaxPartialFloats);
   static_assert(Block::kWarps * kPart * 4 <= AttentionShape(kHead, true).shared_bytes());
+
+  /// So that the page numbers arrive together with the length, which says which of them are needed.
+  TERCEL_DEVICE static void prefetch_pages(const Attention& op, int sequence) {
+    const int entry = thread_index() * 8;
+    if (op.pages.table && entry < op.pages.stride)
+      prefetch_near(op.pages.table + sequence * op.pages.stride + entry);
+  }
 
   TERCEL_DEVICE static void store_warp(const OnlineSoftmax& softmax, const typename Block::Output& output,
                                        int rows, float* part) {
