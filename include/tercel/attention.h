@@ -48,6 +48,7 @@ struct Extents {
 ///   With no table:   at b, along `Heads::outer`.
 ///   With size 0:     at table[b * stride].
 ///   With a stride:   its token t is in page table[b * stride + t / size], whatever `Extents::starts` says.
+///                    The table has a whole row for each sequence.
 ///   With stride 0:   the table lists every sequence's pages, and each starts at a multiple of `size`.
 struct Pages {
   const int32_t* table = nullptr;

@@ -15,6 +15,8 @@ class HostBackend : public Backend {
   std::unique_ptr<Stream> borrow_stream(void* handle) override;
 
  protected:
+  using Backend::run;
+
   // These only move memory.
   void run(const Context& context, const RemovePadding& op) override;
   void run(const Context& context, const RestorePadding& op) override;

@@ -34,6 +34,8 @@ class CpuBackend final : public HostBackend {
   explicit CpuBackend(int threads) : pool_(threads > 0 ? threads : available_processors()) {}
 
  private:
+  using HostBackend::run;
+
   DeviceInfo info() const override {
     const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
     const int64_t best = usable & -usable;

@@ -41,6 +41,7 @@ const Vector& row_of(const Weight* weight, int64_t row) {
 }
 
 class ReferenceBackend final : public HostBackend {
+  using HostBackend::run;
   DeviceInfo info() const override { return {.backend = "reference", .description = "plain fp64 loops"}; }
   size_t workspace_bytes(const WorkspaceLimits&) const override { return 0; }
 

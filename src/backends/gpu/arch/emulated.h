@@ -94,10 +94,10 @@ class BulkCopy {
   uint16_t parity_ = 0;
 };
 
-inline void prefetch_near(const void* /*address*/) {}
-inline void prefetch(const void* start, int bytes) {
+inline void prefetch(const void* start, int bytes = 1) {
   static_cast<void>(static_cast<const volatile char*>(start)[bytes - 1]);
 }
+inline void touch(const int32_t* word) { prefetch(word); }
 inline int32_t increment_in_order(int32_t* counter) { return (*counter)++; }
 inline void increment_shared(int32_t* counter) { ++*counter; }
 
@@ -215,6 +215,7 @@ void multiply_few(Sums& z, const Operand<T>& x, const Operand<T>& y) {
 
 template <class Kernel>
 void launch(const Grid& grid, const typename Kernel::Params& params) {
+  static_assert(Kernel::kBlocksPerProcessor > 0);
   emulator::run(grid, Kernel::kThreads, Lanes::kCount, [&] { Kernel::run(params); });
 }
 

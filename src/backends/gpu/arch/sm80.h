@@ -182,12 +182,15 @@ class BulkCopy {
   Barrier barrier_;
 };
 
-/// A hint to bring 32 bytes into this multiprocessor's cache. Any address is harmless.
-TERCEL_DEVICE void prefetch_near(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+/// Starts to read a word, only so that it and its neighbours will be in this multiprocessor's cache.
+TERCEL_DEVICE void touch(const int32_t* word) {
+  asm volatile("{ .reg .b32 unused; ld.relaxed.cta.global.b32 unused, [%0]; }" ::"l"(word) : "memory");
 }
 
-/// A hint to bring a run of memory, aligned to 16 bytes, into the last-level cache.
+/// A hint to bring an address into the last-level cache.
+TERCEL_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// Likewise for a run of memory, aligned to 16 bytes.
 TERCEL_DEVICE void prefetch([[maybe_unused]] const void* start, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));

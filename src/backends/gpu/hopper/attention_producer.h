@@ -98,12 +98,14 @@ class AttentionProducer {
     const auto blocks_to = [&](int end) { return std::max(1, ceil_div(end - keys.begin, kKeys)); };
 
     Barrier& full = claim_queries();
-    if (const int row = lane_index() * kGroupRows; lane_index() < kShape.groups) {
-      const Range last = visible(row + kGroupRows - 1);
-      const int blocks = row < rows ? blocks_to(last.end) : 0;
-      tile.parts[lane_index()] = {blocks, blocks_to(keys.end) - blocks, {last.begin, visible(row).end}};
+    const int row = lane_index() * kGroupRows;
+    const Range last = visible(row + kGroupRows - 1);
+    const int blocks = row < rows ? blocks_to(last.end) : 0;
+    const QueryTile::Part part{blocks, blocks_to(keys.end) - blocks, {last.begin, visible(row).end}};
+    TERCEL_LOOP
+    for (int group = 0; group < kShape.groups; ++group) {
+      if (const auto theirs = from_lane(part, group); lane_index() == 0) tile.parts[group] = theirs;
     }
-    sync_warp();
     if (lane_index() == 0) {
       tile.sequence = sequence;
       tile.first_query = entry.first_query;

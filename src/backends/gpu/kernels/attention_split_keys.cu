@@ -20,10 +20,7 @@ class SplitKeys {
     const int tile = block_index() / params.splits;
     const int split = block_index() % params.splits;
     const bool starts_early = params.op.follows_append;
-    if (!starts_early) {
-      await_predecessor();
-      prefetch_pages(params.op, tile / params.row_tiles / params.kv_heads);
-    }
+    if (!starts_early) await_with_pages(params.op, tile / params.row_tiles / params.kv_heads);
     const Block block(params, tile);
 
     // The plan knew only a bound on the length, so a short sequence leaves some of its blocks unused.
@@ -112,11 +109,16 @@ class SplitKeys {
   static_assert(kPart <= kMaxPartialFloats);
   static_assert(Block::kWarps * kPart * 4 <= AttentionShape(kHead, true).shared_bytes());
 
-  /// So that the page numbers arrive together with the length, which says which of them are needed.
-  TERCEL_DEVICE static void prefetch_pages(const Attention& op, int sequence) {
+  /// Has the page numbers arrive together with the length, which says which of them are needed.
+  TERCEL_DEVICE static void await_with_pages(const Attention& op, int sequence) {
+    const Pages& pages = op.pages;
     const int entry = thread_index() * 8;
-    if (op.pages.table && entry < op.pages.stride)
-      prefetch_near(op.pages.table + sequence * op.pages.stride + entry);
+    const bool exists =
+        pages.table && entry < pages.stride && int64_t{entry} * pages.size < op.key_extents.max_length;
+    const int32_t* mine = pages.table + (exists ? sequence * pages.stride + entry : 0);
+    if (exists) prefetch(mine);
+    await_predecessor();
+    if (exists) touch(mine);
   }
 
   TERCEL_DEVICE static void store_warp(const OnlineSoftmax& softmax, const typename Block::Output& output,

@@ -116,7 +116,7 @@ class NormRow {
     Moments moments;
     if (op_.norm.kind == Norm::Kind::none) return moments;
     const float share = fast_reciprocal(static_cast<float>(width_));
-    float* slots = static_cast<float*>(team_.scratch);
+    auto* slots = static_cast<float*>(team_.scratch);
     if (op_.norm.kind == Norm::Kind::layer) {
       each([&](float x) { moments.mean += x; });
       moments.mean = share * Team{team_.warps, slots + kMostWarps}.reduce(moments.mean, Add{});
