@@ -122,9 +122,8 @@ class Kernels {
     if (lane.workspaces.empty() || lane.workspaces.back().size() < bytes)
       lane.workspaces.push_back(backend_->allocate(std::bit_ceil(bytes)));
     if (!lane.stream) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): Python holds a stream as an integer
-      lane.stream = handle == kOwnStream ? backend_->create_stream()
-                                         : backend_->borrow_stream(reinterpret_cast<void*>(handle));
+      void* theirs = reinterpret_cast<void*>(handle);  // NOLINT(performance-no-int-to-ptr)
+      lane.stream = handle == kOwnStream ? backend_->create_stream() : backend_->borrow_stream(theirs);
     }
     return {lane.stream.get(), lane.workspaces.back().bytes(), kernel};
   }
