@@ -1,4 +1,4 @@
-"""Reads text files as people save them: with a byte-order mark, or Windows line ends."""
+"""Reads text files as people save them: with a byte-order mark, or any line ends."""
 
 import codecs
 import json
@@ -13,7 +13,7 @@ MAX_BYTES = 100_000_000
 def decode(data: bytes) -> str:
     """Text in UTF-8, or in UTF-16 with its mark, with plain line ends."""
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n")
+    return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str | None:

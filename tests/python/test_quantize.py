@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tercel import LLM, Int4Linear, _native, _quantize
+from tercel import LLM, Int4Linear, _native, _quantize, files
 from test_cli import tercel
 
 PROSE = " ".join(" ".join(topics[name].split()) for name in ("execmodel", "objects", "exceptions"))
@@ -137,3 +137,8 @@ def test_perplexity_is_that_of_transformers(real_model, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(real_model(), dtype=torch.float32)
     with torch.no_grad():
         assert float(result.stdout) == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-3)
+
+
+def test_line_ends_and_marks_do_not_change_a_text():
+    for saved in (b"a\nb", b"a\r\nb", b"a\rb", b"\xef\xbb\xbfa\nb", "a\r\nb".encode("utf-16")):
+        assert files.decode(saved) == "a\nb"
