@@ -35,8 +35,7 @@ class RandomTensors {
     for (const LayerArchitecture& layer : model.layers) {
       for (const auto& name : {layer.attention_norm, layer.mlp_norm}) add_norm(name, model.width);
       for (const auto& name : {layer.query_norm, layer.key_norm}) add_norm(name, model.heads.head_size);
-      for (const auto& names : {layer.qkv, layer.attention_output, layer.mlp_input, layer.mlp_output})
-        add_projection(names);
+      for (const ProjectionNames* names : layer.projections()) add_projection(*names);
     }
     add_norm(model.final_norm, model.width);
     if (!model.head.empty()) add_dense(model.head, {model.vocabulary, model.width}, model.width);

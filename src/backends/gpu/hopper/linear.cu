@@ -176,14 +176,10 @@ class WarpgroupProduct {
     const int threads = tiling_.strips * kLanes;
     if (splits() == 1) {
       sync_block();
-      return tile.finish_quickly < T,
-             kRows < 128 ? 2
-                         : 8 > (
-                                   product, mine, threads,
-                                   [&](int row, int output) {
-                                     return read_vector<Epilogue::kWidth>(stored(row, output, tiling_),
-                                                                          DType::float32, kWhole);
-                                   });
+      constexpr int kAtOnce = kRows >= 128 ? 8 : 2;
+      return tile.finish_quickly<T, kAtOnce>(product, mine, threads, [&](int row, int output) {
+        return read_vector<Epilogue::kWidth>(stored(row, output, tiling_), DType::float32, kWhole);
+      });
     }
     sync_cluster();
     tile.finish_quickly<T, 2>(product, mine, threads, [&](int row, int output) {
