@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp backends/*.cpp backends/reference/*.cpp checkpoint/*.cpp
-     models/*.cpp quantizer/*.cpp engine/*.cpp)
+     models/*.cpp quantizer/*.cpp engine/*.cpp replies/*.cpp)
 add_library(tercel SHARED ${sources})
 add_library(tercel::tercel ALIAS tercel)
 target_compile_features(tercel PUBLIC cxx_std_20)

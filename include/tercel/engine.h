@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "tercel/backend.h"
@@ -28,6 +29,7 @@ struct EngineOptions {
   int32_t max_batch = 128;             ///< sequences in one step
   std::optional<int32_t> step_tokens;  ///< tokens in one step; longer prompts go in chunks
   int32_t page_size = 64;              ///< tokens in a page of the cache; a power of two
+  bool prefix_cache = true;            ///< keep full pages, for prompts that start with the same tokens
 
   /// Called on the loading thread with the share of the weights loaded. It may throw to stop the load.
   std::function<void(double)> on_progress;
@@ -38,7 +40,8 @@ struct ModelInfo {
   DeviceInfo device;
   DType dtype = DType::float32;
   bool int4 = false;
-  int32_t vocabulary = 0;  ///< the width of the logits
+  int32_t vocabulary = 0;    ///< the width of the logits
+  int32_t known_tokens = 0;  ///< those from here on only pad the logits, and are never chosen
   int32_t max_context = 0;
   int64_t cache_tokens = 0;
   int64_t cache_bytes = 0;
@@ -50,10 +53,10 @@ struct ModelInfo {
 struct EngineStats {
   int64_t running = 0;
   int64_t waiting = 0;
-  int64_t free_pages = 0;
+  int64_t free_pages = 0;  ///< with those that only the prefix cache holds
   int64_t total_pages = 0;
   int64_t preemptions = 0;
-  int64_t free_memory = 0;  ///< bytes, on the device
+  std::optional<std::string> failure;  ///< the device has failed, and every request now ends with this error
 };
 
 /// Generates from one checkpoint, batching all the requests in progress. Any thread may call it.
@@ -66,11 +69,17 @@ class Engine {
 
   const ModelInfo& model() const;
   EngineStats stats() const;
+  /// The bytes that a token stands for, which may be part of a character. Empty if they are not known.
+  std::string_view spelling(int32_t token) const;
 
+  /// Throws `InvalidArgument` if `submit` would.
+  void check(const Request& request) const;
   /// Queues a request, or throws `InvalidArgument`.
   RequestId submit(const Request& request, Listener listener);
   /// Ends a request. One that has already ended is left alone.
   void cancel(RequestId id);
+  /// A paused request keeps its place and its pages, and gets at most one more token.
+  void set_paused(RequestId id, bool paused);
   /// Gives a masked request the tokens allowed next: bit t % 32 of word t / 32, for the whole vocabulary.
   void set_mask(RequestId id, std::vector<uint32_t> mask);
 

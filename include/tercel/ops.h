@@ -87,10 +87,13 @@ struct Sampled {
   float top_logprobs[kMaxAlternatives];
 };
 
-/// A token that the penalties apply to.
-struct SeenToken {
+/// A token whose logit is changed: first by a bias, and then by the penalties if it has been seen.
+struct AdjustedToken {
+  static constexpr int32_t kUnseen = -1;
+
   int32_t token;
-  int32_t generated;  ///< how often it was generated; 0 if it is only in the prompt
+  int32_t generated;  ///< how often it was generated; 0 if it is only in the prompt; or `kUnseen`
+  float bias = 0;
 };
 
 /// How to choose a token, in the order in which the settings apply.
@@ -110,12 +113,14 @@ struct SampleRow {
   Sampling sampling;
   uint64_t seed = 0;  ///< the draw depends on the seed and the position, and on nothing else
   int32_t position = 0;
-  int32_t logprobs = -1;            ///< how many alternatives to report; negative for no logprobs at all
-  const uint32_t* mask = nullptr;   ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
-  const SeenToken* seen = nullptr;  ///< distinct tokens
-  int32_t seen_count = 0;
-  const Sampled* latest = nullptr;  ///< optional: one more generated token, which `seen` does not count yet
-  Sampled* result = nullptr;        ///< null to skip the row
+  int32_t logprobs = -1;           ///< how many alternatives to report; negative for no logprobs at all
+  const uint32_t* mask = nullptr;  ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
+  const AdjustedToken* adjusted = nullptr;  ///< distinct tokens
+  int32_t adjusted_count = 0;
+  const Sampled* latest =
+      nullptr;                ///< optional: one more generated token, which `adjusted` does not count yet
+  Sampled* result = nullptr;  ///< null to skip the row
+  int32_t given = Sampled::kNoToken;  ///< optional: report on this token, rather than choose one
 };
 
 struct Sample {

@@ -17,20 +17,29 @@ using RequestId = uint64_t;
 struct Request {
   static constexpr size_t kMaxStops = 64;
   static constexpr size_t kMaxStopBytes = 1024;
+  static constexpr size_t kMaxSaltBytes = 1024;
 
   std::vector<int32_t> prompt;
   Sampling sampling;
+  std::vector<std::pair<int32_t, float>>
+      logit_bias;                     ///< tokens, and what is added to their logits: -100 to 100
   std::optional<uint64_t> seed;       ///< without it, a random one
-  std::optional<int32_t> max_tokens;  ///< without it, until the context is full
+  std::optional<int32_t> max_tokens;  ///< without it, until the context is full; 0 only reads the prompt
+  int32_t min_tokens = 0;             ///< no end token, stop token or stop string counts before so many
   std::vector<std::string> stop;      ///< the text ends before the first of these
+  std::vector<int32_t> stop_tokens;   ///< end the answer as the model's end tokens do
   bool ignore_eos = false;            ///< carry on past the model's end tokens
-  std::optional<int32_t> logprobs;    ///< report logprobs, with this many alternatives for each token
-  bool masked = false;                ///< each token waits for a mask from `Engine::set_mask`
+  bool shows_stop = false;            ///< the text ends after its stop string or stop token
+  bool shows_special_tokens = false;
+  std::optional<int32_t> logprobs;  ///< report logprobs, with this many alternatives for each token
+  bool scores_prompt = false;       ///< report the prompt's logprobs too, which no cache can spare computing
+  bool masked = false;              ///< each token waits for a mask from `Engine::set_mask`
+  std::string cache_salt;           ///< only requests with the same salt share cached prefixes
 };
 
 enum class FinishReason : uint8_t {
   none,    ///< there is more to come
-  stop,    ///< an end token or a stop string
+  stop,    ///< an end token, a stop token or a stop string
   length,  ///< `max_tokens`, or a full context
   cancelled,
   error,
@@ -47,7 +56,10 @@ struct Output {
   std::vector<int32_t> token_ids;       ///< with the end token, if one came
   std::string text;                     ///< whole UTF-8 characters; empty if the model has no tokenizer.json
   std::vector<TokenLogprobs> logprobs;  ///< one for each token, if asked for
+  std::vector<TokenLogprobs> prompt_logprobs;  ///< in the first piece, for each prompt token but the first
+  int32_t cached_tokens = 0;                   ///< of the prompt, found in the prefix cache
   FinishReason finish_reason = FinishReason::none;
+  std::string stop;  ///< the stop string that ended it, if one did
   std::string error;
 
   /// Adds the piece that follows this one.
@@ -55,7 +67,7 @@ struct Output {
 };
 
 /// Receives a request's pieces in order, on the engine's thread. The last has a finish reason.
-/// It must be quick, and may call the engine's `submit`, `cancel` and `set_mask`.
+/// It must be quick, and may call the engine's `submit`, `cancel`, `set_paused` and `set_mask`.
 using Listener = std::function<void(const Output& piece)>;
 
 }  // namespace tercel

@@ -9,7 +9,10 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+
 #include "binding.h"
+#include "core/arithmetic.h"
 #include "outbox.h"
 
 namespace tercel::python {
@@ -28,13 +31,22 @@ void bind_requests(nb::module_& module) {
       .def_rw("min_p", &Sampling::min_p);
   nb::class_<Request>(module, "Request")
       .def(nb::init())
+      .def(nb::init<const Request&>())
       .def_rw("prompt", &Request::prompt)
       .def_rw("sampling", &Request::sampling)
+      .def_rw("logit_bias", &Request::logit_bias)
       .def_rw("seed", &Request::seed)
       .def_rw("max_tokens", &Request::max_tokens)
+      .def_rw("min_tokens", &Request::min_tokens)
       .def_rw("stop", &Request::stop)
+      .def_rw("stop_tokens", &Request::stop_tokens)
       .def_rw("ignore_eos", &Request::ignore_eos)
-      .def_rw("logprobs", &Request::logprobs);
+      .def_rw("shows_stop", &Request::shows_stop)
+      .def_rw("shows_special_tokens", &Request::shows_special_tokens)
+      .def_rw("logprobs", &Request::logprobs)
+      .def_rw("scores_prompt", &Request::scores_prompt)
+      .def_rw("masked", &Request::masked)
+      .def_rw("cache_salt", &Request::cache_salt);
 }
 
 void bind_outputs(nb::module_& module) {
@@ -48,18 +60,24 @@ void bind_outputs(nb::module_& module) {
       .def_ro("logprob", &TokenLogprobs::logprob)
       .def_ro("top", &TokenLogprobs::top);
   nb::class_<Output>(module, "Output")
+      .def(nb::init())
+      .def("append", &Output::append)
       .def_ro("id", &Output::id)
       .def_ro("token_ids", &Output::token_ids)
       .def_ro("text", &Output::text)
       .def_ro("logprobs", &Output::logprobs)
+      .def_ro("prompt_logprobs", &Output::prompt_logprobs)
+      .def_ro("cached_tokens", &Output::cached_tokens)
       .def_ro("finish_reason", &Output::finish_reason)
+      .def_ro("stop", &Output::stop)
       .def_ro("error", &Output::error);
   // The wait is short, so that Python sees signals.
   nb::class_<Outbox>(module, "Outbox")
       .def(nb::init())
+      .def("fileno", &Outbox::descriptor)
       .def(
-          "take", [](const Outbox& outbox) { return outbox.take(std::chrono::milliseconds(100)); },
-          WithoutGil());
+          "wait", [](const Outbox& outbox) { outbox.wait(std::chrono::milliseconds(100)); }, WithoutGil())
+      .def("take", &Outbox::take);
 }
 
 void bind_descriptions(nb::module_& module) {
@@ -78,6 +96,7 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_batch", &EngineOptions::max_batch)
       .def_rw("step_tokens", &EngineOptions::step_tokens)
+      .def_rw("prefix_cache", &EngineOptions::prefix_cache)
       .def_rw("on_progress", &EngineOptions::on_progress);
   nb::class_<ModelInfo>(module, "ModelInfo")
       .def_ro("family", &ModelInfo::family)
@@ -85,6 +104,8 @@ void bind_descriptions(nb::module_& module) {
       .def_prop_ro("dtype", [](const ModelInfo& model) { return name_of(model.dtype); })
       .def_ro("int4", &ModelInfo::int4)
       .def_ro("vocabulary", &ModelInfo::vocabulary)
+      .def_ro("known_tokens", &ModelInfo::known_tokens)
+      .def_ro("end_tokens", &ModelInfo::end_tokens)
       .def_ro("max_context", &ModelInfo::max_context)
       .def_ro("cache_tokens", &ModelInfo::cache_tokens)
       .def_ro("cache_bytes", &ModelInfo::cache_bytes)
@@ -96,7 +117,7 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("free_pages", &EngineStats::free_pages)
       .def_ro("total_pages", &EngineStats::total_pages)
       .def_ro("preemptions", &EngineStats::preemptions)
-      .def_ro("free_memory", &EngineStats::free_memory);
+      .def_ro("failure", &EngineStats::failure);
 }
 
 nb::ndarray<nb::numpy, float> logits(Engine& engine, const Request& request) {
@@ -111,6 +132,18 @@ nb::ndarray<nb::numpy, float> logits(Engine& engine, const Request& request) {
   return {data, {request.prompt.size(), static_cast<size_t>(engine.model().vocabulary)}, owner};
 }
 
+nb::bytes spelling(const Engine& engine, int32_t token) {
+  const std::string_view bytes = engine.spelling(token);
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
+/// The tokens that the bits do not reach are not allowed.
+void set_mask(Engine& engine, RequestId id, const nb::bytes& bits) {
+  std::vector<uint32_t> mask(ceil_div(engine.model().vocabulary, 32));
+  std::memcpy(mask.data(), bits.data(), std::min(bits.size(), mask.size() * sizeof(uint32_t)));
+  engine.set_mask(id, std::move(mask));
+}
+
 }  // namespace
 
 void bind_engine(nb::module_& module) {
@@ -121,6 +154,10 @@ void bind_engine(nb::module_& module) {
       .def(nb::init<const std::filesystem::path&, const EngineOptions&>(), WithoutGil())
       .def_prop_ro("model", [](const Engine& engine) { return engine.model(); })
       .def("stats", &Engine::stats)
+      .def("spelling", spelling)
+      .def("check", &Engine::check)
+      .def("set_paused", &Engine::set_paused)
+      .def("set_mask", set_mask)
       .def("submit", [](Engine& engine, const Request& request, const Outbox& outbox,
                         bool streams) { return engine.submit(request, outbox.listener(streams)); })
       .def("cancel", &Engine::cancel)

@@ -75,4 +75,5 @@ NB_MODULE(_native, module) {
   tercel::python::bind_int4(module);
   tercel::python::bind_kernels(module);
   tercel::python::bind_engine(module);
+  tercel::python::bind_replies(module);
 }

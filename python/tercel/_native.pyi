@@ -74,11 +74,20 @@ class Sampling:
 class Request:
     prompt: list[int]
     sampling: Sampling
+    logit_bias: list[tuple[int, float]]
     seed: int | None
     max_tokens: int | None
+    min_tokens: int
     stop: list[str]
+    stop_tokens: list[int]
     ignore_eos: bool
+    shows_stop: bool
+    shows_special_tokens: bool
     logprobs: int | None
+    scores_prompt: bool
+    masked: bool
+    cache_salt: str
+    def __init__(self, original: Request = ..., /) -> None: ...
 
 class FinishReason(enum.Enum):
     none = 0
@@ -96,10 +105,16 @@ class Output:
     token_ids: list[int]
     text: str
     logprobs: list[TokenLogprobs]
+    prompt_logprobs: list[TokenLogprobs]
+    cached_tokens: int
     finish_reason: FinishReason
+    stop: str
     error: str
+    def append(self, piece: Output, /) -> None: ...
 
 class Outbox:
+    def fileno(self) -> int: ...
+    def wait(self) -> None: ...
     def take(self) -> list[Output]: ...
 
 class EngineOptions:
@@ -111,6 +126,7 @@ class EngineOptions:
     max_context: int | None
     max_batch: int
     step_tokens: int | None
+    prefix_cache: bool
     on_progress: Callable[[float], None]
 
 class ModelInfo:
@@ -119,6 +135,8 @@ class ModelInfo:
     dtype: str
     int4: bool
     vocabulary: int
+    known_tokens: int
+    end_tokens: list[int]
     max_context: int
     cache_tokens: int
     cache_bytes: int
@@ -131,12 +149,48 @@ class EngineStats:
     free_pages: int
     total_pages: int
     preemptions: int
-    free_memory: int
+    failure: str | None
 
 class Engine:
     model: ModelInfo
     def __init__(self, folder: Path, options: EngineOptions, /) -> None: ...
     def stats(self) -> EngineStats: ...
     def submit(self, request: Request, outbox: Outbox, streams: bool, /) -> int: ...
+    def spelling(self, token: int, /) -> bytes: ...
+    def check(self, request: Request, /) -> None: ...
+    def set_paused(self, request: int, paused: bool, /) -> None: ...
+    def set_mask(self, request: int, bits: bytes, /) -> None: ...
     def cancel(self, request: int, /) -> None: ...
     def logits(self, request: Request, /) -> NDArray[np.float32]: ...
+
+class Thinking(enum.Enum):
+    none = 0
+    optional = 1
+    begun = 2
+
+class Calls(enum.Enum):
+    none = 0
+    tagged = 1
+    bare = 2
+
+class PartKind(enum.Enum):
+    content = 0
+    reasoning = 1
+    call = 2
+    arguments = 3
+
+class ReplyFormat:
+    thinking: Thinking
+    calls: Calls
+    def __init__(self, thinking: Thinking, calls: Calls, tools: list[str], /) -> None: ...
+
+class ReplyPart:
+    kind: PartKind
+    text: str
+
+class ReplyParser:
+    def __init__(self, format: ReplyFormat, /) -> None: ...
+    def push(self, text: str, /) -> list[ReplyPart]: ...
+    def finish(self) -> list[ReplyPart]: ...
+
+def is_nested_beyond(json: bytes, depth: int, /) -> bool: ...

@@ -43,6 +43,7 @@ def outputs(
         for index, request in enumerate(requests):
             unfinished[engine.submit(request, outbox, streams)] = index
         while unfinished:
+            outbox.wait()
             for output in outbox.take():
                 if output.finish_reason == _native.FinishReason.error:
                     raise Error(output.error)

@@ -37,6 +37,7 @@ class LLM:
         max_context: Tokens in a prompt and its answer. By default the model's own, or what the cache holds.
         max_batch: Sequences in one step. More wait their turn.
         step_tokens: Tokens in one step. Longer prompts go in chunks.
+        prefix_cache: Reuse the keys and values of earlier prompts that start alike.
         on_progress: Is called with the share of the weights loaded.
     """
 
@@ -52,6 +53,7 @@ class LLM:
         max_context: int | None = None,
         max_batch: int | None = None,
         step_tokens: int | None = None,
+        prefix_cache: bool = True,
         on_progress: Callable[[float], None] | None = None,
     ) -> None:
         if quantize not in (None, "int4"):
@@ -59,9 +61,8 @@ class LLM:
         options = _native.EngineOptions()
         assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
-        assign(
-            options, step_tokens=step_tokens, on_progress=on_progress or (lambda _: None)
-        )  # lets Ctrl-C in
+        assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
+        options.on_progress = on_progress or (lambda _: None)  # any Python code lets Ctrl-C in
         folder = hub.resolve(model, _native.check_decoder_config)
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 from tercel import _native
@@ -13,6 +13,8 @@ class GenerationOptions(TypedDict, total=False):
     """A sampling option that is missing or None is as the model's generation_config.json recommends."""
 
     max_tokens: int | None
+    min_tokens: int | None
+    logit_bias: Mapping[int, float] | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
@@ -50,6 +52,8 @@ def make_request(
             )
         if name == "stop" and isinstance(value, str):
             value = [value]
+        elif name == "logit_bias" and isinstance(value, Mapping):
+            value = list(value.items())
         elif name == "seed" and isinstance(value, int):
             value %= 2**64
         assign(request if hasattr(request, name) else request.sampling, **{name: value})

@@ -5,23 +5,10 @@
 
 #include "checkpoint/mapped_file.h"
 #include "core/check.h"
+#include "core/json_scanner.h"
 
 namespace tercel {
 namespace {
-
-/// Found before parsing, which would first spend memory on every level.
-bool is_too_deep(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= Settings::kMaxDepth; ++i) {
-    const char c = text[i];
-    if (c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (!in_string && (c == '[' || c == '{')) ++depth;
-    if (!in_string && (c == ']' || c == '}')) --depth;
-  }
-  return depth > Settings::kMaxDepth;
-}
 
 /// PowerShell saves little-endian UTF-16. In JSON, all but ASCII is inside strings, where it may be escaped.
 std::string from_utf16(std::string_view bytes) {
@@ -43,7 +30,8 @@ struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type
 Settings Settings::parse(std::string_view text, std::string file) {
   require<CheckpointError>(text.size() <= kMaxBytes, "{} holds {} of JSON, and the limit is 100 MB", file,
                            format_bytes(text.size()));
-  require<CheckpointError>(!is_too_deep(text), "{} is nested more than {} deep", file, kMaxDepth);
+  require<CheckpointError>(!is_nested_beyond(text, kMaxDepth), "{} is nested more than {} deep", file,
+                           kMaxDepth);
   auto document = std::make_shared<Document>();
   document->file = std::move(file);
   try {

@@ -19,7 +19,12 @@ TERCEL_PORTABLE bool is_allowed(const uint32_t* mask, int32_t token) {
   return !mask || (mask[token / 32] >> (token % 32) & 1) != 0;
 }
 
-TERCEL_PORTABLE float penalize(const Sampling& sampling, float logit, int32_t generated) {
+/// `latest` is the token of `SampleRow::latest`.
+TERCEL_PORTABLE float adjusted_logit(const Sampling& sampling, float logit, const AdjustedToken& entry,
+                                     int32_t latest) {
+  const int32_t generated = entry.token == latest ? std::max(entry.generated, 0) + 1 : entry.generated;
+  logit += entry.bias;
+  if (generated == AdjustedToken::kUnseen) return logit;
   logit = logit > 0 ? logit / sampling.repetition_penalty : logit * sampling.repetition_penalty;
   if (generated == 0) return logit;
   return logit - sampling.frequency_penalty * static_cast<float>(generated) - sampling.presence_penalty;

@@ -27,27 +27,28 @@ struct Character {
 
 }  // namespace
 
-Detokenizer::Detokenizer(const Vocabulary& vocabulary, std::span<const int32_t> prompt,
-                         std::vector<std::string> stops)
+Detokenizer::Detokenizer(const Vocabulary& vocabulary, const Request& request)
     : vocabulary_(&vocabulary),
-      stops_(std::move(stops)),
+      stops_(request.stop),
+      shows_stop_(request.shows_stop),
+      shows_special_tokens_(request.shows_special_tokens),
       // After a special token a new text begins. After any other, the space is a real one.
-      drops_space_(vocabulary.marks_first_word && (prompt.empty() || piece(prompt.back()).empty())) {}
+      drops_space_(vocabulary.marks_first_word &&
+                   (request.prompt.empty() || vocabulary.special.contains(request.prompt.back()))) {}
 
-std::string_view Detokenizer::piece(int32_t token) const {
-  return token < std::ssize(vocabulary_->pieces) ? vocabulary_->pieces[token] : std::string_view();
-}
-
-std::string Detokenizer::push(int32_t token) {
-  std::string_view bytes = piece(token);
+std::string Detokenizer::push(int32_t token, bool may_stop) {
+  if (!stop_.empty() || (!shows_special_tokens_ && vocabulary_->special.contains(token))) return {};
+  std::string_view bytes = vocabulary_->spelling(token);
   if (!bytes.empty() && std::exchange(drops_space_, false) && bytes[0] == ' ') bytes.remove_prefix(1);
   bytes_ += bytes;
+  const size_t checked = text_.size();
   decode(false);
-  return release(false);
+  if (may_stop) find_stop(checked);
+  return release(!stop_.empty());
 }
 
 std::string Detokenizer::flush() {
-  decode(true);
+  if (stop_.empty()) decode(true);
   return release(true);
 }
 
@@ -62,18 +63,24 @@ void Detokenizer::decode(bool at_end) {
   bytes_.erase(0, bytes_.size() - rest.size());
 }
 
-std::string Detokenizer::release(bool at_end) {
-  if (stopped_) return {};
-  size_t end = std::string::npos;
-  for (const std::string& stop : stops_) end = std::min(end, text_.find(stop));
-  stopped_ = end != std::string::npos;
-  if (!stopped_) {
-    const auto could_become_stop = [&](std::string_view tail) {
-      return std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.starts_with(tail); });
-    };
-    for (end = 0; end < text_.size() && (at_end || !could_become_stop(std::string_view(text_).substr(end)));)
-      ++end;
+/// Cuts the text at the first stop string that reaches beyond its first `checked` bytes.
+void Detokenizer::find_stop(size_t checked) {
+  size_t first = std::string::npos;
+  for (const std::string& stop : stops_) {
+    if (const size_t at = text_.find(stop, checked - std::min(checked, stop.size() - 1)); at < first) {
+      first = at;
+      stop_ = stop;
+    }
   }
+  if (!stop_.empty()) text_.resize(first + (shows_stop_ ? stop_.size() : 0));
+}
+
+std::string Detokenizer::release(bool at_end) {
+  const auto could_become_stop = [&](std::string_view tail) {
+    return std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.starts_with(tail); });
+  };
+  size_t end = at_end ? text_.size() : 0;
+  while (end < text_.size() && !could_become_stop(std::string_view(text_).substr(end))) ++end;
   std::string released = text_.substr(0, end);
   text_.erase(0, end);
   return released;

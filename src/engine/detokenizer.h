@@ -1,10 +1,10 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 
 #include "engine/vocabulary.h"
+#include "tercel/request.h"
 
 namespace tercel {
 
@@ -12,27 +12,29 @@ namespace tercel {
 /// prove to be a stop string. Bytes that are not UTF-8 become U+FFFD.
 class Detokenizer {
  public:
-  Detokenizer(const Vocabulary& vocabulary, std::span<const int32_t> prompt, std::vector<std::string> stops);
+  Detokenizer(const Vocabulary& vocabulary, const Request& request);
 
-  /// The text that this token makes certain.
-  std::string push(int32_t token);
+  /// The text that this token makes certain. Unless it `may_stop`, no stop string that ends in it counts.
+  std::string push(int32_t token, bool may_stop = true);
   /// What was held back, now that no more will come.
   std::string flush();
 
-  /// Whether a stop string has appeared. The text ended before it.
-  bool stopped() const { return stopped_; }
+  /// The stop string that has appeared, and ended the text. Empty until one does.
+  const std::string& stop() const { return stop_; }
 
  private:
-  std::string_view piece(int32_t token) const;
   void decode(bool at_end);
+  void find_stop(size_t checked);
   std::string release(bool at_end);
 
   const Vocabulary* vocabulary_;
   std::vector<std::string> stops_;
+  bool shows_stop_;
+  bool shows_special_tokens_;
+  bool drops_space_;
   std::string bytes_;  ///< the start of a character
   std::string text_;   ///< the start of a stop string
-  bool drops_space_;
-  bool stopped_ = false;
+  std::string stop_;
 };
 
 }  // namespace tercel

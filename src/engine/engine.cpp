@@ -11,6 +11,7 @@
 #include "core/check.h"
 #include "engine/job.h"
 #include "engine/loaded_model.h"
+#include "engine/request_checks.h"
 
 namespace tercel {
 
@@ -29,11 +30,13 @@ class Engine::Impl {
   const LoadedModel& model() const { return model_; }
 
   EngineStats stats() const {
-    const auto free_memory = static_cast<int64_t>(model_.backend->free_memory());
     const std::scoped_lock lock(mutex_);
-    EngineStats stats = stats_;
-    stats.free_memory = free_memory;
-    return stats;
+    return stats_;
+  }
+
+  Job job_for(const Request& request) const {
+    tercel::check(request, model_.info, model_.vocabulary);
+    return {request, model_.info, model_.vocabulary};
   }
 
   RequestId start(Job job, Listener listener) {
@@ -61,6 +64,12 @@ class Engine::Impl {
   void cancel(RequestId id) {
     post([this, id] {
       if (Job* job = find(id)) deliver(*job, job->end(FinishReason::cancelled));
+    });
+  }
+
+  void set_paused(RequestId id, bool paused) {
+    post([this, id, paused] {
+      if (const Job* job = find(id)) job->sequence()->paused = paused;
     });
   }
 
@@ -95,6 +104,7 @@ class Engine::Impl {
       } catch (const std::exception& error) {
         failure_ = error.what();  // nothing on the device can be trusted now
         in_flight_.reset();
+        publish_stats();
         busy = false;
       }
       if (failure_) end_all(FinishReason::error, *failure_);
@@ -117,16 +127,12 @@ class Engine::Impl {
 
   void retire(const StepRunner::Launched& launched) {
     launched.wait();
-    const Sampled* result = launched.results.data();
+    std::span<const Sampled> results = launched.results;
     for (const Piece& piece : launched.step) {
-      const Sequence& sequence = *piece.sequence;
-      Job* job = find(sequence.id);  // gone if it ended after this step was launched
-      if (job && piece.samples) {
-        deliver(*job, job->accept(piece.end(), *result));
-      } else if (job && sequence.scoring && piece.end() == sequence.length()) {
-        deliver(*job, job->end(FinishReason::length));
+      if (Job* job = find(piece.sequence->id)) {  // gone if it ended after this step was launched
+        if (const auto output = job->accept(piece, results.first(piece.outputs))) deliver(*job, *output);
       }
-      result += piece.outputs();
+      results = results.subspan(piece.outputs);
     }
   }
 
@@ -159,8 +165,8 @@ class Engine::Impl {
 
   void publish_stats() {
     const std::scoped_lock lock(mutex_);
-    stats_ = {scheduler_.running(), scheduler_.waiting(), scheduler_.pool().available(),
-              scheduler_.pool().total(), scheduler_.preemptions()};
+    stats_ = {scheduler_.running(),      scheduler_.waiting(),     scheduler_.pool().available(),
+              scheduler_.pool().total(), scheduler_.preemptions(), failure_};
   }
 
   LoadedModel model_;
@@ -194,12 +200,20 @@ const ModelInfo& Engine::model() const { return impl_->model().info; }
 
 EngineStats Engine::stats() const { return impl_->stats(); }
 
+std::string_view Engine::spelling(int32_t token) const { return impl_->model().vocabulary.spelling(token); }
+
+void Engine::check(const Request& request) const {
+  tercel::check(request, model(), impl_->model().vocabulary);
+}
+
 RequestId Engine::submit(const Request& request, Listener listener) {
   require(listener != nullptr, "the listener is empty");
-  return impl_->start(Job(request, model(), impl_->model().vocabulary), std::move(listener));
+  return impl_->start(impl_->job_for(request), std::move(listener));
 }
 
 void Engine::cancel(RequestId id) { impl_->cancel(id); }
+
+void Engine::set_paused(RequestId id, bool paused) { impl_->set_paused(id, paused); }
 
 void Engine::set_mask(RequestId id, std::vector<uint32_t> mask) {
   const int32_t words = ceil_div(model().vocabulary, 32);
@@ -209,12 +223,14 @@ void Engine::set_mask(RequestId id, std::vector<uint32_t> mask) {
 
 Output Engine::generate(const Request& request) {
   require(!request.masked, "a masked request needs submit, so that its masks can be set");
-  return impl_->run(Job(request, model(), impl_->model().vocabulary));
+  return impl_->run(impl_->job_for(request));
 }
 
 std::vector<float> Engine::logits(std::span<const int32_t> tokens) {
-  Job job = Job::scoring(tokens, model(), impl_->model().vocabulary);
+  Job job = impl_->job_for({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0});
   const auto sequence = job.sequence();
+  sequence->scoring = true;
+  sequence->logits.resize(tokens.size() * model().vocabulary);
   impl_->run(std::move(job));
   return std::move(sequence->logits);
 }

@@ -2,51 +2,13 @@
 
 #include <algorithm>
 #include <random>
-
-#include "core/check.h"
+#include <utility>
 
 namespace tercel {
 namespace {
 
-void check(const Sampling& sampling) {
-  const auto check_range = [](const char* name, float value, float least, float most) {
-    require(value >= least && value <= most, "{} is {}, expected {} to {}", name, value, least, most);
-  };
-  check_range("temperature", sampling.temperature, 0, 100);
-  check_range("top_p", sampling.top_p, 0, 1);
-  check_range("min_p", sampling.min_p, 0, 1);
-  check_range("repetition_penalty", sampling.repetition_penalty, 0.01F, 100);
-  check_range("frequency_penalty", sampling.frequency_penalty, -2, 2);
-  check_range("presence_penalty", sampling.presence_penalty, -2, 2);
-  require(sampling.top_k >= 0, "top_k is {}, expected 0 (for all tokens) or more", sampling.top_k);
-}
-
-const Request& checked(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary,
-                       int32_t spare_positions) {
-  require(!request.prompt.empty(), "the prompt is empty");
-  require(std::ssize(request.prompt) + spare_positions <= model.max_context,
-          "the prompt has {} tokens, too many for the context of {}", request.prompt.size(),
-          model.max_context);
-  for (const int32_t token : request.prompt) {
-    require(token >= 0 && token < model.vocabulary, "the prompt has the token {}, expected 0 to {}", token,
-            model.vocabulary - 1);
-  }
-  check(request.sampling);
-  require(request.max_tokens.value_or(1) >= 1, "max_tokens is {}, expected 1 or more",
-          request.max_tokens.value_or(1));
-  const int32_t logprobs = request.logprobs.value_or(0);
-  require(logprobs >= 0 && logprobs <= Sampled::kMaxAlternatives, "logprobs is {}, expected 0 to {}",
-          logprobs, Sampled::kMaxAlternatives);
-  require(request.stop.empty() || !vocabulary.pieces.empty(),
-          "stop strings need a tokenizer.json in the checkpoint");
-  require(request.stop.size() <= Request::kMaxStops, "there are {} stop strings, and the limit is {}",
-          request.stop.size(), Request::kMaxStops);
-  for (const std::string& stop : request.stop) {
-    require(!stop.empty() && stop.size() <= Request::kMaxStopBytes,
-            "a stop string has {} bytes, expected 1 to {}", stop.size(), Request::kMaxStopBytes);
-  }
-  return request;
-}
+constexpr const char* kNotFinite =
+    "the logits are NaN or infinite: the weights are damaged, or the model overflows its dtype";
 
 uint64_t random_seed() {
   std::random_device entropy;
@@ -68,54 +30,73 @@ void Output::append(const Output& piece) {
   token_ids.insert(token_ids.end(), piece.token_ids.begin(), piece.token_ids.end());
   text += piece.text;
   logprobs.insert(logprobs.end(), piece.logprobs.begin(), piece.logprobs.end());
+  prompt_logprobs.insert(prompt_logprobs.end(), piece.prompt_logprobs.begin(), piece.prompt_logprobs.end());
+  cached_tokens = piece.cached_tokens;
   finish_reason = piece.finish_reason;
+  stop = piece.stop;
   error = piece.error;
 }
 
-Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary,
-         int32_t spare_positions)
-    : sequence_(std::make_shared<Sequence>(
-          Sequence{.tokens = checked(request, model, vocabulary, spare_positions).prompt})),
-      detokenizer_(vocabulary, request.prompt, request.stop) {}
-
 Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary)
-    : Job(request, model, vocabulary, 1) {
+    : sequence_(std::make_shared<Sequence>(Sequence{.tokens = request.prompt,
+                                                    .salt = request.cache_salt,
+                                                    .sampling = request.sampling,
+                                                    .seed = request.seed ? *request.seed : random_seed(),
+                                                    .logprobs = request.logprobs.value_or(-1),
+                                                    .masked = request.masked,
+                                                    .scoring = request.scores_prompt})),
+      end_tokens_(request.ignore_eos ? std::vector<int32_t>() : model.end_tokens),
+      stop_tokens_(request.stop_tokens),
+      shows_stop_(request.shows_stop),
+      detokenizer_(vocabulary, request) {
   Sequence& sequence = *sequence_;
   const int32_t room = model.max_context - sequence.length();
+  sequence.prompt_length = sequence.length();
   sequence.max_length = sequence.length() + std::min(request.max_tokens.value_or(room), room);
-  sequence.sampling = request.sampling;
-  sequence.seed = request.seed ? *request.seed : random_seed();
-  sequence.logprobs = request.logprobs.value_or(-1);
-  sequence.masked = request.masked;
-  if (sequence.has_penalties()) {
-    for (const int32_t token : sequence.tokens) sequence.seen.add(token, 0);
+  sequence.min_length = sequence.length() + std::min(request.min_tokens, room);
+
+  Adjustments& adjustments = sequence.adjustments;
+  if (request.min_tokens > 0) {
+    for (const int32_t token : end_tokens_) adjustments[token].bias = 0;
+    for (const int32_t token : stop_tokens_) adjustments[token].bias = 0;
+    sequence.end_tokens = static_cast<int32_t>(adjustments.all().size());
   }
-  if (!request.ignore_eos) end_tokens_ = model.end_tokens;
+  for (const auto& [token, bias] : request.logit_bias) adjustments[token].bias = bias;
+  if (sequence.has_penalties()) {
+    for (const int32_t token : sequence.tokens) adjustments.see(token, 0);
+  }
 }
 
-Job Job::scoring(std::span<const int32_t> tokens, const ModelInfo& model, const Vocabulary& vocabulary) {
-  Job job({.prompt = {tokens.begin(), tokens.end()}}, model, vocabulary, 0);
-  job.sequence_->scoring = true;
-  job.sequence_->logits.resize(tokens.size() * model.vocabulary);
-  return job;
+std::optional<Output> Job::accept(const Piece& piece, std::span<const Sampled> results) {
+  const Sequence& sequence = *sequence_;
+  const bool is_only_prompt = piece.end() == sequence.max_length;
+  if (sequence.logprobs >= 0) {
+    for (const Sampled& scored : results.first(results.size() - (piece.samples || is_only_prompt ? 1 : 0))) {
+      if (scored.token == Sampled::kNoToken) return end(FinishReason::error, kNotFinite);
+      prompt_logprobs_.push_back(logprobs_of(scored, sequence.logprobs));
+    }
+  }
+  if (piece.samples) return accept_token(piece.end(), results.back());
+  return is_only_prompt ? std::optional(end(FinishReason::length)) : std::nullopt;
 }
 
-Output Job::accept(int32_t position, const Sampled& sampled) {
+Output Job::accept_token(int32_t position, const Sampled& sampled) {
   Sequence& sequence = *sequence_;
   if (sampled.token == Sampled::kNoToken) {
     return end(FinishReason::error,
-               fmt::format("{}the logits are NaN or infinite: the weights are damaged, or the model "
-                           "overflows its dtype",
-                           sequence.masked ? "the mask allows no token, or " : ""));
+               (sequence.masked ? "the mask allows no token, or " : "") + std::string(kNotFinite));
   }
   sequence.tokens[position] = sampled.token;
-  if (sequence.has_penalties()) sequence.seen.add(sampled.token, 1);
+  if (sequence.has_penalties()) sequence.adjustments.see(sampled.token, 1);
 
-  Output piece{.id = sequence.id, .token_ids = {sampled.token}};
+  Output piece = next_piece();
+  piece.token_ids = {sampled.token};
   if (sequence.logprobs >= 0) piece.logprobs = {logprobs_of(sampled, sequence.logprobs)};
-  const bool is_end_token = std::ranges::count(end_tokens_, sampled.token) > 0;
-  if (!is_end_token) piece.text = detokenizer_.push(sampled.token);
-  if (is_end_token || detokenizer_.stopped()) {
+  const bool is_end = std::ranges::count(end_tokens_, sampled.token) > 0;
+  const bool is_stop = std::ranges::count(stop_tokens_, sampled.token) > 0;
+  if (!is_end && (!is_stop || shows_stop_))
+    piece.text = detokenizer_.push(sampled.token, position >= sequence.min_length);
+  if (is_end || is_stop || !detokenizer_.stop().empty()) {
     piece.append(end(FinishReason::stop));
   } else if (position + 1 == sequence.max_length) {
     piece.append(end(FinishReason::length));
@@ -124,8 +105,18 @@ Output Job::accept(int32_t position, const Sampled& sampled) {
 }
 
 Output Job::end(FinishReason reason, std::string error) {
-  return {
-      .id = sequence_->id, .text = detokenizer_.flush(), .finish_reason = reason, .error = std::move(error)};
+  Output piece = next_piece();
+  piece.text = detokenizer_.flush();
+  piece.finish_reason = reason;
+  piece.stop = detokenizer_.stop();
+  piece.error = std::move(error);
+  return piece;
+}
+
+Output Job::next_piece() {
+  return {.id = sequence_->id,
+          .prompt_logprobs = std::exchange(prompt_logprobs_, {}),
+          .cached_tokens = sequence_->cached_tokens};
 }
 
 }  // namespace tercel

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "engine/detokenizer.h"
@@ -13,27 +14,28 @@ namespace tercel {
 /// complete.
 class Job {
  public:
-  /// Throws `InvalidArgument` unless the model can serve the request.
+  /// The request must have been checked.
   Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary);
-
-  /// A job that only computes the logits of its tokens, into `Sequence::logits`.
-  static Job scoring(std::span<const int32_t> tokens, const ModelInfo& model, const Vocabulary& vocabulary);
 
   const std::shared_ptr<Sequence>& sequence() const { return sequence_; }
 
-  /// Takes the token that was sampled for `position`.
-  Output accept(int32_t position, const Sampled& sampled);
+  /// Takes the results of a piece's outputs. Nothing comes of a piece that ends inside the prompt.
+  std::optional<Output> accept(const Piece& piece, std::span<const Sampled> results);
   /// The last piece of an answer that ends early.
   Output end(FinishReason reason, std::string error = {});
 
   Listener listener;
 
  private:
-  Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary, int32_t spare_positions);
+  Output accept_token(int32_t position, const Sampled& sampled);
+  Output next_piece();
 
   std::shared_ptr<Sequence> sequence_;
-  std::span<const int32_t> end_tokens_;
+  std::vector<int32_t> end_tokens_;  ///< the model's, unless they are ignored
+  std::vector<int32_t> stop_tokens_;
+  bool shows_stop_;
   Detokenizer detokenizer_;
+  std::vector<TokenLogprobs> prompt_logprobs_;  ///< until the first piece
 };
 
 }  // namespace tercel

@@ -17,6 +17,8 @@ constexpr int32_t kDeviceStepTokens = 2048;
 // The shares of free memory that the cache may take by default. A host has other work to do.
 constexpr double kHostCacheShare = 0.5;
 constexpr double kDeviceCacheShare = 0.85;
+// Nor should a host's memory fill up with old prefixes, unless the caller has set it aside.
+constexpr int64_t kHostKeptBytes = int64_t{1} << 30;
 
 void check(const EngineOptions& options) {
   const auto check_range = [](const char* name, std::optional<int64_t> value, int64_t most) {
@@ -59,11 +61,19 @@ int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64
   return static_cast<int32_t>(std::min({bytes / page_bytes, most_used, most_numbered}));
 }
 
+int32_t choose_kept_pages(const EngineOptions& options, const DeviceInfo& device, int32_t pages,
+                          int64_t token_bytes) {
+  if (!options.prefix_cache) return 0;
+  if (!device.is_host || options.cache_bytes) return pages;
+  return static_cast<int32_t>(
+      std::min<int64_t>(pages, ceil_div(kHostKeptBytes, token_bytes * options.page_size)));
+}
+
 /// Runs one token, so that a model which the device cannot run is refused now, and the first request is
 /// quick.
 void warm_up(StepRunner& runner) {
   const auto sequence = std::make_shared<Sequence>(Sequence{.tokens = {0}, .pages = {0}});
-  runner.launch({{sequence, 0, 1, true}}).wait();
+  runner.launch({{sequence, 0, 1, 1, true}}).wait();
 }
 
 }  // namespace
@@ -96,14 +106,16 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
 
   // The cache comes last, because it takes a share of what is left.
   Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
-  const int32_t pages = choose_pages(backend, options, KvCache::bytes_per_token(model, dtype), context);
+  const int64_t token_bytes = KvCache::bytes_per_token(model, dtype);
+  const int32_t pages = choose_pages(backend, options, token_bytes, context);
   loaded.cache = std::make_unique<KvCache>(backend, model, dtype, pages, options.page_size);
-  loaded.limits = {step_tokens, options.max_batch, pages, options.page_size};
+  loaded.limits = {step_tokens, options.max_batch, pages, options.page_size,
+                   choose_kept_pages(options, device, pages, token_bytes)};
 
-  const auto known_tokens = static_cast<int32_t>(loaded.vocabulary.pieces.size());
-  loaded.runner = std::make_unique<StepRunner>(
-      backend, *loaded.decoder, *loaded.cache, std::move(workspace),
-      known_tokens > 0 ? std::min(known_tokens, model.vocabulary) : model.vocabulary);
+  const auto spelled = static_cast<int32_t>(loaded.vocabulary.pieces.size());
+  const int32_t known_tokens = spelled > 0 ? std::min(spelled, model.vocabulary) : model.vocabulary;
+  loaded.runner = std::make_unique<StepRunner>(backend, *loaded.decoder, *loaded.cache, std::move(workspace),
+                                               known_tokens);
   warm_up(*loaded.runner);
 
   loaded.info = {.family = model.family,
@@ -111,6 +123,7 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .dtype = dtype,
                  .int4 = loaded.decoder->weights().int4,
                  .vocabulary = model.vocabulary,
+                 .known_tokens = known_tokens,
                  .max_context = std::min(context, pages * options.page_size),
                  .cache_tokens = int64_t{pages} * options.page_size,
                  .cache_bytes = static_cast<int64_t>(loaded.cache->bytes()),

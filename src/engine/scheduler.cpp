@@ -1,6 +1,8 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "core/arithmetic.h"
 
@@ -10,15 +12,17 @@ namespace {
 /// How many of a sequence's tokens could be computed now.
 int32_t ready_tokens(const Sequence& sequence) {
   const int32_t gap = sequence.length() - sequence.computed;
-  if (sequence.scoring) return gap;
-  if (sequence.length() >= sequence.max_length) return 0;  // its last token is on the way
+  if (sequence.paused) return 0;
+  if (sequence.max_length == sequence.prompt_length) return gap;  // it samples nothing
+  if (sequence.length() >= sequence.max_length) return 0;         // its last token is on the way
   return sequence.masked && sequence.mask.empty() ? gap - 1 : gap;
 }
 
 }  // namespace
 
 void Scheduler::remove(Sequence& sequence) {
-  pool_.release(sequence.pages);
+  if (sequence.computed > 0) share_pages(sequence);
+  release_pages(sequence);
   const auto is_it = [&](const auto& other) { return other.get() == &sequence; };
   if (std::erase_if(running_, is_it) == 0) std::erase_if(waiting_, is_it);
 }
@@ -29,21 +33,52 @@ Step Scheduler::schedule() {
   int32_t outputs_left = limits_.batch;
   for (size_t i = 0; tokens_left > 0 && outputs_left > 0 && (i < running_.size() || admit_next()); ++i) {
     Sequence& sequence = *running_[i];
+    share_pages(sequence);
+    const int32_t first_output = sequence.first_output();
     const int32_t count =
-        std::min({ready_tokens(sequence), tokens_left, sequence.scoring ? outputs_left : tokens_left});
+        std::min({ready_tokens(sequence), tokens_left, first_output + outputs_left - sequence.computed});
     if (count <= 0) continue;
 
     while (!reserve_pages(sequence)) {
       if (i + 1 == running_.size()) return step;  // it is the latest itself, and waits for pages
       preempt_latest();
     }
-    const bool samples = !sequence.scoring && sequence.computed + count == sequence.length();
-    step.push_back({running_[i], sequence.computed, count, samples});
-    sequence.computed += count;
+    const int32_t end = sequence.computed + count;
+    const int32_t outputs = std::max(end - first_output, 0);
+    step.push_back({running_[i], sequence.computed, count, outputs,
+                    end == sequence.length() && end < sequence.max_length});
+    sequence.cached_tokens += std::max(sequence.computed - sequence.furthest, 0);
+    sequence.computed = end;
+    sequence.furthest = std::max(sequence.furthest, end);
     tokens_left -= count;
-    outputs_left -= step.back().outputs();
+    outputs_left -= outputs;
   }
   return step;
+}
+
+/// Takes each full page from the prefix cache if it is there, and otherwise puts it there once it is
+/// computed. Doing so before every step lets prompts that arrive together catch up with the first. It never
+/// offers what the next step will write: a GPU reads old keys before the new ones are stored.
+void Scheduler::share_pages(Sequence& sequence) {
+  const int32_t size = limits_.page_size;
+  const int32_t reach = limits_.kept_pages > 0 ? std::max(sequence.computed, sequence.first_output()) : 0;
+  for (int32_t& i = sequence.shared_pages; (i + 1) * size <= reach; ++i) {
+    const auto tokens = std::span(sequence.tokens).subspan(int64_t{i} * size, size);
+    if (tokens.back() < 0) return;
+    PageContents contents{i > 0 ? sequence.pages[i - 1] : PageContents::kFirst,
+                          i > 0 ? "" : sequence.salt,
+                          {tokens.begin(), tokens.end()}};
+    if (const auto page = pool_.share(contents); page && i == std::ssize(sequence.pages)) {
+      sequence.pages.push_back(*page);
+    } else if (page) {
+      pool_.release(std::exchange(sequence.pages[i], *page));
+    } else if ((i + 1) * size <= sequence.computed) {
+      pool_.publish(sequence.pages[i], std::move(contents));
+    } else {
+      return;
+    }
+    sequence.computed = std::max(sequence.computed, (i + 1) * size);
+  }
 }
 
 /// Pages for all the known tokens at once: a prompt that could not finish would only waste its first chunks.
@@ -51,17 +86,26 @@ bool Scheduler::reserve_pages(Sequence& sequence) {
   return pool_.extend(sequence.pages, ceil_div(sequence.length(), limits_.page_size));
 }
 
+void Scheduler::release_pages(Sequence& sequence) {
+  pool_.release(sequence.pages);
+  sequence.shared_pages = sequence.computed = 0;
+}
+
 bool Scheduler::admit_next() {
-  if (waiting_.empty() || running() >= limits_.batch || !reserve_pages(*waiting_.front())) return false;
+  if (waiting_.empty() || running() >= limits_.batch) return false;
+  Sequence& next = *waiting_.front();
+  share_pages(next);
+  if (!reserve_pages(next)) {
+    release_pages(next);
+    return false;
+  }
   running_.push_back(std::move(waiting_.front()));
   waiting_.pop_front();
   return true;
 }
 
 void Scheduler::preempt_latest() {
-  Sequence& latest = *running_.back();
-  pool_.release(latest.pages);
-  latest.computed = 0;
+  release_pages(*running_.back());
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
   ++preemptions_;

@@ -17,9 +17,10 @@ class Scheduler {
     int32_t batch = 0;  ///< sequences running, and rows of logits in a step
     int32_t pages = 0;
     int32_t page_size = 0;
+    int32_t kept_pages = 0;  ///< that only the prefix cache holds; with none, no page is shared
   };
 
-  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages) {}
+  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages, limits.kept_pages) {}
 
   /// The sequence must fit the cache by itself.
   void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
@@ -34,7 +35,9 @@ class Scheduler {
   const PagePool& pool() const { return pool_; }
 
  private:
+  void share_pages(Sequence& sequence);
   bool reserve_pages(Sequence& sequence);
+  void release_pages(Sequence& sequence);
   bool admit_next();
   void preempt_latest();
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -9,19 +11,25 @@
 
 namespace tercel {
 
-/// The distinct tokens of a sequence, for its penalties.
-class SeenTokens {
+/// The tokens whose logits a sequence's biases and penalties change.
+class Adjustments {
  public:
-  void add(int32_t token, int32_t generated) {
+  /// Adds the token if it is new, after all the others.
+  AdjustedToken& operator[](int32_t token) {
     const auto [place, is_new] = places_.try_emplace(token, tokens_.size());
-    if (is_new) tokens_.push_back({token, 0});
-    tokens_[place->second].generated += generated;
+    if (is_new) tokens_.push_back({token, AdjustedToken::kUnseen});
+    return tokens_[place->second];
   }
 
-  const std::vector<SeenToken>& all() const { return tokens_; }
+  void see(int32_t token, int32_t generated) {
+    int32_t& count = (*this)[token].generated;
+    count = std::max(count, 0) + generated;
+  }
+
+  const std::vector<AdjustedToken>& all() const { return tokens_; }
 
  private:
-  std::vector<SeenToken> tokens_;
+  std::vector<AdjustedToken> tokens_;
   std::unordered_map<int32_t, size_t> places_;
 };
 
@@ -30,21 +38,32 @@ class SeenTokens {
 struct Sequence {
   RequestId id = 0;
   std::vector<int32_t> tokens;  ///< one that is still being sampled is negative, as in `Embed::tokens`
-  int32_t computed = 0;         ///< how many are in the cache, once the steps scheduled so far have run
-  int32_t max_length = 0;       ///< no token is sampled beyond this
+  int32_t prompt_length = 0;
+  int32_t max_length = 0;  ///< no token is sampled beyond this
+  int32_t computed = 0;    ///< how many are in the cache, once the steps scheduled so far have run
+  int32_t furthest = 0;    ///< the most that `computed` has ever been
+  bool paused = false;
+
   std::vector<int32_t> pages;
+  int32_t shared_pages = 0;   ///< so many of the first are in the prefix cache
+  int32_t cached_tokens = 0;  ///< that it never had to compute
+  std::string salt;
 
   Sampling sampling;
   uint64_t seed = 0;
   int32_t logprobs = -1;
-  SeenTokens seen;  ///< kept only if there are penalties
+  Adjustments adjustments;  ///< has the tokens that were seen only if there are penalties
+  int32_t min_length = 0;   ///< until it is this long, it cannot choose
+  int32_t end_tokens = 0;   ///< so many of the first adjustments
   bool masked = false;
   std::vector<uint32_t> mask;  ///< for the next token; empty until it is given
 
-  bool scoring = false;  ///< wants the logits of every token, and samples none
-  std::vector<float> logits;
+  bool scoring = false;       ///< wants an output for every token of the prompt
+  std::vector<float> logits;  ///< if not empty, where their logits go
 
   int32_t length() const { return static_cast<int32_t>(tokens.size()); }
+  /// The first position for which an output is still wanted.
+  int32_t first_output() const { return scoring && furthest < prompt_length ? furthest : length() - 1; }
   bool has_penalties() const {
     return sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 ||
            sampling.presence_penalty != 0;
@@ -56,10 +75,10 @@ struct Piece {
   std::shared_ptr<Sequence> sequence;
   int32_t first = 0;
   int32_t count = 0;
-  bool samples = false;  ///< it reaches the sequence's end, and chooses the next token
+  int32_t outputs = 0;   ///< so many of its last tokens get logits
+  bool samples = false;  ///< it reaches the sequence's end, and its last output chooses the next token
 
   int32_t end() const { return first + count; }
-  int32_t outputs() const { return sequence->scoring ? count : static_cast<int32_t>(samples); }
 };
 
 using Step = std::vector<Piece>;

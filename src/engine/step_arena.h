@@ -39,10 +39,10 @@ class StepArena {
   }
 
   template <class T>
-  const T* copy_of(const std::vector<T>& values) {
+  Array<T> copy_of(const std::vector<T>& values) {
     const Array<T> array = take<T>(values.size());
     std::ranges::copy(values, array.host.begin());
-    return array.device;
+    return array;
   }
 
   void send(Stream& stream) {

@@ -1,6 +1,7 @@
 #include "engine/step_runner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -55,11 +56,11 @@ StepRunner::Launched StepRunner::launch(Step step) {
   const Matrix logits = decoder_.logits(outputs);
   const auto* row = static_cast<const float*>(logits.data);
   for (const Piece& piece : step) {
-    if (piece.sequence->scoring) {
-      stream_->copy(&piece.sequence->logits[piece.first * logits.columns], row,
-                    piece.count * logits.columns * sizeof(float));
+    if (!piece.sequence->logits.empty()) {
+      stream_->copy(piece.sequence->logits.data() + (piece.end() - piece.outputs) * logits.columns, row,
+                    piece.outputs * logits.columns * sizeof(float));
     }
-    row += piece.outputs() * logits.stride;
+    row += piece.outputs * logits.stride;
   }
   return {std::move(step), results, stream_->mark()};
 }
@@ -71,7 +72,7 @@ void StepRunner::make_room(const Step& step) {
       (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
       total(step, [](const Piece& piece) {
         const Sequence& s = *piece.sequence;
-        return (std::ssize(s.pages) + std::ssize(s.mask) + 2 * std::ssize(s.seen.all()) + 32) * 4;
+        return (std::ssize(s.pages) + std::ssize(s.mask) + 3 * std::ssize(s.adjustments.all()) + 32) * 4;
       });
   if (needed <= arena_.capacity()) return;
   stream_->synchronize();
@@ -132,23 +133,38 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
       tokens.host[row] = sequence.tokens[position];
       positions.host[row] = position;
       slots.host[row] = sequence.pages[position / page_size] * page_size + position % page_size;
-      if (position >= piece.end() - piece.outputs()) output_rows.host[output++] = row;
+      if (position < piece.end() - piece.outputs) continue;
+      const bool samples = piece.samples && position + 1 == piece.end();
+      sample_rows.host[output] = samples ? stage_sampling(sequence, first_result_ + output)
+                                         : stage_scoring(sequence, position + 1, first_result_ + output);
+      output_rows.host[output++] = row;
     }
-    if (piece.samples) sample_rows.host[output - 1] = stage_sampling(sequence, first_result_ + output - 1);
   }
   return {batch, sample_rows.device};
+}
+
+/// Asks for the logprob of the prompt's token at `position`, if it has one there and wants that.
+SampleRow StepRunner::stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const {
+  if (sequence.logprobs < 0 || position >= sequence.prompt_length) return {};
+  return {.sampling = {.temperature = 0},
+          .logprobs = sequence.logprobs,
+          .result = results_.data<Sampled>() + result,
+          .given = sequence.tokens[position]};
 }
 
 SampleRow StepRunner::stage_sampling(Sequence& sequence, int64_t result) {
   auto* results = results_.data<Sampled>();
   SampleRow row{sequence.sampling, sequence.seed, sequence.length(), sequence.logprobs};
   row.result = results + result;
-  if (sequence.masked) row.mask = arena_.copy_of(std::exchange(sequence.mask, {}));
-  if (sequence.has_penalties()) {
-    row.seen = arena_.copy_of(sequence.seen.all());
-    row.seen_count = static_cast<int32_t>(sequence.seen.all().size());
-    if (const int32_t last = sequence.tokens.back(); last < 0) row.latest = results + ~last;
+  if (sequence.masked) row.mask = arena_.copy_of(std::exchange(sequence.mask, {})).device;
+  const auto adjusted = arena_.copy_of(sequence.adjustments.all());
+  row.adjusted = adjusted.device;
+  row.adjusted_count = static_cast<int32_t>(adjusted.host.size());
+  if (sequence.length() < sequence.min_length) {
+    for (AdjustedToken& end : adjusted.host.first(sequence.end_tokens)) end.bias = -INFINITY;
   }
+  if (const int32_t last = sequence.tokens.back(); last < 0 && sequence.has_penalties())
+    row.latest = results + ~last;
   sequence.tokens.push_back(~static_cast<int32_t>(result));
   return row;
 }

@@ -36,6 +36,7 @@ class StepRunner {
 
   void make_room(const Step& step);
   Inputs stage(const Step& step, int64_t padding);
+  SampleRow stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const;
   SampleRow stage_sampling(Sequence& sequence, int64_t result);
   void compute(const Inputs& inputs) const;
   void replay(Inputs inputs);

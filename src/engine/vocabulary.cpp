@@ -79,7 +79,8 @@ Vocabulary Vocabulary::read(const Settings& tokenizer, std::string_view end_toke
   Vocabulary vocabulary{.marks_first_word = spelling.marks_first_word};
   const auto define = [&](size_t id, const std::string& token, bool special = false) {
     if (id >= vocabulary.pieces.size()) vocabulary.pieces.resize(id + 1);
-    vocabulary.pieces[id] = special ? "" : spelling.bytes_of(token);
+    vocabulary.pieces[id] = special ? token : spelling.bytes_of(token);
+    if (special) vocabulary.special.insert(static_cast<int32_t>(id));
     if (!token.empty() && token == end_token_text) vocabulary.end_token = static_cast<int32_t>(id);
   };
 

@@ -13,7 +13,7 @@ using Texts = std::vector<std::string>;
 /// What each piece releases, and then the end.
 Texts released(const Texts& pieces, const Texts& stops = {}) {
   const Vocabulary vocabulary{pieces};
-  Detokenizer detokenizer(vocabulary, {}, stops);
+  Detokenizer detokenizer(vocabulary, {.stop = stops});
   Texts texts;
   for (int32_t token = 0; token < std::ssize(pieces); ++token) texts.push_back(detokenizer.push(token));
   texts.push_back(detokenizer.flush());
@@ -37,13 +37,25 @@ TEST(DetokenizerTest, HoldsBackWhatMayBecomeAStopString) {
   EXPECT_THAT(released({"xDE"}, {"DEF"}), ElementsAre("x", "DE"));
 }
 
+TEST(DetokenizerTest, AStopStringCountsOnlyIfItEndsInATokenThatMayStop) {
+  const Vocabulary vocabulary{{"a", "b", "c"}};
+  Detokenizer detokenizer(vocabulary, {.stop = {"ab"}, .shows_stop = true});
+  std::string text;
+  for (const int32_t token : {0, 1, 2, 0, 1}) text += detokenizer.push(token, false);
+  text += detokenizer.push(0);
+  EXPECT_EQ(detokenizer.stop(), "");
+  text += detokenizer.push(1);
+  EXPECT_EQ(detokenizer.stop(), "ab");
+  EXPECT_EQ(text + detokenizer.flush(), "abcabab");
+}
+
 TEST(DetokenizerTest, ReadsByteLevelVocabularies) {
   TERCEL_NEEDS_GOLDEN("tokenizers/gpt2");
   const Vocabulary vocabulary = Vocabulary::read(Settings::read(golden("tokenizers/gpt2/tokenizer.json")));
   std::ifstream lines(golden("tokenizers/gpt2/cases.out"));
   std::string texts;
   for (std::string line; std::getline(lines, line); texts += "\n__ggml_vocab_test__\n") {
-    Detokenizer detokenizer(vocabulary, {}, {});
+    Detokenizer detokenizer(vocabulary, {});
     std::istringstream tokens(line);
     for (int32_t token = 0; tokens >> token;) texts += detokenizer.push(token);
   }
@@ -58,7 +70,7 @@ TEST(DetokenizerTest, ReadsSentencePieceVocabularies) {
     "model": {"vocab": {"<s>": 0, "▁Hi": 1, "<0x0A>": 2}}})",
                                                                  "tokenizer.json"));
   const auto text_after = [&](int32_t last) {
-    Detokenizer detokenizer(vocabulary, std::vector{last}, {});
+    Detokenizer detokenizer(vocabulary, {.prompt = {last}});
     std::string text;
     for (const int32_t token : {1, 0, 2, 1, 99}) text += detokenizer.push(token);
     return text;

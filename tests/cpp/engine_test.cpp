@@ -1,7 +1,9 @@
 #include "tercel/engine.h"
 
+#include <cmath>
 #include <future>
 #include <random>
+#include <thread>
 
 #include "support/device.h"
 #include "support/tiny_model.h"
@@ -21,9 +23,9 @@ Request greedy(Ints prompt, int32_t max_tokens) {
       .prompt = std::move(prompt), .sampling = {.temperature = 0}, .max_tokens = max_tokens, .logprobs = 0};
 }
 
-[[maybe_unused]] Floats logprobs_of(const Output& output) {
-  Floats logprobs;
-  for (const TokenLogprobs& entry : output.logprobs) logprobs.push_back(entry.logprob);
+Floats logprobs_of(const std::vector<TokenLogprobs>& entries) {
+  Floats logprobs(entries.size());
+  std::ranges::transform(entries, logprobs.begin(), &TokenLogprobs::logprob);
   return logprobs;
 }
 
@@ -136,6 +138,48 @@ TEST_P(EngineTest, StopsAtEveryEndToken) {
   }
 }
 
+TEST_P(EngineTest, NoEndComesBeforeMinTokens) {
+  const TinyModel model(R"({"eos_token_id": 9})");
+  Request request = greedy({5}, 12);
+  request.logit_bias = {{9, 100}, {8, 70}, {7, 40}};
+  request.stop_tokens = {8};
+  request.min_tokens = 3;
+  EXPECT_EQ(Engine(model.path(), options).generate(request).token_ids, (Ints{7, 7, 7, 9}));
+}
+
+TEST_P(EngineTest, ScoresAPromptAsItsLogitsDo) {
+  const TinyModel model;
+  Engine engine(model.path(), options);
+  const Ints prompt = random_prompt(40);
+  const Floats logits = Engine(model.path(), {.device = "reference"}).logits(prompt);
+  Floats expected;
+  for (size_t at = 1; at < prompt.size(); ++at) {
+    const auto row = std::span(logits).subspan((at - 1) * TinyModel::kVocabulary, TinyModel::kVocabulary);
+    double mass = 0;
+    for (const float logit : row) mass += std::exp(logit);
+    expected.push_back(static_cast<float>(row[prompt[at]] - std::log(mass)));
+  }
+  for (const int32_t max_tokens : {0, 2}) {  // the second time, its pages are in the prefix cache
+    Request request = greedy(prompt, max_tokens);
+    request.scores_prompt = true;
+    const Output output = engine.generate(request);
+    EXPECT_EQ(output.token_ids.size(), max_tokens);
+    EXPECT_TRUE(are_close(logprobs_of(output.prompt_logprobs), expected, tolerance()));
+  }
+}
+
+TEST_P(EngineTest, ACachedPrefixGivesTheSameLogprobs) {
+  const TinyModel model;
+  Engine engine(model.path(), options);
+  Request request = greedy(random_prompt(37), 3);
+  request.logit_bias = {{7, 100}};
+  const Output first = engine.generate(request);
+  const Output second = engine.generate(request);
+  EXPECT_EQ(first.cached_tokens, 0);
+  EXPECT_EQ(second.cached_tokens, 32);
+  EXPECT_TRUE(are_close(logprobs_of(second.logprobs), logprobs_of(first.logprobs), tolerance()));
+}
+
 TEST_P(EngineTest, NeverChoosesThePaddingOfTheOutputLayer) {
   const TinyModel model;
   model.write("tokenizer.json",
@@ -169,16 +213,16 @@ INSTANTIATE_TEST_SUITE_P(On, EngineTest, ::testing::ValuesIn(device_names()),
                          [](const auto& info) { return as_identifier(info.param); });
 
 #if TERCEL_WITH_CPU
-TEST(CpuEngineTest, BatchingChunkingAndPreemptionChangeNoBit) {
+TEST(CpuEngineTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
   for (const char* kind : {"{}", TinyModel::kGptq}) {
     const TinyModel model(kind);
-    Engine alone(model.path(), {.device = "cpu", .threads = 1});
+    Engine alone(model.path(), {.device = "cpu", .threads = 1, .prefix_cache = false});
     Engine crowded(
         model.path(),
         {.device = "cpu", .threads = 3, .cache_bytes = 64 << 10, .step_tokens = 37, .page_size = 8});
     std::vector<Request> requests(32);
     for (int32_t i = 0; i < 32; ++i)
-      requests[i] = greedy(random_prompt(1 + i * 37 % 90, i), 20 + i * 11 % 60);
+      requests[i] = greedy(random_prompt(1 + i * 37 % 90, i % 8), 20 + i * 11 % 60);
     requests.push_back(
         {.prompt = {1}, .sampling = {.temperature = 0.8}, .seed = 42, .max_tokens = 50, .logprobs = 0});
 
@@ -186,11 +230,38 @@ TEST(CpuEngineTest, BatchingChunkingAndPreemptionChangeNoBit) {
     for (size_t i = 0; i < requests.size(); ++i) {
       const Output expected = alone.generate(requests[i]);
       EXPECT_EQ(outputs[i].token_ids, expected.token_ids) << i;
-      EXPECT_EQ(logprobs_of(outputs[i]), logprobs_of(expected)) << i;
+      EXPECT_EQ(logprobs_of(outputs[i].logprobs), logprobs_of(expected.logprobs)) << i;
     }
     EXPECT_GT(crowded.stats().preemptions, 0);
     EXPECT_EQ(crowded.stats().free_pages, crowded.stats().total_pages);
   }
+}
+// Most telling under ThreadSanitizer.
+TEST(CpuEngineTest, ManyThreadsMaySubmitSteerAndCancel) {
+  const TinyModel model;
+  Engine engine(model.path(),
+                {.device = "cpu", .threads = 3, .cache_bytes = 64 << 10, .max_batch = 4, .page_size = 8});
+  const auto client = [&](uint32_t seed) {
+    for (int32_t i = 0; i < 40; ++i) {
+      Request request = greedy(random_prompt(1 + i, seed % 2), 6);
+      request.masked = i % 3 == 0;
+      RequestId id = 0;
+      auto answer =
+          start(engine, request, &id, [&](const Output& piece) { engine.set_mask(piece.id, allowing(5)); });
+      engine.set_paused(id, true);
+      engine.set_mask(id, allowing(5));
+      EXPECT_FALSE(engine.stats().failure);
+      i % 5 == 0 ? engine.cancel(id) : engine.set_paused(id, false);
+      const Output output = answer.get();
+      EXPECT_TRUE(output.token_ids.size() == 6 ||
+                  (i % 5 == 0 && output.finish_reason == FinishReason::cancelled));
+    }
+  };
+  {
+    std::vector<std::jthread> clients(6);
+    for (uint32_t seed = 0; seed < clients.size(); ++seed) clients[seed] = std::jthread(client, seed);
+  }
+  EXPECT_EQ(engine.stats().free_pages, engine.stats().total_pages);
 }
 #endif
 

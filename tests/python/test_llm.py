@@ -94,7 +94,7 @@ def test_threads_share_a_model(tiny):
         ([[]], {}, "the prompt is empty"),
         (None, {}, "not NoneType"),
         ([1], {"temperature": float("nan")}, "temperature is nan"),
-        ([1], {"max_tokens": 0}, "max_tokens is 0"),
+        ([1], {"max_tokens": -1}, "max_tokens is -1"),
         ([1], {"top_p": "high"}, "top_p is 'high'"),
         ([1], {"max_new_tokens": 1}, "no option 'max_new_tokens'"),
     ],

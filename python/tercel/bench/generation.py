@@ -47,7 +47,7 @@ def run(
     backend = _native.open_backend(options["device"])
     free_memory = backend.free_memory
     say("Timing Tercel")
-    llm = LLM(folder, max_batch=max(128, *workload.streams), **options)
+    llm = LLM(folder, max_batch=max(128, *workload.streams), prefix_cache=False, **options)
     model = llm._model
     report = Report(
         {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens},
@@ -94,8 +94,8 @@ def _time(llm: LLM, prompts: Prompts, tokens: int) -> Speeds:
             answering.add(index)
             first = time.perf_counter()
         else:
-            written += 1
-        if written == tokens * len(prompts) or output.finish_reason != _native.FinishReason.none:
+            written += len(output.token_ids)
+        if written >= tokens * len(prompts) or output.finish_reason != _native.FinishReason.none:
             break
     if written == 0 or llm._engine.stats().preemptions:
         raise InvalidArgument(f"the cache or the context is too small to keep {len(prompts)} streams running")

@@ -21,15 +21,13 @@ float mass_from(Scores scores, float floor, float best) {
 
 void adjust(Scores logits, const SampleRow& row, std::span<float> scores) {
   std::ranges::copy(logits, scores.begin());
-  const auto penalize_token = [&](int32_t token, int32_t generated) {
-    if (token >= 0 && token < std::ssize(logits))
-      scores[token] = penalize(row.sampling, logits[token], generated);
-  };
   const int32_t latest = row.latest ? row.latest->token : Sampled::kNoToken;
-  penalize_token(latest, 1);
-  for (const auto [token, generated] : std::span(row.seen, row.seen_count)) {
-    penalize_token(token, generated + (token == latest ? 1 : 0));
-  }
+  const auto apply = [&](const AdjustedToken& entry) {
+    if (entry.token < 0 || entry.token >= std::ssize(logits)) return;
+    scores[entry.token] = adjusted_logit(row.sampling, logits[entry.token], entry, latest);
+  };
+  apply({latest, 0});
+  std::ranges::for_each(std::span(row.adjusted, row.adjusted_count), apply);
   for (int32_t token = 0; row.mask && token < std::ssize(scores); ++token) {
     if (!is_allowed(row.mask, token)) scores[token] = -INFINITY;
   }
@@ -90,7 +88,9 @@ Sampled sample_row(Scores logits, const SampleRow& row, std::span<float> scores,
   const auto favourite = static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
   if (!std::isfinite(scores[favourite])) return result;
   const bool greedy = row.sampling.temperature < Sampling::kGreedyBelow;
-  result.token = greedy ? favourite : draw(scores, favourite, row, scratch);
+  result.token = row.given;
+  if (row.given == Sampled::kNoToken)
+    result.token = greedy ? favourite : draw(scores, favourite, row, scratch);
   if (row.logprobs >= 0) report_logprobs(logits, row.logprobs, scratch, result);
   return result;
 }

@@ -32,13 +32,17 @@ double mass_above(const Ranking& ranking, double floor) {
 
 Ranking allowed_and_penalized(std::span<const float> logits, const SampleRow& row) {
   std::map<int32_t, int> generated;
-  for (const SeenToken& seen : std::span(row.seen, row.seen_count)) generated[seen.token] = seen.generated;
+  std::vector<double> biases(logits.size());
+  for (const AdjustedToken& entry : std::span(row.adjusted, row.adjusted_count)) {
+    if (entry.generated != AdjustedToken::kUnseen) generated[entry.token] = entry.generated;
+    if (entry.token < std::ssize(biases)) biases[entry.token] = entry.bias;
+  }
   if (row.latest) ++generated[row.latest->token];
 
   Ranking candidates;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     if (row.mask && (row.mask[token / 32] & (1U << token % 32)) == 0) continue;
-    double score = logits[token];
+    double score = logits[token] + biases[token];
     if (const auto seen = generated.find(token); seen != generated.end()) {
       score *= score > 0 ? 1.0 / row.sampling.repetition_penalty : row.sampling.repetition_penalty;
       score -= double{row.sampling.frequency_penalty} * seen->second;
@@ -83,6 +87,7 @@ Sampled sample_row(std::span<const float> logits, const SampleRow& row) {
   if (ranking.empty()) return result;
   result.token =
       row.sampling.temperature < Sampling::kGreedyBelow ? ranking.front().token : draw(ranking, row);
+  if (row.given != Sampled::kNoToken) result.token = row.given;
 
   const Ranking raw = allowed_and_penalized(logits, SampleRow{});
   const double log_sum = raw.front().score + std::log(mass_above(raw, -INFINITY));

@@ -67,8 +67,9 @@ TEST_P(SampleTest, AgreesWithTheReferenceOnAWideRowWithEverySetting) {
   const auto outcome = [](Device& on) {
     std::vector<uint32_t> mask(250, 0xfff0fff0);
     std::fill_n(mask.begin() + 16, 40, 0);
-    std::vector<SeenToken> seen;
-    for (int32_t token = 0; token < 8000; token += 3) seen.push_back({token, token % 2});
+    std::vector<AdjustedToken> seen;
+    for (int32_t token = 0; token < 8000; token += 3)
+      seen.push_back({token, token % 4 - 1, token % 5 == 0 ? 1.5F : 0});
     std::vector<SampleRow> rows = draws({1.3, 0.2, 0.1, 0.8, 12, 0.9}, 4);
     rows[1].sampling.top_k = 0;
     for (SampleRow& row : rows) {
@@ -106,18 +107,40 @@ TEST_P(SampleTest, DrawsInProportionAmongTheTokensThatAreKept) {
 
 TEST_P(SampleTest, AppliesPenalties) {
   const Floats logits = {4, 3, 1.9, -1};
-  const SeenToken* seen = device.put(std::vector<SeenToken>{{0, 2}, {1, 0}});
+  const AdjustedToken* seen = device.put(std::vector<AdjustedToken>{{0, 2}, {1, 0}});
   const Sampled* latest = device.put(std::vector<Sampled>{{0}});
   EXPECT_THAT(
-      tokens(device, logits,
-             {{.sampling = {.repetition_penalty = 2.2, .temperature = 0}, .seen = seen, .seen_count = 2},
-              {.sampling = {.frequency_penalty = 0.4, .temperature = 0}, .seen = seen, .seen_count = 2},
-              {.sampling = {.frequency_penalty = 0.4, .temperature = 0},
-               .seen = seen,
-               .seen_count = 2,
-               .latest = latest},
-              {.sampling = {.presence_penalty = 1.5, .temperature = 0}, .seen = seen, .seen_count = 2}}),
+      tokens(
+          device, logits,
+          {{.sampling = {.repetition_penalty = 2.2, .temperature = 0}, .adjusted = seen, .adjusted_count = 2},
+           {.sampling = {.frequency_penalty = 0.4, .temperature = 0}, .adjusted = seen, .adjusted_count = 2},
+           {.sampling = {.frequency_penalty = 0.4, .temperature = 0},
+            .adjusted = seen,
+            .adjusted_count = 2,
+            .latest = latest},
+           {.sampling = {.presence_penalty = 1.5, .temperature = 0}, .adjusted = seen, .adjusted_count = 2}}),
       ElementsAre(2, 0, 1, 1));
+}
+
+TEST_P(SampleTest, AddsBiasesBeforeThePenalties) {
+  const auto choice = [&](const AdjustedToken& entry, const Sampled* latest = nullptr) {
+    return tokens(device, {4, 3, 1},
+                  {{.sampling = {.repetition_penalty = 2, .temperature = 0},
+                    .adjusted = device.put(std::vector{entry}),
+                    .adjusted_count = 1,
+                    .latest = latest}})[0];
+  };
+  EXPECT_EQ(choice({2, AdjustedToken::kUnseen, 5}), 2);
+  EXPECT_EQ(choice({2, 0, 5}), 0);
+  EXPECT_EQ(choice({2, AdjustedToken::kUnseen, 5}, device.put(std::vector<Sampled>{{2}})), 0);
+  EXPECT_EQ(choice({0, AdjustedToken::kUnseen, -INFINITY}), 1);
+}
+
+TEST_P(SampleTest, ScoresAGivenToken) {
+  const Sampled result = sample(device, logs_of({1, 4, 2, 3}), {{.logprobs = 1, .given = 2}})[0];
+  EXPECT_EQ(result.token, 2);
+  EXPECT_EQ(result.top_tokens[0], 1);
+  EXPECT_TRUE(are_close({result.logprob}, logs_of({0.2}), 1e-5));
 }
 
 TEST_P(SampleTest, ObeysEachRowsMask) {

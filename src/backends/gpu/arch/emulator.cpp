@@ -1,7 +1,10 @@
 #include "backends/gpu/arch/emulator.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <mutex>
@@ -112,6 +115,9 @@ void run(const Grid& grid, int threads, int lanes, const std::function<void()>& 
   const std::scoped_lock lock(machine.busy);
   machine.threads.resize(std::max<size_t>(machine.threads.size(), threads));
   machine.kernel = &kernel;
+  // For tests of what follows a fault: the device fails once this file exists.
+  static const char* const kFuse = std::getenv("TERCEL_EMULATED_FAULT");
+  require<DeviceError>(!kFuse || access(kFuse, F_OK) != 0, "an emulated fault");
   machine.lanes = lanes;
   machine.shared = std::vector<std::byte>(grid.shared_bytes);  // exactly, so that a sanitizer sees overruns
   machine.exchanges.resize(2 * threads / lanes);

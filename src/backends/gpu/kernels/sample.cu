@@ -14,8 +14,8 @@ struct Row {
     const auto count = static_cast<int>(matrix.columns);
     logits = {static_cast<const float*>(matrix.data) + index * matrix.stride, count,
               params.summaries + index * 2 * params.segments};
-    adjusted =
-        settings.mask || settings.latest || settings.seen_count > 0 ? params.scores + index * count : nullptr;
+    adjusted = settings.mask || settings.latest || settings.adjusted_count > 0 ? params.scores + index * count
+                                                                               : nullptr;
     scores = {
         adjusted ? adjusted : logits.data,
         count,
@@ -54,17 +54,18 @@ struct Summarize {
     const SampleRow& settings = row.settings;
     const int32_t latest = settings.latest ? settings.latest->token : Sampled::kNoToken;
     row.logits.visit(first_segment + warp_index(), [&](int32_t token, float logit) {
-      const float score = token == latest ? penalize(settings.sampling, logit, 1) : logit;
+      const float score =
+          token == latest ? adjusted_logit(settings.sampling, logit, {token, 0}, latest) : logit;
       row.adjusted[token] = is_allowed(settings.mask, token) ? score : -INFINITY;
     });
     sync_block();
     const int begin = first_segment * Segment::kTokens;
     const int end = std::min(begin + kWarps * Segment::kTokens, row.logits.count);
-    for (int i = thread_index(); i < settings.seen_count; i += kThreads) {
-      const auto [token, generated] = settings.seen[i];
-      if (token < begin || token >= end || !is_allowed(settings.mask, token)) continue;
-      row.adjusted[token] =
-          penalize(settings.sampling, row.logits.data[token], generated + (token == latest ? 1 : 0));
+    for (int i = thread_index(); i < settings.adjusted_count; i += kThreads) {
+      const AdjustedToken entry = settings.adjusted[i];
+      if (entry.token < begin || entry.token >= end || !is_allowed(settings.mask, entry.token)) continue;
+      row.adjusted[entry.token] =
+          adjusted_logit(settings.sampling, row.logits.data[entry.token], entry, latest);
     }
     sync_block();
   }
@@ -83,7 +84,9 @@ struct Choose {
     const ScorePasses scores(row.scores);
     int32_t token = Sampled::kNoToken;
     if (logits.best().score < INFINITY && fabsf(scores.best().score) < INFINITY) {
-      token = row.is_greedy() ? scores.best().token : draw(scores, row.settings.sampling);
+      token = row.settings.given;
+      if (token == Sampled::kNoToken)
+        token = row.is_greedy() ? scores.best().token : draw(scores, row.settings.sampling);
       if (row.settings.logprobs >= 0) report_logprobs(logits, token, row.settings);
     }
     if (thread_index() == 0) row.settings.result->token = token;

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "engine/vocabulary.h"
+#include "tercel/engine.h"
+
+namespace tercel {
+
+/// Throws `InvalidArgument`, naming the field, unless the model can serve the request.
+void check(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary);
+
+}  // namespace tercel

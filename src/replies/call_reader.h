@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/json_scanner.h"
+
+namespace tercel {
+
+constexpr bool is_space(char c) { return c == ' ' || c == '\n' || c == '\t' || c == '\r'; }
+
+/// Reads a tool call as a model writes it: a JSON object with a "name", and "arguments" or "parameters", in
+/// either order. It takes a byte at a time, so that the arguments can be passed on before they are complete.
+class CallReader {
+ public:
+  enum class Status : uint8_t {
+    reading,
+    complete,  ///< the byte closed the object
+    broken,    ///< the byte cannot be part of it
+  };
+
+  Status push(char c);
+
+  /// Empty until all of it has been read.
+  const std::string& name() const { return name_; }
+  /// Whether there was a member that calls do not have.
+  bool is_unusual() const { return is_unusual_; }
+  /// The text of the arguments that is new since the last time.
+  std::string take_arguments();
+
+ private:
+  enum class Expects : uint8_t { object, key, colon, value, comma };
+
+  Status push_punctuation(char c);
+  Status push_item(char c);
+  Status end_item();
+  bool is_in_arguments() const;
+
+  Expects expects_ = Expects::object;
+  JsonScanner scanner_;
+  std::string item_;  ///< the key or value being read
+  std::string key_;
+  std::string name_;
+  std::string arguments_;
+  bool has_arguments_ = false;
+  bool is_unusual_ = false;
+};
+
+}  // namespace tercel

@@ -1,0 +1,134 @@
+#include "replies/reply_parser.h"
+
+#include <gmock/gmock.h>
+
+#include <array>
+#include <random>
+
+namespace tercel {
+namespace {
+
+using Calls = ReplyFormat::Calls;
+using Thinking = ReplyFormat::Thinking;
+
+/// All the parts, each run of one kind after a mark such as [call].
+std::string parse(const ReplyFormat& format, const std::vector<std::string_view>& chunks) {
+  constexpr std::array kMarks = {"[content]", "[reasoning]", "[call]", "[arguments]"};
+  ReplyParser parser(format);
+  std::string all;
+  std::string_view mark;
+  const auto append = [&](const std::vector<ReplyPart>& parts) {
+    for (const auto& [kind, text] : parts) {
+      if (mark != kMarks[static_cast<int>(kind)]) all += mark = kMarks[static_cast<int>(kind)];
+      all += text;
+    }
+  };
+  for (const std::string_view chunk : chunks) append(parser.push(chunk));
+  append(parser.finish());
+  return all;
+}
+
+void expect_at_every_split(const ReplyFormat& format, std::string_view reply, std::string_view expected) {
+  for (size_t first = 0; first <= reply.size(); ++first) {
+    for (const size_t second : {first, std::min(first + 1, reply.size())}) {
+      ASSERT_EQ(
+          parse(format, {reply.substr(0, first), reply.substr(first, second - first), reply.substr(second)}),
+          expected);
+    }
+  }
+}
+
+void expect_only_content(const ReplyFormat& format, const std::string& reply) {
+  expect_at_every_split(format, reply, "[content]" + reply);
+}
+
+TEST(ReplyParserTest, ReadsQwensCalls) {
+  const ReplyFormat qwen{.calls = Calls::tagged};
+  expect_at_every_split(qwen, "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"id\": 42}\n}\n</tool_call>",
+                        R"([call]f[arguments]{"id": 42})");
+  expect_at_every_split(qwen,
+                        "Two:\n<tool_call>\n{\"name\": \"f\", \"arguments\": "
+                        "{}}\n</tool_call>\n<tool_call>\n{\"name\": \"g\"}\n</tool_call>\nDone. ",
+                        "[content]Two:[call]f[arguments]{}[call]g[arguments]{}[content]Done. ");
+  expect_at_every_split(
+      qwen, R"(<tool_call>{"arguments": {"a": ["</tool_call>}\"\\", 1]}, "id": 7, "name": "f"}</tool_call>)",
+      R"([call]f[arguments]{"a": ["</tool_call>}\"\\", 1]})");
+  expect_at_every_split(qwen, R"(<tool_call>{"name": "f", "arguments": "{\"a\": \"\u4f60\"}"})",
+                        R"([call]f[arguments]{"a": "你"})");
+  expect_at_every_split(qwen, R"(<tool_call>{"name": "f", "arguments": null}}</tool_call>)",
+                        "[call]f[arguments]{}");
+}
+
+TEST(ReplyParserTest, LosesNothingOfABrokenCall) {
+  const ReplyFormat qwen{.calls = Calls::tagged};
+  for (const char* reply : {" 1 < 2, <tool and <<tool_call ", "Use <tool_call> tags",
+                            "<tool_call>\n{\"name\": 3}</tool_call>", "a\n<tool_call>\n{\"na"}) {
+    expect_only_content(qwen, reply);
+  }
+  expect_at_every_split(qwen, R"(<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>b)",
+                        R"([call]f[arguments]{"a": 1[content]b)");
+  expect_at_every_split(qwen, R"(<tool_call><tool_call>{"name": "f", "arguments": {"a)",
+                        R"([content]<tool_call>[call]f[arguments]{"a)");
+}
+
+TEST(ReplyParserTest, ReadsLlamasCalls) {
+  const ReplyFormat llama{.calls = Calls::bare, .tools = {"f", "g"}};
+  expect_at_every_split(llama, R"({"name": "f", "parameters": {"id": 42}})",
+                        R"([call]f[arguments]{"id": 42})");
+  expect_at_every_split(
+      llama, R"( <|python_tag|>{"type": "function", "name": "f"}; {"name": "g", "parameters": {"a": {}}})",
+      R"([call]f[arguments]{}[call]g[arguments]{"a": {}})");
+  for (const char* reply : {R"({"name": "Ada", "age": 36})", R"({"age": 36, "name": "f"})",
+                            R"(Try {"name": "f"})", "{}", " <|py"}) {
+    expect_only_content(llama, reply);
+  }
+}
+
+TEST(ReplyParserTest, SetsReasoningApart) {
+  const ReplyFormat qwen3{Thinking::optional, Calls::tagged};
+  expect_at_every_split(qwen3, "<think>\nUse <tool_call>?\n\nNo.\n</think>\n\nHi <think>",
+                        "[reasoning]Use <tool_call>?\n\nNo.[content]Hi <think>");
+  expect_at_every_split(qwen3, "\n<think>\n\n</think>\n\n<tool_call>{\"name\": \"f\"}",
+                        "[call]f[arguments]{}");
+  expect_at_every_split(qwen3, "<think>cut </thi", "[reasoning]cut </thi");
+  expect_only_content(qwen3, " <thing>");
+  expect_at_every_split({Thinking::begun}, "Hm.\n</think>\n\nYes", "[reasoning]Hm.[content]Yes");
+}
+
+TEST(ReplyParserTest, PassesOnArgumentsBeforeTheyAreComplete) {
+  ReplyParser parser({.calls = Calls::tagged});
+  EXPECT_EQ(parser.push(R"(<tool_call>{"name": "f", "arguments": {"a": "b)").back().text, R"({"a": "b)");
+}
+
+TEST(ReplyParserTest, AnyJumbleGivesTheSameInPiecesAsWhole) {
+  constexpr std::array kWords = {"<think>",
+                                 "</think>",
+                                 "<tool_call>",
+                                 "</tool_call>",
+                                 "<|python_tag|>",
+                                 "{\"name\":",
+                                 "\"f\"",
+                                 ",\"arguments\":",
+                                 "{",
+                                 "}",
+                                 "[",
+                                 "]",
+                                 "\"",
+                                 "\\",
+                                 ",",
+                                 " ",
+                                 "<",
+                                 "7",
+                                 "你"};
+  for (uint32_t seed = 0; seed < 3000; ++seed) {
+    std::mt19937 random(seed);
+    const ReplyFormat format{static_cast<Thinking>(seed % 3), static_cast<Calls>(seed / 3 % 3), {"f"}};
+    std::vector<std::string_view> words(random() % 24);
+    std::string whole;
+    for (std::string_view& word : words) whole += word = kWords[random() % kWords.size()];
+    ASSERT_EQ(parse(format, words), parse(format, {whole})) << whole;
+  }
+}
+
+}  // namespace
+}  // namespace tercel
