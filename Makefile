@@ -28,7 +28,7 @@ test-cpp:
 	ctest --test-dir build/test --parallel $$(nproc) --verbose
 
 test-python: install
-	$(BIN)/pip install --quiet pytest safetensors
+	$(BIN)/pip install --quiet pytest safetensors openai playwright
 	$(BIN)/pytest
 
 clean:

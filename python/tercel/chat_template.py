@@ -20,12 +20,15 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         self._sources = sources
         self._special_tokens = special_tokens
+        self.source = "".join(sources.values())
 
     @classmethod
-    def read(cls, folder: Path) -> "ChatTemplate | None":
-        """None if the checkpoint has no template."""
+    def read(cls, folder: Path, replacement: str | None = None) -> "ChatTemplate | None":
+        """None if the checkpoint has no template, and there is no source to replace it."""
+        if replacement is not None:
+            _compile(replacement)
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        source = read_text(folder / "chat_template.jinja") or config.get("chat_template")
+        source = replacement or read_text(folder / "chat_template.jinja") or config.get("chat_template")
         if not source:
             return None
         named = source if isinstance(source, list) else [{"name": "default", "template": source}]

@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import pytest
+import servers
 import tercel
 from tercel import _native, hub
 
@@ -85,3 +86,14 @@ def make_tiny(tmp_path_factory):
 @pytest.fixture
 def tiny(make_tiny):
     return make_tiny()
+
+
+@pytest.fixture(scope="session")
+def byte_model(tmp_path_factory):
+    return servers.write_byte_model(tmp_path_factory.mktemp("bytes"))
+
+
+@pytest.fixture(scope="session")
+def byte_server(byte_model):
+    with servers.Server(byte_model, "--threads=1", "--cache-size=64MiB") as server:
+        yield server

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from servers import Server
 
 
 def tercel(*arguments, stdin="", **environment):
@@ -89,3 +90,30 @@ def test_a_model_that_is_not_cached_says_so_when_offline(tmp_path):
     assert (
         result.stderr == "tercel: some/model is not a folder or in the cache, and the Hub cannot be reached\n"
     )
+
+
+@pytest.mark.parametrize("route", [[], ["--chat"]])
+def test_bench_serve(byte_server, route):
+    result = tercel(
+        "bench",
+        "serve",
+        byte_server.url,
+        *route,
+        "--clients=3",
+        "--requests=2",
+        "--context=9",
+        "--tokens=50",
+        "--interrupt=20",
+        "--json",
+    )
+    [row] = json.loads(result.stdout)["rows"]
+    assert row["generated tokens/s"] == pytest.approx(50 * row["requests/s"])
+    assert 0 < row["first ms p50"] <= row["first ms p99"] <= row["whole ms p99"]
+    assert "404" in tercel("bench", "serve", byte_server.url, "--model=other").stderr
+
+
+def test_serving_random_weights_needs_only_a_config(tiny):
+    (tiny / "model.safetensors").unlink()
+    with Server(tiny, "--random") as server:
+        answer = server.complete("it is", max_tokens=5)
+    assert (answer.usage.prompt_tokens, len(answer.choices[0].text.split())) == (2, 5)

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import tercel
+from servers import Server
 from tercel.chat_template import ChatTemplate
 from tercel.tokenizer import Tokenizer
 
@@ -77,6 +78,22 @@ def test_the_qwen2_chat_prompt(qwen2):
         77091,
         198,
     ]
+
+
+def test_an_emoji_in_three_of_qwen2s_tokens_streams_whole(qwen2, make_tiny):
+    folder = make_tiny(vocab_size=152064, tie_word_embeddings=True, num_hidden_layers=1)
+    (folder / "tokenizer.json").write_text(qwen2.source())
+    with Server(folder) as server:
+        chunks = [
+            chunk.choices[0]
+            for chunk in server.complete(
+                "a", stream=True, extra_body={"guided_choice": ["🫨"], "return_token_ids": True}
+            )
+        ]
+        assert [token for chunk in chunks for token in chunk.token_ids][:3] == [9284, 104, 101]
+        assert [chunk.text for chunk in chunks if chunk.text] == ["🫨"]
+        padding = server.complete("a", logit_bias={"152000": 100}, extra_body={"return_token_ids": True})
+        assert max(padding.choices[0].token_ids) < 151646
 
 
 def test_a_chat_has_one_start_token(mistral):

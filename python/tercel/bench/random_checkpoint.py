@@ -1,12 +1,16 @@
 """Checkpoints with random weights, so that a model can be timed from its config alone."""
 
 import contextlib
+import itertools
+import json
 import shutil
+import string
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from tercel import _native
+from tercel.files import read_json
 
 
 @contextlib.contextmanager
@@ -14,7 +18,27 @@ def beside(config: Path) -> Iterator[Path]:
     """A temporary folder with the same settings, and weights in the file layout that they ask for."""
     _native.check_decoder_config(config.parent)
     with tempfile.TemporaryDirectory(prefix="tercel-") as name:
-        for settings in config.parent.glob("*config.json"):
+        (Path(name) / "tokenizer.json").write_text(
+            _stand_in_tokenizer(int(read_json(config).get("vocab_size", 1)))
+        )
+        for settings in itertools.chain(
+            *map(config.parent.glob, ["*config.json", "tokenizer.json", "*.jinja"])
+        ):
             shutil.copyfile(settings, Path(name, settings.name))
         _native.write_random_weights(Path(name), 0)
         yield Path(name)
+
+
+def _stand_in_tokenizer(size: int) -> str:
+    """For a folder that has none. Its tokens are the shortest words, so every one shows as text."""
+    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
+    words = itertools.islice(itertools.chain.from_iterable(spellings), size)
+    bytes_as_text = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False}
+    model = {
+        "type": "WordLevel",
+        "vocab": {"Ġ" + "".join(word): i for i, word in enumerate(words)},
+        "unk_token": "Ġa",
+    }
+    return json.dumps(
+        {"added_tokens": [], "pre_tokenizer": bytes_as_text, "decoder": bytes_as_text, "model": model}
+    )

@@ -1,6 +1,5 @@
 """`tercel bench`."""
 
-import contextlib
 import dataclasses
 import json
 from typing import Annotated
@@ -9,7 +8,7 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from typer import Option
+from typer import Argument, Option
 
 from tercel.bench.report import Report
 from tercel.cli import models
@@ -27,9 +26,7 @@ Peers = Annotated[bool, Option(help="Also time the peers that are installed.")]
 def generate(
     model: models.Model = None,
     *,
-    random: Annotated[
-        bool, Option("--random", help="Make random weights from the model's config.json.")
-    ] = False,
+    random: models.Random = False,
     streams: Annotated[
         list[int] | None, Option(min=1, max=4096, help="Requests at once. May be repeated.  [default: 1]")
     ] = None,
@@ -45,14 +42,10 @@ def generate(
     cache_size: models.CacheSize = None,
 ) -> None:
     """Time reading prompts and generating tokens, through the whole engine, by the wall clock."""
-    from tercel.bench import generation, random_checkpoint  # NumPy is slow to import
+    from tercel.bench import generation  # NumPy is slow to import
 
-    folder = models.find(model, weights=not random)
     workload = generation.Workload(streams or [1], context, tokens, repeats)
-    with contextlib.ExitStack() as stack:
-        if random:
-            note("Writing random weights")
-            folder = stack.enter_context(random_checkpoint.beside(folder / "config.json"))
+    with models.opened(model, random=random) as folder:
         report = generation.run(
             folder,
             workload,
@@ -97,6 +90,31 @@ def int4(
     from tercel.bench import int4
 
     _show(int4.run(device, rows or [], peers=peers, say=note), as_json)
+
+
+@app.command()
+def serve(
+    url: Annotated[str, Argument(help="Of any server with OpenAI's API.")] = "http://127.0.0.1:8000",
+    *,
+    model: Annotated[str | None, Option(help="Its name there.  [default: the first listed]")] = None,
+    api_key: Annotated[str | None, Option(envvar="TERCEL_API_KEY", help="The bearer token.")] = None,
+    chat: Annotated[bool, Option("--chat", help="Use chat completions.")] = False,
+    clients: Annotated[
+        list[int] | None, Option(min=1, max=4096, help="Requests at once. May be repeated.  [default: 1]")
+    ] = None,
+    requests: Annotated[int, Option(min=1, help="From each client, one after another.")] = 4,
+    context: Annotated[int, Option(min=1, help="Words in each prompt, each of about one token.")] = 1024,
+    tokens: Annotated[int, Option(min=2, help="Tokens in each answer.")] = 256,
+    interrupt: Annotated[
+        int, Option(min=0, help="Once all clients are being answered, add one prompt of so many words.")
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Load a server with streaming requests, and report its throughput and latencies."""
+    from tercel.bench import serving
+
+    load = serving.Load(clients or [1], requests, context, tokens, interrupt)
+    _show(serving.run(serving.Target(url, model, api_key, chat), load, say=note), as_json)
 
 
 def _show(report: Report, as_json: bool) -> None:

@@ -1,5 +1,7 @@
 """The options that say which model to run and where, and loading it."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +23,7 @@ Quantize = Annotated[str | None, Option(metavar="int4", help="Round the weights 
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]
+Random = Annotated[bool, Option("--random", help="Make random weights from the model's config.json.")]
 
 
 def find(model: str | None, *, weights: bool = True) -> Path:
@@ -33,6 +36,19 @@ def find(model: str | None, *, weights: bool = True) -> Path:
             raise
         note(f"{error}; trying {FALLBACK_MODEL}")
         return find(FALLBACK_MODEL, weights=weights)
+
+
+@contextlib.contextmanager
+def opened(model: str | None, *, random: bool) -> Iterator[Path]:
+    if not random:
+        yield find(model)
+        return
+    from tercel.bench import random_checkpoint
+
+    config = find(model, weights=False) / "config.json"
+    note("Writing random weights")
+    with random_checkpoint.beside(config) as folder:
+        yield folder
 
 
 def load(folder: Path, **options: Any) -> LLM:

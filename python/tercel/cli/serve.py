@@ -1,0 +1,92 @@
+"""`tercel serve`."""
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tercel.chat_template import ChatTemplate
+from tercel.cli import models
+from tercel.cli.terminal import note
+from tercel.errors import InvalidArgument
+from tercel.files import read_text
+from tercel.llm import DEFAULT_MODEL
+
+
+def serve(
+    model: models.Model = None,
+    *,
+    host: Annotated[
+        str, Option(help="The address to listen on. 0.0.0.0 is open to other machines.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="TERCEL_API_KEY", help="The bearer token that clients must send.")
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None, Option(help="The model's name in the API. May be repeated.  [default: MODEL]")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, Option(metavar="FILE", help="Jinja, in place of the model's own.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A site whose pages may call the server, or *. May be repeated.")
+    ] = None,
+    max_batch: Annotated[int, Option(help="Answers generated at once.")] = 256,
+    max_queue: Annotated[int, Option(min=0, help="Answers that may wait their turn.")] = 1024,
+    step_tokens: Annotated[
+        int | None, Option(help="Tokens in a step. With fewer, a long prompt delays streams less.")
+    ] = None,
+    prefix_cache: Annotated[bool, Option(help="Reuse the work on prompts that start alike.")] = True,
+    client_timeout: Annotated[
+        float, Option(min=0.1, help="Seconds for which a client may send or read nothing.")
+    ] = 60,
+    drain_timeout: Annotated[
+        float, Option(min=0, help="Seconds that requests have to finish after SIGTERM.")
+    ] = 30,
+    random: models.Random = False,
+    device: models.Device = "auto",
+    dtype: models.DType = "auto",
+    quantize: models.Quantize = None,
+    threads: models.Threads = None,
+    cache_size: models.CacheSize = None,
+    max_context: models.MaxContext = None,
+) -> None:
+    """Serve a model with OpenAI's API."""
+    from tercel.server import gate, lifetime, text_service  # slow to import
+
+    if api_key is not None and not api_key.strip():
+        raise InvalidArgument("the API key is empty")
+    template = read_text(chat_template) if chat_template else None
+    if chat_template and not template:
+        raise InvalidArgument(f"{chat_template} is missing or empty")
+    name = model or DEFAULT_MODEL
+    names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
+    listener = lifetime.listen(host or "127.0.0.1", port)  # first, because loading may be slow
+    if api_key is None and not gate.is_loopback(listener.getsockname()[0]):
+        note("There is no API key, so anyone who can reach this machine can use the model")
+
+    with models.opened(name, random=random) as folder:
+        llm = models.load(
+            folder,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            threads=threads,
+            cache_size=cache_size,
+            max_context=max_context,
+            max_batch=max_batch,
+            step_tokens=step_tokens,
+            prefix_cache=prefix_cache,
+        )
+        note(f"Loaded {llm._describe()}")
+        llm._tokenizer.chat_template = ChatTemplate.read(folder, template)
+        service = text_service.TextService(llm, names, max_batch + max_queue)
+        policy = gate.Policy(api_key, allow_origin or [], max_batch + max_queue, client_timeout, _log)
+        lifetime.run(service, listener, policy, drain_timeout)
+
+
+def _log(line: str) -> None:
+    with contextlib.suppress(OSError):  # a full disk or a closed pipe should not stop the serving
+        note(line)

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server. Its interface is HTTP: nothing here is public."""

@@ -1,0 +1,162 @@
+"""The fields of requests for text. Null means the default, and the engine checks the other ranges."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from tercel.server.refusal import Json
+
+MAX_CHOICES = 128
+
+UNSUPPORTED = (
+    "audio",
+    "bad_words",
+    "chat_template",
+    "function_call",
+    "functions",
+    "prompt_embeds",
+    "suffix",
+    "use_beam_search",
+    "web_search_options",
+)
+"""These would change the answer, so they are refused. Other unknown fields are ignored."""
+
+Token = Annotated[int, Meta(ge=0, lt=2**31)]
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+
+class GenerationForm(Struct, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[Token, float] | None = None
+    seed: int | None = None
+
+    max_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[Token] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    allowed_token_ids: Annotated[list[Token], Meta(min_length=1)] | None = None
+
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    cache_salt: str | None = None
+    return_token_ids: bool | None = None
+    aux_info: bool | None = None
+    debug_info: bool | None = None
+
+
+class CompletionForm(GenerationForm, kw_only=True):
+    prompt: str | Annotated[list[str | Token | list[Token]], Meta(min_length=1)]
+    logprobs: Alternatives | None = None
+    echo: bool | None = None
+
+
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Call(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class ToolCall(Struct):
+    function: Call
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["developer", "system", "user", "assistant", "tool", "function"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,64}\Z")]
+    parameters: Json | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class NamedChoice(Struct, tag="function"):
+    function: Function
+
+
+class AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: AllowedTools
+
+
+class Conversation(Struct, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    tools: Annotated[list[Json], Meta(max_length=512)] | None = None
+    """As they came, because a template writes them out."""
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+class ChatForm(GenerationForm, kw_only=True):
+    max_completion_tokens: Count | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class TokenizeForm(Struct):
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeForm(Struct):
+    tokens: list[Token]

@@ -1,0 +1,154 @@
+"""What every request passes through: who may ask, how many at once, the form of errors, and the log."""
+
+import asyncio
+import hmac
+import ipaddress
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from tercel.server.exchange import Exchange
+from tercel.server.refusal import Refusal
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    handle: Callable[[Exchange], Awaitable[None]]
+    is_open: bool = False
+    """It needs no key, and answers even when the server is full or stopping."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    api_key: str | None
+    origins: Sequence[str]
+    """Of other sites, whose pages may call the server."""
+    max_requests: int
+    patience: float
+    """Seconds for which a client may send or read nothing."""
+    log: Callable[[str], None]
+
+
+class Gate:
+    def __init__(self, routes: Mapping[str, Route], policy: Policy) -> None:
+        """A path that ends in `*` stands for all that start so."""
+        self.closed: str | None = None
+        """Why no more requests are admitted."""
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._routes = routes
+        self._policy = policy
+        self._admitted = 0
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        exchange = Exchange(request, self._policy.patience)
+        path = self._path_of(request)
+        try:
+            await self._answer(exchange, self._routes.get(path))
+        except ConnectionError:
+            exchange.facts["error"] = "hung_up"
+        except asyncio.CancelledError:
+            exchange.facts["error"] = "hung_up"
+            raise
+        finally:
+            self._log(exchange, path)
+        return web.Response(status=499) if exchange.response is None else exchange.response
+
+    async def _answer(self, exchange: Exchange, route: Route | None) -> None:
+        try:
+            self._check_origin(exchange)
+            if route is None:
+                raise Refusal("this server has no such route", status=404)
+            if exchange.request.method == "OPTIONS":
+                await exchange.reply(b"", 204)
+            elif exchange.request.method.replace("HEAD", "GET") != route.method:
+                exchange.headers["Allow"] = route.method
+                raise Refusal(f"this route takes {route.method}", status=405)
+            else:
+                await (route.handle(exchange) if route.is_open else self._admit(exchange, route))
+        except Refusal as refusal:
+            await exchange.refuse(refusal)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]  # its message might hold a prompt
+            exchange.facts["bug"] = f"{type(error).__name__}@{place.filename}:{place.lineno}"
+            await exchange.refuse(Refusal("the server has a bug: its log says where", status=500))
+
+    async def _admit(self, exchange: Exchange, route: Route) -> None:
+        self._check_key(exchange)
+        if self.closed:
+            raise Refusal(self.closed, status=503)
+        if self._admitted >= self._policy.max_requests:
+            raise queue_is_full()
+        self._admitted += 1
+        self.idle.clear()
+        try:
+            await route.handle(exchange)
+        finally:
+            self._admitted -= 1
+            if self._admitted == 0:
+                self.idle.set()
+
+    def _check_key(self, exchange: Exchange) -> None:
+        if self._policy.api_key is None:
+            return
+        scheme, _, key = exchange.request.headers.get("Authorization", "").partition(" ")
+        given, wanted = (
+            text.strip().encode(errors="surrogateescape") for text in (key, self._policy.api_key)
+        )
+        if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
+            exchange.headers["WWW-Authenticate"] = "Bearer"
+            raise Refusal("the API key is missing or wrong", status=401, code="invalid_api_key")
+
+    def _check_origin(self, exchange: Exchange) -> None:
+        """Any site could make a browser post to this machine, or point its own name at it."""
+        request = exchange.request
+        origin = request.headers.get("Origin")
+        if origin is None:
+            return
+        if origin in self._policy.origins or "*" in self._policy.origins:
+            exchange.headers |= {
+                "Access-Control-Allow-Origin": origin if origin in self._policy.origins else "*",
+                "Access-Control-Allow-Headers": "Authorization, *",
+                "Vary": "Origin",
+            }
+            return
+        is_private = self._policy.api_key is None and is_loopback(request.remote or "")
+        site = origin.partition("://")[2]
+        if site != request.host or (is_private and not is_loopback(site.rpartition(":")[0] or site)):
+            raise Refusal("pages from this origin need the server's --allow-origin", status=403)
+
+    def _path_of(self, request: web.Request) -> str:
+        if request.path in self._routes:
+            return request.path
+        return next(
+            (path for path in self._routes if path[-1] == "*" and request.path.startswith(path[:-1])), "?"
+        )
+
+    def _log(self, exchange: Exchange, path: str) -> None:
+        status = exchange.response.status if exchange.response is not None else 499
+        if status == 200 and path in ("/health", "/metrics"):
+            return
+        facts = {
+            "id": exchange.id,
+            **exchange.facts,
+            "ms": round((time.perf_counter() - exchange.started) * 1000),
+        }
+        line = " ".join(f"{name}={value}" for name, value in facts.items())
+        self._policy.log(f"{time.strftime('%FT%T%z')} {exchange.request.method[:10]} {path} {status} {line}")
+
+
+def queue_is_full() -> Refusal:
+    return Refusal("the queue is full: try again soon", status=429, code="rate_limit_exceeded")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,86 @@
+"""What the server needs of a model, whatever its kind."""
+
+import abc
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from prometheus_client import CollectorRegistry
+
+from tercel.errors import Error
+from tercel.server import bodies
+from tercel.server.exchange import Exchange
+from tercel.server.gate import Route
+from tercel.server.refusal import Json, Refusal
+
+T = TypeVar("T")
+
+
+class Service(abc.ABC):
+    def __init__(self, names: Sequence[str], max_length: int) -> None:
+        self.names = names
+        self.registry = CollectorRegistry()
+        self._card = {
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "tercel",
+            "max_model_len": max_length,
+        }
+
+    def routes(self) -> dict[str, Route]:
+        return {"/v1/models": Route("GET", self._list_models), "/v1/models/*": Route("GET", self._show_model)}
+
+    @abc.abstractmethod
+    def start(self, on_error: Callable[[], None]) -> None:
+        """Is called on the event loop, and calls `on_error` there whenever the engine reports one."""
+
+    @abc.abstractmethod
+    def failure(self) -> str | None:
+        """What went wrong, if the device has failed."""
+
+    @abc.abstractmethod
+    def abandon(self, why: Refusal) -> None:
+        """Ends the requests in progress."""
+
+    def route(self, work: Callable[[Json], Json]) -> Route:
+        """One that answers a body with a body, and needs nothing of the event loop."""
+
+        async def handle(exchange: Exchange) -> None:
+            await exchange.reply(await self.digest(exchange, work))
+
+        return Route("POST", handle)
+
+    async def digest(self, exchange: Exchange, work: Callable[[Json], T]) -> T:
+        """Reads the body, and works on it in another thread, so that no stream has to wait."""
+        return await asyncio.to_thread(self._digest, await exchange.read(), work)
+
+    def _digest(self, data: bytes, work: Callable[[Json], T]) -> T:
+        body = bodies.parse(data)
+        if not isinstance(body, dict):
+            raise Refusal("the body must be a JSON object")
+        self._check_name(body.get("model") or self.names[0])
+        try:
+            return work(body)
+        except Error as error:
+            subject = str(error).partition(" ")[0]
+            raise Refusal(str(error), param=subject if subject in body else None) from error
+
+    def _check_name(self, name: Any) -> None:
+        if not isinstance(name, str):
+            raise Refusal("model must be a string", param="model")
+        if name not in self.names:
+            raise Refusal(
+                f"this server has the model {self.names[0]!r}, and not {name[:200]!r}",
+                status=404,
+                param="model",
+                code="model_not_found",
+            )
+
+    async def _list_models(self, exchange: Exchange) -> None:
+        await exchange.reply({"object": "list", "data": [{"id": name, **self._card} for name in self.names]})
+
+    async def _show_model(self, exchange: Exchange) -> None:
+        name = exchange.request.path.removeprefix("/v1/models/")
+        self._check_name(name)
+        await exchange.reply({"id": name, **self._card})

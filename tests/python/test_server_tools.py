@@ -1,0 +1,178 @@
+"""Tool calls and reasoning, from replies that are scripted through masks."""
+
+import json
+import re
+
+import pytest
+from servers import BEGIN, LLAMA, QWEN, TAGS, Server, saying, user
+
+THINK, END_THINK, CALL, END_CALL = range(258, 262)
+LOOKUP = {
+    "type": "object",
+    "properties": {"id": {"enum": [42, "你🫨"]}},
+    "required": ["id"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "look_up", "parameters": LOOKUP}},
+    {"type": "function", "function": {"name": "ring"}},
+]
+CALLS = [("look_up", '{"id": 42}'), ("look_up", '{"id": "你🫨"}'), ("ring", "{}")]
+
+
+def reply_of(server, messages="Hi", **options):
+    """Content, reasoning, calls and the finish reason, which must be the same streamed and whole."""
+    replies = []
+    for ask in server.chat, server.chat_in_chunks:
+        [choice] = ask(messages, **{"seed": 1, "max_tokens": 300} | options).choices
+        message, calls = choice.message, choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls)
+        calls = [(call.function.name, call.function.arguments) for call in calls]
+        replies.append(
+            (message.content or "", getattr(message, "reasoning_content", ""), calls, choice.finish_reason)
+        )
+    assert replies[0] == replies[1]
+    return replies[0]
+
+
+def with_variables(options, **variables):
+    return options | {"extra_body": options.get("extra_body", {}) | {"chat_template_kwargs": variables}}
+
+
+def serve_with(model, template, folder):
+    (folder / "template.jinja").write_text(template, "utf-8-sig")
+    return Server(model, "--chat-template", folder / "template.jinja", "--cache-size=64MiB")
+
+
+def test_qwens_calls_cut_at_every_byte(byte_server):
+    script = saying(
+        "Sure.\n",
+        CALL,
+        '\n{"name": "look_up", "arguments": {"id": "你🫨"}\n}\n',
+        END_CALL,
+        "\n",
+        CALL,
+        '\n{"name": "ring"}\n',
+        END_CALL,
+    )
+    assert reply_of(byte_server, tools=TOOLS, **script) == ("Sure.", "", CALLS[1:], "tool_calls")
+    assert reply_of(byte_server, tools=TOOLS, parallel_tool_calls=False, **script)[2] == [CALLS[1]]
+    assert reply_of(byte_server, tools=TOOLS, max_tokens=46, **script)[2:] == (
+        [("look_up", '{"id"')],
+        "length",
+    )
+    assert reply_of(byte_server, tools=TOOLS, tool_choice="none", **script)[2:] == ([], "stop")
+
+
+def test_reasoning_is_set_apart(byte_server):
+    script = saying(THINK, "\n想 a < b\n", END_THINK, "\n\nYes.")
+    assert reply_of(byte_server, **script)[:2] == ("Yes.", "想 a < b")
+    assert reply_of(byte_server, **with_variables(script, enable_thinking=False))[1] == ""
+
+
+@pytest.mark.parametrize("variables", [{}, {"opens_thought": True}])
+def test_a_constraint_leaves_room_to_think(byte_server, variables):
+    options = {
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "logit_bias": {THINK: 20, END_THINK: 3},
+    }
+    _, reasoning, [call], _ = reply_of(byte_server, **with_variables(options, **variables))
+    assert reasoning
+    assert call in CALLS
+
+
+def test_forced_calls_obey_their_schemas(byte_server):
+    def calls_of(choice, seed):
+        return reply_of(
+            byte_server,
+            **with_variables(
+                {"tools": TOOLS, "tool_choice": choice, "seed": seed, "max_tokens": 2000},
+                enable_thinking=False,
+            ),
+        )[2]
+
+    assert {call for seed in range(12) for call in calls_of("required", seed)} == set(CALLS)
+    assert calls_of({"type": "function", "function": {"name": "ring"}}, 0) == [("ring", "{}")]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": TOOLS[1:]}}
+    assert set(calls_of(allowed, 0)) == {("ring", "{}")}
+
+
+def test_vllms_other_constraints(byte_server):
+    def text_of(**extra):
+        return byte_server.complete("a", max_tokens=50, extra_body=extra).choices[0].text
+
+    assert re.fullmatch(r"[0-9]{3}/[a-c]", text_of(structured_outputs={"regex": "[0-9]{3}/[a-c]"}))
+    assert text_of(guided_choice=["是", 'no"'], ignore_eos=True) in ("是", 'no"')
+    assert json.loads(text_of(guided_json=json.dumps(LOOKUP)))["id"] in (42, "你🫨")
+
+
+def test_past_calls_reach_the_template_as_objects(byte_server):
+    call = {"id": "1", "type": "function", "function": {"name": "look_up", "arguments": '{"id": 42}'}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be"}, {"type": "text", "text": "brief"}]},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "Found"},
+    ]
+    debug = byte_server.chat(messages, max_tokens=1, extra_body={"debug_info": True}).debug_info
+    assert "system\nBe\nbrief" in debug["input_prompt"]
+    assert '{"name": "look_up", "arguments": {"id": 42}}' in debug["input_prompt"]
+    assert debug["input_ids"].count(BEGIN) == 1
+
+
+def check_qwen(server):
+    script = saying('<tool_call>\n{"name": "look_up", "arguments": {"id": 42}\n}\n</tool_call>')
+    assert reply_of(server, tools=TOOLS, **script) == ("", "", [CALLS[0]], "tool_calls")
+    forced = {"type": "function", "function": {"name": "ring"}}
+    assert reply_of(server, **with_variables({"tools": TOOLS, "tool_choice": forced}, enable_thinking=False))[
+        2
+    ] == [CALLS[2]]
+
+
+def check_llama(server):
+    script = saying('{"name": "look_up", "parameters": {"id": 42}}')
+    assert reply_of(server, tools=TOOLS, **script) == ("", "", [CALLS[0]], "tool_calls")
+    assert reply_of(server, tools=TOOLS, **saying('{"name": "Ada"}')) == ('{"name": "Ada"}', "", [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("template", "check"), [(QWEN, check_qwen), (LLAMA, check_llama)], ids=["qwen", "llama"]
+)
+def test_with_a_real_model(real_model, tmp_path, template, check):
+    with serve_with(real_model(), template, tmp_path) as server:
+        check(server)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
+def test_a_round_trip_through_a_published_template(golden, byte_model, tmp_path, name):
+    """The script is what the template itself writes for a past call."""
+    call = {"id": "1", "type": "function", "function": {"name": "look_up", "arguments": '{"id": 42}'}}
+    history = [*user("Hi"), {"role": "assistant", "content": None, "tool_calls": [call]}]
+    with serve_with(byte_model, (golden / f"chat-templates/{name}.jinja").read_text(), tmp_path) as server:
+
+        def prompt_of(messages, **options):
+            tokens = server.fetch("/tokenize", {"messages": messages, "tools": TOOLS, **options}).data[
+                "tokens"
+            ]
+            return server.fetch("/detokenize", {"tokens": tokens}).data["prompt"]
+
+        written = (
+            prompt_of(history, add_generation_prompt=False).removeprefix(prompt_of(user("Hi"))).split("<|")[0]
+        )
+        script = [
+            THINK + TAGS.index(part) if part in TAGS else part
+            for part in re.split(f"({'|'.join(TAGS)})", written)
+            if part
+        ]
+        assert reply_of(server, tools=TOOLS, **saying(*script)) == ("", "", [CALLS[0]], "tool_calls")
+
+
+def test_a_reply_may_be_either_a_bare_call_or_the_response_format(byte_model, tmp_path):
+    options = {
+        "tools": TOOLS[1:],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": LOOKUP}},
+    }
+    with serve_with(byte_model, LLAMA, tmp_path) as server:
+        replies = [reply_of(server, seed=seed, **options) for seed in range(12)]
+    assert {reply[0][:6] or reply[2][0] for reply in replies} == {'{"id":', CALLS[2]}
