@@ -69,6 +69,15 @@ int32_t choose_kept_pages(const EngineOptions& options, const DeviceInfo& device
       std::min<int64_t>(pages, ceil_div(kHostKeptBytes, token_bytes * options.page_size)));
 }
 
+/// A token takes a multiplication for each weight, and two for each channel of each query and earlier token.
+int64_t costly_position(const Architecture& model) {
+  int64_t weights = 0;
+  for (const ProjectionNames* names : model.layers[0].projections()) {
+    for (const auto& part : names->parts) weights += part.outputs * names->inputs;
+  }
+  return ceil_div(weights, 2 * model.query_width());
+}
+
 /// Runs one token, so that a model which the device cannot run is refused now, and the first request is
 /// quick.
 void warm_up(StepRunner& runner) {
@@ -109,8 +118,12 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const int64_t token_bytes = KvCache::bytes_per_token(model, dtype);
   const int32_t pages = choose_pages(backend, options, token_bytes, context);
   loaded.cache = std::make_unique<KvCache>(backend, model, dtype, pages, options.page_size);
-  loaded.limits = {step_tokens, options.max_batch, pages, options.page_size,
-                   choose_kept_pages(options, device, pages, token_bytes)};
+  loaded.limits = {step_tokens,
+                   options.max_batch,
+                   pages,
+                   options.page_size,
+                   choose_kept_pages(options, device, pages, token_bytes),
+                   costly_position(model)};
 
   const auto spelled = static_cast<int32_t>(loaded.vocabulary.pieces.size());
   const int32_t known_tokens = spelled > 0 ? std::min(spelled, model.vocabulary) : model.vocabulary;

@@ -35,8 +35,9 @@ Step Scheduler::schedule() {
     Sequence& sequence = *running_[i];
     share_pages(sequence);
     const int32_t first_output = sequence.first_output();
+    const int32_t affordable = step.empty() ? tokens_left : affordable_tokens(sequence, tokens_left);
     const int32_t count =
-        std::min({ready_tokens(sequence), tokens_left, first_output + outputs_left - sequence.computed});
+        std::min({ready_tokens(sequence), affordable, first_output + outputs_left - sequence.computed});
     if (count <= 0) continue;
 
     while (!reserve_pages(sequence)) {
@@ -50,10 +51,17 @@ Step Scheduler::schedule() {
     sequence.cached_tokens += std::max(sequence.computed - sequence.furthest, 0);
     sequence.computed = end;
     sequence.furthest = std::max(sequence.furthest, end);
-    tokens_left -= count;
+    tokens_left = count == affordable ? 0 : tokens_left - count;
     outputs_left -= outputs;
   }
   return step;
+}
+
+/// Deep in a long prompt the chunks are shorter, so that the streams which share their steps wait no longer.
+int32_t Scheduler::affordable_tokens(const Sequence& sequence, int32_t budget) const {
+  if (sequence.length() - sequence.computed <= 1) return budget;
+  const int64_t costly = limits_.costly_position;
+  return static_cast<int32_t>(ceil_div(budget * costly, costly + sequence.computed + budget / 2));
 }
 
 /// Takes each full page from the prefix cache if it is there, and otherwise puts it there once it is

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <limits>
 #include <memory>
 
 #include "engine/page_pool.h"
@@ -18,6 +19,8 @@ class Scheduler {
     int32_t pages = 0;
     int32_t page_size = 0;
     int32_t kept_pages = 0;  ///< that only the prefix cache holds; with none, no page is shared
+    int64_t costly_position =
+        std::numeric_limits<int32_t>::max();  ///< where attention doubles the work for a token
   };
 
   explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages, limits.kept_pages) {}
@@ -35,6 +38,7 @@ class Scheduler {
   const PagePool& pool() const { return pool_; }
 
  private:
+  int32_t affordable_tokens(const Sequence& sequence, int32_t budget) const;
   void share_pages(Sequence& sequence);
   bool reserve_pages(Sequence& sequence);
   void release_pages(Sequence& sequence);

@@ -46,6 +46,15 @@ TEST(SchedulerTest, ChunksPromptsInOrderOfArrival) {
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 10, 1}, Work{2, 6, 3}));
 }
 
+TEST(SchedulerTest, ShortensTheChunksOfALongPromptWhileOthersStream) {
+  Scheduler scheduler({.step_tokens = 21, .batch = 4, .pages = 100, .page_size = 4, .costly_position = 30});
+  add(scheduler, 1, 1, 3);
+  add(scheduler, 2, 90, 99);
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 1}, Work{2, 0, 15}));
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 1, 1}, Work{2, 15, 11}));
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 26, 21}));
+}
+
 TEST(SchedulerTest, PreemptsTheLatestAndRecomputesIt) {
   Scheduler scheduler({.step_tokens = 64, .batch = 4, .pages = 2, .page_size = 4});
   add(scheduler, 1, 4, 6);
