@@ -116,6 +116,7 @@ class Backend {
   void attention(const Context& context, const Attention& op);
   void remove_padding(const Context& context, const RemovePadding& op);
   void restore_padding(const Context& context, const RestorePadding& op);
+  void pool(const Context& context, const Pool& op);
   void sample(const Context& context, const Sample& op);
 
  protected:
@@ -131,6 +132,7 @@ class Backend {
   virtual void run(const Context& context, const Attention& op) = 0;
   virtual void run(const Context& context, const RemovePadding& op) = 0;
   virtual void run(const Context& context, const RestorePadding& op) = 0;
+  virtual void run(const Context& context, const Pool& op) = 0;
   virtual void run(const Context& context, const Sample& op) = 0;
   virtual void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append);
 };

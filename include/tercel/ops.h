@@ -29,7 +29,7 @@ struct Norm {
   float epsilon = 0;
 };
 
-/// output[i] = norm(input[rows[i]]), converted to the output's type.
+/// output[i] = norm(input[rows[i]]), converted to the output's type. Without `rows`, it can work in place.
 struct Normalize {
   Matrix input;
   const int32_t* rows = nullptr;  ///< optional: without it, row i
@@ -37,7 +37,7 @@ struct Normalize {
   Matrix output;
 };
 
-enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu };
+enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, tanh };
 
 /// output[i] = activation(weight * norm(input[rows[i]]) + bias)
 struct Linear {
@@ -48,8 +48,10 @@ struct Linear {
   const float* bias = nullptr;  ///< optional
   Activation activation = Activation::none;
   bool gated = false;       ///< the product y has twice the output's width: output[j] = act(y[2j]) * y[2j+1]
-  bool accumulate = false;  ///< add to the output, which is the residual stream
+  bool accumulate = false;  ///< add to the output; the addend may first be rounded to its type
   Matrix output;
+  const Weight* next_weight =
+      nullptr;  ///< optional: of the next product, which a GPU may fetch into its cache
 };
 
 /// A matrix of [outputs, inputs] in 4 bits, laid out as in an `Int4Matrix`, but on the device.
@@ -128,13 +130,33 @@ struct Sample {
   const SampleRow* rows = nullptr;
 };
 
-/// output[i] = table[tokens[i]] + position_table[positions[i]]
+/// output[i] = norm(table[tokens[i]] + position_table[positions[i]] + type_table[types[i]])
 struct Embed {
   const Weight* table = nullptr;    ///< dense
   const int32_t* tokens = nullptr;  ///< a negative t stands for sampled[~t].token
   const Sampled* sampled = nullptr;
   const Weight* position_table = nullptr;  ///< optional
   const int32_t* positions = nullptr;
+  const Weight* type_table = nullptr;  ///< optional
+  const int32_t* types = nullptr;
+  Norm norm;
+  Matrix output;
+};
+
+enum class Pooling : uint8_t {
+  first,
+  last,
+  max,
+  mean,
+  sum_over_root,  ///< the sum, over the square root of the length
+  weighted_mean   ///< a sequence's rows count once, twice, and so on
+};
+
+/// output[i] stands for the input's rows from starts[i] up to starts[i + 1]. If there are none, it is zeros.
+struct Pool {
+  Matrix input;
+  const int32_t* starts = nullptr;
+  Pooling pooling = Pooling::mean;
   Matrix output;
 };
 

@@ -14,8 +14,9 @@ namespace tercel {
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, const Settings& config)
-      : quantization_(Quantization::read(config, folder)), tensors_(folder) {}
+      : folder_(folder), quantization_(Quantization::read(config, folder)), tensors_(folder) {}
 
+  const std::filesystem::path& folder() const { return folder_; }
   const Tensors& tensors() const { return tensors_; }
   bool is_quantized() const { return quantization_.has_value(); }
 
@@ -23,6 +24,7 @@ class Checkpoint {
   HostMatrix matrix(const std::string& layer, int64_t outputs, int64_t inputs, bool transposed = false) const;
 
  private:
+  std::filesystem::path folder_;
   std::optional<Quantization> quantization_;
   Tensors tensors_;
 };

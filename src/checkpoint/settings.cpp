@@ -27,7 +27,7 @@ struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type
   nlohmann::json root;
 };
 
-Settings Settings::parse(std::string_view text, std::string file) {
+Settings Settings::parse(std::string_view text, std::string file, Root kind) {
   require<CheckpointError>(text.size() <= kMaxBytes, "{} holds {} of JSON, and the limit is 100 MB", file,
                            format_bytes(text.size()));
   require<CheckpointError>(!is_nested_beyond(text, kMaxDepth), "{} is nested more than {} deep", file,
@@ -41,23 +41,27 @@ Settings Settings::parse(std::string_view text, std::string file) {
   } catch (const nlohmann::json::out_of_range&) {
     fail<CheckpointError>("{} holds a number that is too large", document->file);
   }
-  require<CheckpointError>(document->root.is_object(), "{} does not hold a JSON object", document->file);
+  require<CheckpointError>(kind == Root::list ? document->root.is_array() : document->root.is_object(),
+                           "{} does not hold a JSON {}", document->file,
+                           kind == Root::list ? "list" : "object");
   Settings root;
   root.value_ = &document->root;
   root.document_ = std::move(document);
   return root;
 }
 
-Settings Settings::read(const std::filesystem::path& path) {
+Settings Settings::read(const std::filesystem::path& path, Root kind) {
   const MappedFile file(path);
   const std::string_view text = file.text();
-  if (text.starts_with("\xff\xfe") && text.size() <= kMaxBytes) return parse(from_utf16(text), path.string());
-  return parse(text, path.string());
+  if (text.starts_with("\xff\xfe") && text.size() <= kMaxBytes)
+    return parse(from_utf16(text), path.string(), kind);
+  return parse(text, path.string(), kind);
 }
 
-Settings Settings::read_if_present(const std::filesystem::path& path) {
+Settings Settings::read_if_present(const std::filesystem::path& path, Root kind) {
   std::error_code error;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, error)) ? read(path) : Settings();
+  return std::filesystem::exists(std::filesystem::symlink_status(path, error)) ? read(path, kind)
+                                                                               : Settings();
 }
 
 Settings Settings::child(const nlohmann::json* value, std::string key) const {

@@ -21,9 +21,11 @@ class Settings {
   /// An absent value.
   Settings() = default;
 
-  static Settings parse(std::string_view text, std::string file);
-  static Settings read(const std::filesystem::path& path);
-  static Settings read_if_present(const std::filesystem::path& path);
+  enum class Root : uint8_t { object, list };
+
+  static Settings parse(std::string_view text, std::string file, Root kind = Root::object);
+  static Settings read(const std::filesystem::path& path, Root kind = Root::object);
+  static Settings read_if_present(const std::filesystem::path& path, Root kind = Root::object);
 
   explicit operator bool() const { return value_ != nullptr; }
   bool is_list() const;

@@ -90,8 +90,14 @@ void Backend::embed(const Context& context, const Embed& op) {
   check("embed: the output", op.output, op.table->inputs());
   if (op.output.rows == 0) return;
   require(op.tokens != nullptr, "embed: the tokens are null");
-  require(!op.position_table || (op.positions && op.position_table->inputs() == op.table->inputs()),
+  const auto is_fit = [&](const Weight* table, const int32_t* rows) {
+    return !table || (rows && table->inputs() == op.table->inputs());
+  };
+  require(is_fit(op.position_table, op.positions),
           "embed: a position table needs positions, and the width of the token table");
+  require(is_fit(op.type_table, op.types),
+          "embed: a type table needs types, and the width of the token table");
+  check("embed", op.norm);
   run(context, op);
 }
 
@@ -158,6 +164,15 @@ void Backend::remove_padding(const Context& context, const RemovePadding& op) {
 void Backend::restore_padding(const Context& context, const RestorePadding& op) {
   check_padding(op.packed, op.padded, op.origins);
   if (op.padded.rows > 0) run(context, op);
+}
+
+void Backend::pool(const Context& context, const Pool& op) {
+  check("pool: the input", op.input, op.input.columns);
+  check("pool: the output", op.output, op.input.columns);
+  require(op.input.rows < kUnbounded, "pool: the input has {} rows, expected under 2^30", op.input.rows);
+  if (op.output.rows == 0 || op.output.columns <= 0) return;
+  require(op.starts != nullptr, "pool: the starts are null");
+  run(context, op);
 }
 
 void Backend::sample(const Context& context, const Sample& op) {

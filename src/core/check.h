@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -20,6 +21,11 @@ void require(bool condition, fmt::format_string<Args...> message, Args&&... args
   if (!condition) [[unlikely]] {
     fail<E>(message, std::forward<Args>(args)...);
   }
+}
+
+inline void check_range(const char* name, std::optional<int64_t> value, int64_t most) {
+  require(!value || (*value >= 1 && *value <= most), "{} is {}, expected 1 to {}", name, value.value_or(0),
+          most);
 }
 
 /// A size for messages, such as "1.5 GiB".

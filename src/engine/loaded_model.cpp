@@ -21,10 +21,6 @@ constexpr double kDeviceCacheShare = 0.85;
 constexpr int64_t kHostKeptBytes = int64_t{1} << 30;
 
 void check(const EngineOptions& options) {
-  const auto check_range = [](const char* name, std::optional<int64_t> value, int64_t most) {
-    require(!value || (*value >= 1 && *value <= most), "{} is {}, expected 1 to {}", name, value.value_or(0),
-            most);
-  };
   check_range("the cache size", options.cache_bytes, int64_t{1} << 50);
   check_range("max_context", options.max_context, 1 << 24);
   check_range("max_batch", options.max_batch, 4096);
@@ -32,13 +28,6 @@ void check(const EngineOptions& options) {
   check_range("page_size", options.page_size, 1024);
   require(std::has_single_bit(static_cast<uint32_t>(options.page_size)),
           "page_size is {}, expected a power of two", options.page_size);
-}
-
-DType choose_dtype(const EngineOptions& options, const Architecture& model, const DeviceInfo& device) {
-  if (device.is_host) return options.dtype.value_or(DType::float32);
-  require(options.dtype != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
-          device.backend);
-  return options.dtype.value_or(model.prefers_bfloat16 ? DType::bfloat16 : DType::float16);
 }
 
 int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64_t token_bytes,
@@ -90,7 +79,7 @@ void warm_up(StepRunner& runner) {
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
   const Settings config = Settings::read(folder / "config.json");
-  const Architecture model = Architecture::read(config);
+  const Architecture model = Architecture::read_decoder(config);
   const int32_t context = options.max_context.value_or(model.positions);
   require(context <= model.positions, "max_context is {}, and the model has only {} positions", context,
           model.positions);
@@ -104,7 +93,7 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   LoadedModel loaded{.backend = open_backend(options.device, {options.threads})};
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
-  const DType dtype = choose_dtype(options, model, device);
+  const DType dtype = choose_dtype(options.dtype, model, device);
   const int32_t step_tokens =
       options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
   loaded.decoder = std::make_unique<Decoder>(

@@ -85,12 +85,17 @@ void describe_llama(const Settings& config, Architecture& model) {
   }
 }
 
-void describe_gpt2(const Settings& config, Architecture& model) {
-  const int32_t heads = size(config["n_head"], {}, kMaxHeads);
-  model.width = size(config["n_embd"]);
-  if (model.width % heads != 0) config["n_embd"].refuse("a multiple of n_head");
-  model.mlp_width = size(config["n_inner"], int64_t{4} * model.width);
+/// For the families whose heads divide the width among them.
+void describe_heads(const Settings& width, const Settings& count, Architecture& model) {
+  const int32_t heads = size(count, {}, kMaxHeads);
+  model.width = size(width);
+  if (model.width % heads != 0) width.refuse(fmt::format("a multiple of the {} heads", heads));
   model.heads = {heads, heads, model.width / heads};
+}
+
+void describe_gpt2(const Settings& config, Architecture& model) {
+  describe_heads(config["n_embd"], config["n_head"], model);
+  model.mlp_width = size(config["n_inner"], int64_t{4} * model.width);
   model.positions = size(config["n_positions"], 1024, kMaxPositions);
   model.norm = Norm::Kind::layer;
   model.norm_epsilon = static_cast<float>(config["layer_norm_epsilon"].positive(1e-5));
@@ -119,19 +124,110 @@ void describe_gpt2(const Settings& config, Architecture& model) {
   }
 }
 
+/// What the parts of an encoder's layer are called.
+struct EncoderNames {
+  const char *layers, *query, *key, *value, *attention_output, *attention_norm, *mlp_input, *mlp_output,
+      *mlp_norm;
+};
+
+void describe_encoder(const Settings& config, const Settings& layers, const EncoderNames& names,
+                      Architecture& model) {
+  model.is_encoder = true;
+  model.positions = size(config["max_position_embeddings"], 512, kMaxPositions);
+  model.norm = Norm::Kind::layer;
+  model.token_embedding = "embeddings.word_embeddings";
+  model.position_embedding = "embeddings.position_embeddings";
+  model.embedding_norm = "embeddings.LayerNorm";
+  const int32_t width = model.width;
+  for (int32_t i = 0; i < size(layers, {}, kMaxLayers); ++i) {
+    const std::string layer = fmt::format("{}.{}.", names.layers, i);
+    model.layers.push_back({
+        .attention_norm = layer + names.attention_norm,
+        .qkv = {{{layer + names.query, width}, {layer + names.key, width}, {layer + names.value, width}},
+                width,
+                true},
+        .scale = static_cast<float>(1 / std::sqrt(model.heads.head_size)),
+        .attention_output = {{{layer + names.attention_output, width}}, width, true},
+        .mlp_norm = layer + names.mlp_norm,
+        .mlp_input = {{{layer + names.mlp_input, model.mlp_width}}, width, true},
+        .mlp_output = {{{layer + names.mlp_output, width}}, model.mlp_width, true},
+    });
+  }
+}
+
+/// BERT, and the RoBERTas, which differ from it only in their positions.
+void describe_bert(const Settings& config, Architecture& model) {
+  if (const Settings kind = config["position_embedding_type"]; kind.text("absolute") != "absolute")
+    kind.refuse("absolute");
+  if (config["is_decoder"].flag(false)) config["is_decoder"].refuse("false");
+  describe_heads(config["hidden_size"], config["num_attention_heads"], model);
+  model.mlp_width = size(config["intermediate_size"]);
+  model.token_types = size(config["type_vocab_size"], 2);
+  model.norm_epsilon = static_cast<float>(config["layer_norm_eps"].positive(1e-12));
+  model.activation = activation(config["hidden_act"], "gelu");
+
+  model.prefix = model.family == "bert" ? "bert." : "roberta.";
+  model.type_embedding = "embeddings.token_type_embeddings";
+  describe_encoder(config, config["num_hidden_layers"],
+                   {"encoder.layer", "attention.self.query", "attention.self.key", "attention.self.value",
+                    "attention.output.dense", "attention.output.LayerNorm", "intermediate.dense",
+                    "output.dense", "output.LayerNorm"},
+                   model);
+  if (model.family == "bert") return;
+  model.padding_token = static_cast<int32_t>(config["pad_token_id"].integer(0, kMaxPositions, 1));
+  if (model.first_position() >= model.positions)
+    config["max_position_embeddings"].refuse("more than pad_token_id + 1");
+}
+
+void describe_distilbert(const Settings& config, Architecture& model) {
+  describe_heads(config["dim"], config["n_heads"], model);
+  model.mlp_width = size(config["hidden_dim"]);
+  model.norm_epsilon = 1e-12F;
+  model.activation = activation(config["activation"], "gelu");
+
+  model.prefix = "distilbert.";
+  describe_encoder(config, config["n_layers"],
+                   {"transformer.layer", "attention.q_lin", "attention.k_lin", "attention.v_lin",
+                    "attention.out_lin", "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"},
+                   model);
+}
+
+/// The oldest configs do not say.
+std::string family_of(const Settings& config) {
+  if (config["model_type"]) return config["model_type"].text();
+  if (config["n_embd"]) return "gpt2";
+  if (config["hidden_dim"]) return "distilbert";
+  if (!config["type_vocab_size"]) config["model_type"].refuse("a string");
+  return size(config["type_vocab_size"]) == 1 ? "roberta" : "bert";
+}
+
 }  // namespace
+
+Architecture Architecture::read_decoder(const Settings& config) {
+  Architecture model = read(config);
+  require<CheckpointError>(
+      !model.is_encoder,
+      "this {} model is an encoder, which cannot generate text: it can embed, classify or rerank",
+      model.family);
+  return model;
+}
 
 Architecture Architecture::read(const Settings& config) {
   Architecture model;
-  model.family = !config["model_type"] && config["n_embd"] ? "gpt2" : config["model_type"].text();
-  if (model.family == "gpt2") {
+  model.family = family_of(config);
+  if (model.family == "bert" || model.family == "roberta" || model.family == "xlm-roberta") {
+    describe_bert(config, model);
+  } else if (model.family == "distilbert") {
+    describe_distilbert(config, model);
+  } else if (model.family == "gpt2") {
     describe_gpt2(config, model);
   } else if (model.family == "llama" || model.family == "mistral" || model.family == "qwen2" ||
              model.family == "qwen3") {
     describe_llama(config, model);
   } else {
     fail<CheckpointError>(
-        "the architecture {} is not supported: Tercel runs gpt2, llama, mistral, qwen2 and qwen3",
+        "the architecture {} is not supported: Tercel runs gpt2, llama, mistral, qwen2, qwen3, bert, "
+        "roberta, xlm-roberta and distilbert",
         quote(model.family));
   }
   model.vocabulary = size(config["vocab_size"]);

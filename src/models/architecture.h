@@ -1,4 +1,4 @@
-// What a decoder is made of, and what its tensors are called. Each family fills this in from its config.
+// What a transformer is made of, and what its tensors are called. Each family fills this in from its config.
 #pragma once
 
 #include <algorithm>
@@ -46,12 +46,18 @@ struct LayerArchitecture {
 struct Architecture {
   /// Throws `CheckpointError` for a family or a setting that we do not run.
   static Architecture read(const Settings& config);
+  /// Likewise, and for a model that cannot generate text.
+  static Architecture read_decoder(const Settings& config);
 
   std::string family;
+  bool is_encoder = false;  ///< a layer's norms follow its additions to the residual, and nothing is causal
   int32_t vocabulary = 0;
   int32_t width = 0;
   int32_t mlp_width = 0;
   int32_t positions = 0;
+  int32_t token_types = 0;
+  /// RoBERTa's. It takes its own id as its position, and the other tokens count up from there.
+  std::optional<int32_t> padding_token;
   HeadShape heads;
   RotaryFrequencies rotary;
   Norm::Kind norm = Norm::Kind::rms;
@@ -63,10 +69,13 @@ struct Architecture {
   bool transposed = false;  ///< the layers' dense weights are stored as [inputs, outputs]
   std::string token_embedding;
   std::string position_embedding;  ///< empty if there is none
+  std::string type_embedding;      ///< likewise
+  std::string embedding_norm;      ///< only in an encoder
   std::vector<LayerArchitecture> layers;
-  std::string final_norm;
-  std::string head;  ///< empty if it is tied to the token embedding
+  std::string final_norm;  ///< only in a decoder
+  std::string head;        ///< empty if it is tied to the token embedding
 
+  int32_t first_position() const { return padding_token ? *padding_token + 1 : 0; }
   int64_t query_width() const { return int64_t{heads.query_heads} * heads.head_size; }
   int64_t widest_input() const { return std::max<int64_t>({width, mlp_width, query_width()}); }
   int64_t kv_width() const { return int64_t{heads.kv_heads} * heads.head_size; }

@@ -7,7 +7,7 @@ Decoder::Decoder(Backend& backend, const Checkpoint& checkpoint, Architecture mo
     : backend_(backend),
       model_(std::move(model)),
       limits_(limits),
-      weights_(DecoderWeights::load(backend, checkpoint, model_, options)),
+      weights_(ModelWeights::load(backend, checkpoint, model_, options)),
       layers_(backend, model_, options.dtype, limits.tokens, limits.positions),
       residual_(backend, DType::float32, limits.tokens, model_.width),
       logits_(backend, DType::float32, limits.outputs, model_.vocabulary) {}

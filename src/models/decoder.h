@@ -18,7 +18,7 @@ class Decoder {
           const BatchLimits& limits);
 
   const Architecture& model() const { return model_; }
-  const DecoderWeights& weights() const { return weights_; }
+  const ModelWeights& weights() const { return weights_; }
   const BatchLimits& limits() const { return limits_; }
 
   /// For its own ops, and for sampling from its logits.
@@ -32,7 +32,7 @@ class Decoder {
   Backend& backend_;
   Architecture model_;
   BatchLimits limits_;
-  DecoderWeights weights_;
+  ModelWeights weights_;
   LayerRunner layers_;
   Activations residual_;
   Activations logits_;

@@ -17,9 +17,6 @@ Matrix LayerRunner::attend(const Context& context, const LayerArchitecture& form
   const Matrix qkv = qkv_.first(batch.size);
   const Matrix attended = attended_.first(batch.size);
   const Pages pages{.table = batch.pages, .size = cache.page_size(), .count = cache.pages()};
-  const auto heads_of = [&](const Matrix& m) {
-    return Heads{m.data, m.dtype, 0, m.stride, model_.heads.head_size};
-  };
 
   backend_.project_qkv(context,
                        {.input = residual,
@@ -39,10 +36,10 @@ Matrix LayerRunner::attend(const Context& context, const LayerArchitecture& form
   for (const Batch::Group& group : batch.groups) {
     backend_.attention(context, {.batch = group.sequences,
                                  .shape = model_.heads,
-                                 .queries = heads_of(qkv),
+                                 .queries = heads_of(qkv, model_.heads.head_size),
                                  .keys = cache.keys(cache_layer),
                                  .values = cache.values(cache_layer),
-                                 .output = heads_of(attended),
+                                 .output = heads_of(attended, model_.heads.head_size),
                                  .query_extents = group.queries,
                                  .key_extents = group.keys,
                                  .pages = pages,

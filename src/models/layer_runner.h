@@ -2,9 +2,10 @@
 
 #include <array>
 
+#include "models/activations.h"
 #include "models/architecture.h"
-#include "models/decoder_weights.h"
 #include "models/kv_cache.h"
+#include "models/model_weights.h"
 
 namespace tercel {
 
@@ -26,20 +27,6 @@ struct Batch {
   std::array<Group, 2> groups;  ///< those with one token, then the rest: each has a kernel that suits it
   int64_t outputs = 0;
   const int32_t* output_rows = nullptr;  ///< the tokens whose logits are wanted
-};
-
-/// Room on a device for a row of each token.
-class Activations {
- public:
-  Activations(Backend& backend, DType dtype, int64_t rows, int64_t columns)
-      : memory_(backend.allocate(rows * columns * size_of(dtype))), dtype_(dtype), columns_(columns) {}
-
-  Matrix first(int64_t rows) const { return {memory_.data(), dtype_, rows, columns_, columns_}; }
-
- private:
-  Buffer memory_;
-  DType dtype_;
-  int64_t columns_;
 };
 
 /// Queues the two halves of a decoder's layers. Each adds to the residual stream, which should be float32:

@@ -32,6 +32,9 @@ class RandomTensors {
     if (!model.position_embedding.empty()) {
       add_dense(model.prefix + model.position_embedding, {model.positions, model.width}, model.width);
     }
+    if (!model.type_embedding.empty())
+      add_dense(model.prefix + model.type_embedding, {model.token_types, model.width}, model.width);
+    add_norm(model.embedding_norm, model.width);
     for (const LayerArchitecture& layer : model.layers) {
       for (const auto& name : {layer.attention_norm, layer.mlp_norm}) add_norm(name, model.width);
       for (const auto& name : {layer.query_norm, layer.key_norm}) add_norm(name, model.heads.head_size);

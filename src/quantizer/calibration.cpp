@@ -43,7 +43,7 @@ Calibration::Calibration(const Checkpoint& checkpoint, const Architecture& model
                        format_bytes(backend_->free_memory()));
 
   std::iota(positions_.begin(), positions_.end(), 0);
-  const auto ends = DecoderWeights::load_ends(*backend_, checkpoint, model, {});
+  const auto ends = ModelWeights::load_ends(*backend_, checkpoint, model, {});
   for (const auto& tokens : windows) {
     windows_.push_back(
         {static_cast<int32_t>(tokens.size()), std::vector<float>(tokens.size() * model.width)});
@@ -75,7 +75,7 @@ void Calibration::observe_normed(Window& window, const Norm& norm, Compensator& 
 
 std::vector<Compensator> Calibration::observe(int64_t layer) {
   const LayerArchitecture& form = model_.layers[layer];
-  const auto loaded = DecoderWeights::load_layer(*backend_, checkpoint_, model_, layer, {});
+  const auto loaded = ModelWeights::load_layer(*backend_, checkpoint_, model_, layer, {});
   const LayerWeights& weights = loaded.layers[0];
   std::vector<Compensator> seen;
   for (const ProjectionNames* names : form.projections()) seen.emplace_back(products_, names->inputs);
@@ -91,7 +91,7 @@ std::vector<Compensator> Calibration::observe(int64_t layer) {
 
 void Calibration::advance(int64_t layer, const std::map<std::string, Int4Matrix>& matrices) {
   const auto loaded =
-      DecoderWeights::load_layer(*backend_, checkpoint_, model_, layer, {.replacements = &matrices});
+      ModelWeights::load_layer(*backend_, checkpoint_, model_, layer, {.replacements = &matrices});
   for (Window& window : windows_) {
     attend(layer, loaded.layers[0], window);
     runner_.feed_forward(context(), model_.layers[layer], loaded.layers[0], window.residual());
@@ -99,7 +99,7 @@ void Calibration::advance(int64_t layer, const std::map<std::string, Int4Matrix>
 }
 
 Compensator Calibration::observe_head() {
-  const auto ends = DecoderWeights::load_ends(*backend_, checkpoint_, model_, {});
+  const auto ends = ModelWeights::load_ends(*backend_, checkpoint_, model_, {});
   Compensator seen(products_, model_.width);
   for (Window& window : windows_) observe_normed(window, ends.final_norm, seen);
   return seen;

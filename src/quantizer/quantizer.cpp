@@ -145,7 +145,7 @@ class GptqTensors {
 int64_t write_gptq_weights(const std::filesystem::path& source, const std::filesystem::path& file,
                            const QuantizerOptions& options) {
   const Settings config = Settings::read(source / "config.json");
-  const Architecture model = Architecture::read(config);
+  const Architecture model = Architecture::read_decoder(config);
   const Checkpoint checkpoint(source, config);
   require(!checkpoint.is_quantized(), "{} is quantized already", source.string());
   GptqTensors tensors(checkpoint, model, options);  // NOLINT(misc-const-correctness): its callbacks change it

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "models/encoder_model.h"
 #include "support/device.h"
 #include "support/files.h"
 
@@ -62,6 +63,21 @@ TEST(ArchitectureTest, ReadsPublishedConfigs) {
   EXPECT_EQ(published("distilgpt2-no-model-type").family, "gpt2");
   EXPECT_THAT([] { published("kimi-k2.5-compressed-tensors"); },
               refuses<CheckpointError>("is not supported"));
+}
+
+TEST(ArchitectureTest, ReadsPublishedEncoders) {
+  TERCEL_NEEDS_GOLDEN("configs");
+  const auto read = [](const std::string& name) {
+    const auto folder = golden("configs/" + name);
+    return EncoderArchitecture::read(folder, Settings::read(folder / "config.json"));
+  };
+  const EncoderArchitecture mini = read("all-minilm-l6-v2");
+  EXPECT_EQ(mini.embedding.pooling, std::vector{Pooling::mean});
+  EXPECT_EQ(mini.embedding.stages.at(0).kind, Readout::Stage::Kind::unit_length);
+  EXPECT_EQ(read("bge-large-en").head(), Head::none);  // although it names a label
+  EXPECT_EQ(read("bert-base-cased-classifier").head(), Head::sequence_labels);
+  EXPECT_EQ(read("gpt2").head(), Head::next_token);
+  EXPECT_THAT([&] { read("qwen2-7b"); }, refuses<CheckpointError>("only generates text"));
 }
 
 }  // namespace

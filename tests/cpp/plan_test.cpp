@@ -39,7 +39,7 @@ TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
     const Device device{"cuda", "any", up_to(9), 0, i % 7 < 3};
     const PackedWeight weight =
         weight_of(i % 2 == 0 ? Format::int4 : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
-    const Plan plan = plan_linear(device, weight, up_to(13));
+    const Plan plan = plan_linear(device, weight, up_to(13), {}, i % 4 == 1);
     ASSERT_GT(plan.blocks, 0);
     ASSERT_LE(plan.shared_bytes,
               device.is_hopper ? kHopperSharedBytes - kBlockOverheadBytes : kPortableSharedBytes);

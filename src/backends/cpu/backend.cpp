@@ -57,8 +57,8 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Context& context, const Embed& op) override {
-    require(is_dense(op.table) && (!op.position_table || is_dense(op.position_table)),
-            "embed: a table is not a dense weight of this back end");
+    for (const Weight* table : {op.table, op.position_table, op.type_table})
+      require(!table || is_dense(table), "embed: a table is not a dense weight of this back end");
     cpu::embed(pool_, op, row_of(scratch(context, op.output.rows, op.output.columns, op.output.columns), 0));
   }
 
@@ -102,6 +102,7 @@ class CpuBackend final : public HostBackend {
     });
   }
 
+  void run(const Context&, const Pool& op) override { cpu::pool_rows(pool_, op); }
   void run(const Context&, const RotaryAppend& op) override { cpu::rotary_append(pool_, op); }
   void run(const Context&, const Attention& op) override { cpu::attention(pool_, op); }
 

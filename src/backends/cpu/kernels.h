@@ -11,6 +11,7 @@ namespace tercel::cpu {
 void embed(ThreadPool& pool, const Embed& op, float* scratch);
 /// The output must be float32.
 void normalize(ThreadPool& pool, const Normalize& op);
+void pool_rows(ThreadPool& pool, const Pool& op);
 void rotary_append(ThreadPool& pool, const RotaryAppend& op);
 
 /// The op's own input is ignored for `input`: float32 rows, normed, and padded with zeros to `kInputStep`.

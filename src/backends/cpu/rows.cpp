@@ -1,4 +1,4 @@
-// The ops that take each token by itself. They are a small part of a step, and the compiler vectorizes them.
+// The ops that only pass over rows. They are a small part of a step, and the compiler vectorizes them.
 #include <algorithm>
 #include <cmath>
 #include <optional>
@@ -61,6 +61,8 @@ void embed(ThreadPool& pool, const Embed& op, float* scratch) {
     std::fill_n(row, width, 0.0F);
     static_cast<const DensePanels*>(op.table)->add_row(token_to_embed(op, i), row);
     if (op.position_table) static_cast<const DensePanels*>(op.position_table)->add_row(op.positions[i], row);
+    if (op.type_table) static_cast<const DensePanels*>(op.type_table)->add_row(op.types[i], row);
+    apply(op.norm, std::span(row, width));
     narrow(row, op.output.data, op.output.dtype, i * op.output.stride, width);
   });
 }
@@ -71,6 +73,24 @@ void normalize(ThreadPool& pool, const Normalize& op) {
     widen(op.input.data, op.input.dtype, (op.rows ? op.rows[i] : i) * op.input.stride, op.input.columns,
           row.data());
     apply(op.norm, row);
+  });
+}
+
+void pool_rows(ThreadPool& pool, const Pool& op) {
+  constexpr int64_t kSlab = 256;
+  pool.for_each(op.output.rows, [&](int64_t i) {
+    const PooledRows rows(op, i);
+    for (int64_t first = 0; first < op.output.columns; first += kSlab) {
+      const int64_t width = std::min(kSlab, op.output.columns - first);
+      float values[kSlab];
+      float pooled[kSlab];
+      std::ranges::fill(pooled, rows.nothing());
+      for (int32_t row = rows.begin; row < rows.end; ++row) {
+        widen(op.input.data, op.input.dtype, row * op.input.stride + first, width, values);
+        for (int64_t j = 0; j < width; ++j) pooled[j] = rows.combine(pooled[j], values[j] * rows.weight(row));
+      }
+      narrow(pooled, op.output.data, op.output.dtype, i * op.output.stride + first, width);
+    }
   });
 }
 

@@ -30,10 +30,25 @@ bool suits_epilogue(const RotaryAppend& op) {
          op.query_norm.kind == Norm::Kind::none && op.key_norm.kind == Norm::Kind::none;
 }
 
+bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
+  return norm.kind != Norm::Kind::none && is_aligned(input.data, {input.stride, input.columns}) &&
+         is_aligned(norm.weight, {}) && is_aligned(norm.bias, {});
+}
+
 bool is_plain(const Matrix& input, const Norm& norm) {
-  return norm.kind != Norm::Kind::none && input.dtype == DType::float32 &&
-         is_aligned(input.data, {input.stride, input.columns}) && is_aligned(norm.weight, {}) &&
-         is_aligned(norm.bias, {});
+  return input.dtype == DType::float32 && norms_aligned_rows(input, norm);
+}
+
+NormalizeParams params_of(const Device& device, const Normalize& op, const int32_t* order = nullptr) {
+  const auto& [input, rows, norm, output] = op;
+  if (order || output.dtype == DType::float32 || !is_aligned(output.data, {output.stride}))
+    return {op, order};
+  if (input.dtype != output.dtype || rows || input.columns > ShortRowsShape::kMostColumns ||
+      output.rows >= kUnbounded || !norms_aligned_rows(input, norm))
+    return {op, order, is_plain(input, norm)};
+  return {.op = op,
+          .short_blocks = std::min(ceil_div(static_cast<int32_t>(output.rows), ShortRowsShape::kWarps),
+                                   device.multiprocessors * ShortRowsShape::kBlocksPerProcessor)};
 }
 
 bool is_whole(const ProductParams& params) {
@@ -98,18 +113,20 @@ class GpuBackend final : public Backend {
   }
 
   void run(const Context& context, const Embed& op) override {
-    const EmbedParams params{op, packed(op.table),
-                             op.position_table ? packed(op.position_table) : PackedWeight{}};
-    require(params.table.format == Format::dense && params.position_table.format == Format::dense,
-            "embed: a table is not dense");
-    launch_embed(context.stream, params);
+    const auto dense = [](const Weight* table) {
+      require(!table || packed(table).format == Format::dense, "embed: a table is not dense");
+      return table ? packed(table) : PackedWeight{};
+    };
+    require(op.norm.kind == Norm::Kind::none || op.output.columns <= EmbedParams::kWidestNorm,
+            "embed: a GPU norms rows of up to {} values, and these have {}", EmbedParams::kWidestNorm,
+            op.output.columns);
+    launch_embed(context.stream, {op, dense(op.table), dense(op.position_table), dense(op.type_table)});
   }
 
   void run(const Context& context, const Normalize& op) override {
-    const bool plain = is_plain(op.input, op.norm) && op.output.dtype != DType::float32 &&
-                       is_aligned(op.output.data, {op.output.stride});
-    launch_normalize(context.stream, {op, nullptr, plain});
+    launch_normalize(context.stream, params_of(device_, op));
   }
+  void run(const Context& context, const Pool& op) override { launch_pool(context.stream, op); }
   void run(const Context& context, const RotaryAppend& op) override {
     launch_rotary_append(context.stream, op);
   }
@@ -127,10 +144,13 @@ class GpuBackend final : public Backend {
     Linear& op = params.op;
     const int64_t rows = op.output.rows;
     params.weight = packed(op.weight);
-    Plan plan = plan_linear(device_, params.weight, rows, context.kernel);
+    if (op.next_weight) params.next_weight = packed(op.next_weight);
+    Plan plan = plan_linear(device_, params.weight, rows, context.kernel,
+                            !params.appends && has_simple_ending(op, params.weight));
     // In a decoder, no two products that add to the residual are neighbours, and a gated one follows a kernel
     // that leaves the memory idle.
-    if (op.accumulate || plan.kernel == Kernel::product_warpgroups) spread(device_, plan);
+    if ((op.accumulate && plan.kernel != Kernel::dense_tiles) || plan.kernel == Kernel::product_warpgroups)
+      spread(device_, plan);
     plan.product.prefetched_stages = op.gated ? kPrefetchedStages : 0;
     params.outputs = static_cast<int32_t>(op.weight->outputs());
     params.tiling = plan.product;
@@ -145,14 +165,17 @@ class GpuBackend final : public Backend {
       const int64_t stride = round_up(op.input.columns, kVector);
       const Matrix ready{scratch(context, rows * stride * 2), params.weight.dtype, rows, stride, stride};
       launch_normalize(context.stream,
-                       {{op.input, op.rows, op.norm, ready}, params.weight.order, params.input_is_plain});
+                       params_of(device_, {op.input, op.rows, op.norm, ready}, params.weight.order));
       op.input = ready;
       params.input_is_ready = true;
       params.input_is_plain = false;
     }
     if (plan.kernel == Kernel::few_rows) return launch_few_rows(context.stream, plan, params);
-    if (plan.kernel != Kernel::product_warpgroups) return launch_tiled(context.stream, plan, params);
-    if constexpr (TERCEL_WITH_HOPPER) launch_warpgroups(context.stream, plan, params);
+    if constexpr (TERCEL_WITH_HOPPER) {
+      if (plan.kernel == Kernel::dense_tiles) return launch_dense_tiles(context.stream, plan, params);
+      if (plan.kernel == Kernel::product_warpgroups) return launch_warpgroups(context.stream, plan, params);
+    }
+    launch_tiled(context.stream, plan, params);
   }
 
   void run(const Context& context, const Attention& op) override {

@@ -18,6 +18,7 @@ struct ProductParams {
   static constexpr int kFinishedAtOnce = 4;  ///< neighbouring outputs, by one thread
   Linear op;
   PackedWeight weight;
+  PackedWeight next_weight;
   int32_t outputs = 0;
   bool input_is_ready = false;  ///< it has the weight's type and aligned rows, and needs no norm or gathering
   bool input_is_plain = false;  ///< as `NormalizeParams::is_plain`
@@ -44,13 +45,17 @@ struct AttentionParams {
 struct NormalizeParams {
   Normalize op;
   const int32_t* order = nullptr;  ///< optional: the column of the input for each of the output
-  bool is_plain = false;  ///< it norms aligned rows of float32, in order, into aligned rows of 16 bits
+  bool is_plain = false;     ///< it norms aligned rows of float32, in order, into aligned rows of 16 bits
+  int32_t short_blocks = 0;  ///< if the kernel for short rows of 16 bits serves
 };
 
 struct EmbedParams {
+  static constexpr int kWidestNorm = 8192;
+
   Embed op;
   PackedWeight table;
   PackedWeight position_table;
+  PackedWeight type_table;
 };
 
 /// What the sampler knows of a run of tokens without reading them again.
@@ -84,6 +89,7 @@ struct PackParams {
 void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
+void launch_dense_tiles(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const AttentionParams& params);
@@ -91,6 +97,7 @@ void launch_padding(Stream* stream, const RemovePadding& op);
 void launch_padding(Stream* stream, const RestorePadding& op);
 void launch_embed(Stream* stream, const EmbedParams& params);
 void launch_normalize(Stream* stream, const NormalizeParams& params);
+void launch_pool(Stream* stream, const Pool& op);
 void launch_rotary_append(Stream* stream, const RotaryAppend& op);
 void launch_sample(Stream* stream, const SampleParams& params);
 void launch_quantize(Stream* stream, const Quantize& op);

@@ -104,6 +104,13 @@ struct TiledShape {
 constexpr TiledShape kShortTile{.rows = 16, .warps = 8, .stages = 4};
 constexpr TiledShape kTallTile{.rows = 64, .warps = 4, .stages = 3};
 
+/// The norm of rows that one warp can hold.
+struct ShortRowsShape {
+  static constexpr int kMostColumns = 1024;
+  static constexpr int kWarps = 4;
+  static constexpr int kBlocksPerProcessor = 4;
+};
+
 /// The head size that a kernel is built for.
 constexpr int head_bucket(int head_size) { return head_size <= 64 ? 64 : round_up(head_size, 128); }
 
@@ -144,6 +151,27 @@ struct ProductShape {
 constexpr ProductShape product_shape(int rows) {
   return {rows, rows <= 32 ? 6 : rows == 64 ? 5 : rows == 128 ? 4 : 2};
 }
+
+/// A tile of the dense product.
+struct DenseShape {
+  static constexpr int kMostStages = 8;
+  static constexpr int kBarrierBytes = 2 * kMostStages * 8;
+
+  int rows;
+  int columns;
+  bool takes_turns = false;  ///< two warpgroups have a tile each; otherwise each has 64 rows of one
+
+  constexpr int groups() const { return takes_turns ? 2 : rows / kGroupRows; }
+  constexpr int stage_bytes() const { return (rows + columns) * kPanelBytes; }
+  /// For each warp's results, on their way out.
+  constexpr int outbox_bytes() const { return takes_turns || columns < 192 ? 2048 : 4096; }
+  constexpr int shared_bytes(int stages) const {
+    return stages * stage_bytes() + groups() * 4 * outbox_bytes() + kBarrierBytes;
+  }
+};
+
+constexpr DenseShape kDenseShapes[] = {{128, 192, true}, {128, 128, true}, {128, 256}, {128, 192},
+                                       {128, 128},       {128, 96},        {64, 96},   {64, 64}};
 
 /// Attention by warpgroups.
 struct WarpgroupShape {

@@ -8,8 +8,8 @@ namespace tercel::gpu {
 
 std::span<const std::string_view> kernel_names(const Device& device) {
   static constexpr std::string_view kNames[] = {
-      "linear/few-rows",      "linear/short-tiles", "linear/tall-tiles",   "attention/query-tiles",
-      "attention/split-keys", "linear/warpgroups",  "attention/warpgroups"};
+      "linear/few-rows",      "linear/short-tiles", "linear/tall-tiles",  "attention/query-tiles",
+      "attention/split-keys", "linear/warpgroups",  "linear/dense-tiles", "attention/warpgroups"};
   return std::span(kNames).first(device.is_hopper ? std::size(kNames)
                                                   : static_cast<size_t>(Kernel::product_warpgroups));
 }

@@ -19,6 +19,7 @@ enum class Kernel : uint8_t {
   query_tiles,
   split_keys,
   product_warpgroups,
+  dense_tiles,
   attention_warpgroups
 };
 
@@ -66,6 +67,16 @@ struct ProductTiling {
   constexpr int sum_stride() const { return strips * kTile + 4; }
 };
 
+/// How the dense product divides its work. See hopper/dense.cu.
+struct DenseTiling {
+  int32_t shape = 0;  ///< among `kDenseShapes`
+  int32_t stages = 0;
+  int32_t cluster = 1;  ///< blocks that take tiles one above another, and share the fetching of their weights
+  int32_t row_tiles = 0;  ///< counting a cluster's as one
+  int32_t column_tiles = 0;
+  int32_t band = 0;  ///< column tiles that go through all the rows together
+};
+
 struct Plan {
   Kernel kernel;
   int64_t blocks = 0;
@@ -73,6 +84,7 @@ struct Plan {
   int32_t splits = 1;     ///< blocks that share one result; the last to finish merges their parts
   int32_t row_tiles = 1;  ///< of a portable attention kernel, in a sequence
   ProductTiling product;
+  DenseTiling dense;
   QueryTiling tiling;
 };
 
@@ -87,10 +99,15 @@ bool is_aligned(const Attention& op);
 /// Whether the scores need only a positive scale.
 constexpr bool is_plain(const Attention& op) { return op.scale > 0 && !op.changes.any(); }
 
+/// Whether the product is dense, is followed by no more than a bias, a GELU and a residual, and goes to
+/// aligned rows.
+bool has_simple_ending(const Linear& op, const PackedWeight& weight);
+
 /// `forced` is `Context::kernel`. It is ignored if it names another op's kernel, and refused if it cannot
 /// serve.
-Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows,
-                 std::string_view forced = {});
+Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced = {},
+                 bool ends_simply = false);
+Plan plan_dense_tiles(const Device& device, const PackedWeight& weight, int64_t rows);
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});
 
 /// A kernel that starts early takes whatever room there is, and two of its blocks on one multiprocessor get

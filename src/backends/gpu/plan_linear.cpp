@@ -128,11 +128,17 @@ Plan plan_warpgroups(const Device& device, const PackedWeight& weight, int64_t r
 
 }  // namespace
 
-Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced) {
+Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced,
+                 bool ends_simply) {
   const auto kernel = forced_kernel(device, forced, "linear");
   if (!kernel || kernel == Kernel::few_rows) {
     if (const auto plan = plan_few_rows(device, weight, rows)) return *plan;
     require(!kernel, "{} cannot hold {} rows of {} inputs", forced, rows, weight.padded_inputs());
+  }
+  const bool wants_split = rows <= kGroupRows && weight.chunks > 32;  // which the dense kernel cannot do
+  if (kernel == Kernel::dense_tiles || (!kernel && device.is_hopper && ends_simply && !wants_split)) {
+    require(ends_simply, "{} cannot serve this weight, or what follows its product", forced);
+    return plan_dense_tiles(device, weight, rows);
   }
   const Kernel tiles = rows <= int64_t{2} * kShortTile.rows ? Kernel::short_tiles : Kernel::tall_tiles;
   const Kernel chosen = kernel.value_or(device.is_hopper ? Kernel::product_warpgroups : tiles);

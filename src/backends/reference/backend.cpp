@@ -26,9 +26,26 @@ double activated(double x, Activation activation) {
     case Activation::gelu_tanh:
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::relu: return std::max(x, 0.0);
+    case Activation::tanh: return std::tanh(x);
     case Activation::none: break;
   }
   return x;
+}
+
+Vector pooled(const std::vector<Vector>& rows, Pooling pooling) {
+  if (pooling == Pooling::first) return rows.front();
+  if (pooling == Pooling::last) return rows.back();
+  Vector largest = rows.front();
+  Vector sum(largest.size());
+  double total = 0;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    const double weight = pooling == Pooling::weighted_mean ? static_cast<double>(i + 1) : 1;
+    add(sum, rows[i], weight);
+    total += weight;
+    for (size_t j = 0; j < sum.size(); ++j) largest[j] = std::max(largest[j], rows[i][j]);
+  }
+  for (double& value : sum) value /= pooling == Pooling::sum_over_root ? std::sqrt(total) : total;
+  return pooling == Pooling::max ? largest : sum;
 }
 
 struct PlainWeight final : Weight {
@@ -72,7 +89,17 @@ class ReferenceBackend final : public HostBackend {
       const int32_t token = op.tokens[i] < 0 ? op.sampled[-op.tokens[i] - 1].token : op.tokens[i];
       Vector row = row_of(op.table, std::max(token, 0));
       if (op.position_table) add(row, row_of(op.position_table, op.positions[i]));
-      write_row(row, op.output, i);
+      if (op.type_table) add(row, row_of(op.type_table, op.types[i]));
+      write_row(normed(row, op.norm), op.output, i);
+    }
+  }
+
+  void run(const Context&, const Pool& op) override {
+    for (int64_t i = 0; i < op.output.rows; ++i) {
+      std::vector<Vector> rows;
+      for (int64_t row = std::max(op.starts[i], 0); row < op.starts[i + 1] && row < op.input.rows; ++row)
+        rows.push_back(read_row(op.input, row));
+      write_row(rows.empty() ? Vector(op.output.columns) : pooled(rows, op.pooling), op.output, i);
     }
   }
 

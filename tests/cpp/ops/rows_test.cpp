@@ -11,10 +11,70 @@ TEST_P(RowsTest, EmbedsGivenAndSampledTokens) {
   const Weight* table = device.pack(dense_matrix(repeat_each({10, 20, 30}, 21), 21, dtype));
   const Weight* positions = device.pack(dense_matrix(repeat_each({1, 2}, 21), 21, dtype));
   const Matrix output = device.blank(3, 21, DType::float32);
-  device->embed(device.context(),
-                {table, device.put(Ints{2, ~1, 0}), device.put(std::vector<Sampled>{{0}, {1}}), positions,
-                 device.put(Ints{0, 1, 1}), output});
+  device->embed(device.context(), {.table = table,
+                                   .tokens = device.put(Ints{2, ~1, 0}),
+                                   .sampled = device.put(std::vector<Sampled>{{0}, {1}}),
+                                   .position_table = positions,
+                                   .positions = device.put(Ints{0, 1, 1}),
+                                   .output = output});
   EXPECT_EQ(device.fetch(output), repeat_each({31, 22, 12}, 21));
+}
+
+TEST_P(RowsTest, EmbedsThreeTablesAndNormsTheirSum) {
+  for (const int64_t width : {21, 768, 2100}) {
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      const auto table = [&](uint32_t seed) {
+        return on.pack(dense_matrix(random_floats(4 * width, seed), width, dtype));
+      };
+      const Embed op{.table = table(1),
+                     .tokens = on.put(Ints{3, 0, 1}),
+                     .position_table = table(2),
+                     .positions = on.put(Ints{2, 3, 0}),
+                     .type_table = table(3),
+                     .types = on.put(Ints{0, 1, 1}),
+                     .norm = {Norm::Kind::layer, on.put(random_floats(width, 4)),
+                              on.put(random_floats(width, 5)), 1e-12},
+                     .output = on.blank(3, width, dtype)};
+      on->embed(on.context(), op);
+      return on.fetch(op.output);
+    })) << width;
+  }
+}
+
+TEST_P(RowsTest, NormsInPlace) {
+  for (const int64_t width : {8, 100, 384, 1024, 1032}) {
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      const Matrix rows = on.matrix(random_floats(5 * width, 3, 3, 2), width, dtype);
+      on->normalize(on.context(), {rows,
+                                   nullptr,
+                                   {Norm::Kind::layer, on.put(random_floats(width, 1)),
+                                    on.put(random_floats(width, 2)), 1e-12},
+                                   rows});
+      return on.fetch(rows);
+    })) << width;
+  }
+}
+
+TEST_P(RowsTest, PoolsEachWay) {
+  using enum Pooling;
+  const Matrix input = device.matrix(repeat_each({9, -2, -8, -1, -5, 7}, 37), 37, dtype);
+  for (const auto& [pooling, expected] : {std::pair{first, -2.0F},
+                                          {last, -5},
+                                          {max, -1},
+                                          {mean, -4},
+                                          {sum_over_root, -8},
+                                          {weighted_mean, -4.1}}) {
+    const Matrix output = device.blank(3, 37, DType::float32);
+    device->pool(device.context(), {input, device.put(Ints{1, 5, 5, 99}), pooling, output});
+    EXPECT_TRUE(are_close(device.fetch(output), repeat_each({expected, 0, 7}, 37), 1e-6));
+
+    EXPECT_TRUE(matches_reference([&, pooling = pooling](Device& on) {
+      const Pool op{on.matrix(random_floats(300 * 264, 1), 264, dtype), on.put(Ints{0, 170, 300}), pooling,
+                    on.blank(2, 264, dtype)};
+      on->pool(on.context(), op);
+      return on.fetch(op.output);
+    }));
+  }
 }
 
 TEST_P(RowsTest, NormsMatchTheReference) {

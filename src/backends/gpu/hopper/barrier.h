@@ -11,7 +11,7 @@ TERCEL_DEVICE void publish_barriers() {
   sync_block();
 }
 
-/// The barriers of `kStages` buffers, which one producer fills and whole warps consume, in turn.
+/// The barriers of `kStages` buffers, which producers fill and whole warps consume, in turn.
 template <int kStages>
 struct Ring {
   /// One use of one buffer.
@@ -19,17 +19,17 @@ struct Ring {
     int stage = 0;
     uint32_t parity = 0;
 
-    /// Returns this turn, and becomes the next.
-    TERCEL_DEVICE Turn take() {
+    /// Returns this turn, and becomes the next. A kernel may use only the first few stages.
+    TERCEL_DEVICE Turn take(int stages = kStages) {
       const Turn taken = *this;
-      if (++stage == kStages) *this = {0, parity ^ 1};
+      if (++stage == stages) *this = {0, parity ^ 1};
       return taken;
     }
   };
 
-  TERCEL_DEVICE void init(int consumer_warps) {
+  TERCEL_DEVICE void init(int consumer_warps, int producers = 1) {
     for (int i = 0; i < kStages; ++i) {
-      full[i].init(1);
+      full[i].init(producers);
       empty[i].init(consumer_warps);
     }
   }
@@ -38,6 +38,15 @@ struct Ring {
   TERCEL_DEVICE void await_full(Turn turn) { full[turn.stage].await(turn.parity); }
   TERCEL_DEVICE void release(Turn turn) {
     if (lane_index() == 0) empty[turn.stage].arrive();
+  }
+  /// Tells the producers of all a cluster's `blocks`.
+  TERCEL_DEVICE void release(Turn turn, int blocks) {
+    if (lane_index() >= blocks) return;
+    asm volatile(
+        "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(empty[turn.stage].address()),
+        "r"(lane_index())
+        : "memory");
   }
 
   Barrier full[kStages];

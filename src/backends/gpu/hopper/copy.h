@@ -20,6 +20,43 @@ TERCEL_DEVICE void copy_panel(uint32_t to, const RowsMap& matrix, int row, int c
       : "memory");
 }
 
+/// Likewise, to the same place and barrier in each of a cluster's first `blocks`.
+TERCEL_DEVICE void share_panel(uint32_t to, const RowsMap& matrix, int row, int column, Barrier& barrier,
+                               int blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&matrix.map), "r"(column), "r"(row), "r"(barrier.address()),
+      "h"(static_cast<uint16_t>((1 << blocks) - 1))
+      : "memory");
+}
+
+/// Lets the copy engine see what this thread has written to shared memory.
+TERCEL_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Starts to write a patch to its matrix, or to add it to what is there.
+TERCEL_DEVICE void send_patch(const PatchMap& matrix, int row, int column, uint32_t from, bool adds) {
+  if (adds) {
+    asm volatile(
+        "cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::"l"(
+            &matrix.map),
+        "r"(column), "r"(row), "r"(from)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&matrix.map),
+        "r"(column), "r"(row), "r"(from)
+        : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+/// Blocks until all but this thread's newest `kPending` patches have left shared memory.
+template <int kPending>
+TERCEL_DEVICE void await_patches() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
 /// Starts to copy a box, of which only the first `tokens` are read, to each of `kPanels` panels of
 /// `panel_rows`. The barrier receives the bytes of whole boxes.
 template <int kPanels>

@@ -31,4 +31,17 @@ struct RowsMap {
   CUtensorMap map;
 };
 
+/// Writes *patches* of a matrix, as far as they lie inside it, but always in whole runs of 16 bytes. A patch
+/// is swizzled by the width of its rows.
+struct PatchMap {
+  static constexpr int kRows = 16;
+  static constexpr int kColumns = 32;
+
+  explicit PatchMap(const Matrix& matrix);
+
+  CUtensorMap map;
+  Matrix matrix;
+  int32_t ragged_column;  ///< starts the patches that the map would overrun, or is -1
+};
+
 }  // namespace tercel::gpu::hopper

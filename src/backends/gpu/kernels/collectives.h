@@ -52,6 +52,7 @@ struct Team {
   TERCEL_DEVICE T reduce(T value, Combine combine) const {
     T* slots = static_cast<T*>(scratch);
     value = reduce_lanes(value, combine);
+    if (warps == 1) return value;
     if (lane_index() == 0) slots[warp_index()] = value;
     sync_block();
     return reduce_lanes(lane_index() < warps ? slots[index() * warps + lane_index()] : T{}, combine);

@@ -4,8 +4,16 @@
 #include "backends/gpu/kernels/values.h"
 #include "backends/gpu/launchers.h"
 #include "core/attention_rules.h"
+#include "core/op_rules.h"
 
 namespace tercel::gpu {
+
+TERCEL_DEVICE float gelu(float x, const GeluCurve& curve) {
+  float power = curve.coefficients[0];
+  TERCEL_UNROLL
+  for (int i = 1; i <= GeluCurve::kDegree; ++i) power = power * fabsf(x) + curve.coefficients[i];
+  return fmaxf(x, 0) - fabsf(x) * fast_exp2(power);
+}
 
 template <int kCount>
 TERCEL_DEVICE void activate(Vector<kCount>& values, Activation activation) {
@@ -21,7 +29,9 @@ TERCEL_DEVICE void activate(Vector<kCount>& values, Activation activation) {
   TERCEL_LOOP
   for (int i = 0; i < kCount; ++i) {
     const float x = values.at[0];
-    values.shift(activation == Activation::relu ? (x < 0 ? 0 : x) : x * (1 + erff(x * 0.70710678F)) / 2);
+    values.shift(activation == Activation::gelu   ? gelu(x, GeluCurve::exact())
+                 : activation == Activation::relu ? (x < 0 ? 0 : x)
+                                                  : 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2E * x)));
   }
 }
 

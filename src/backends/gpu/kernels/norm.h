@@ -5,11 +5,34 @@
 
 namespace tercel::gpu {
 
+/// What a norm must know of a row, which a team measures together.
+struct Moments {
+  static constexpr int kMostWarps = 16;  ///< in a block
+  static constexpr int kScratchBytes = 2 * kMostWarps * 4;
+
+  /// `each(add)` offers this thread's values.
+  template <class Each>
+  TERCEL_DEVICE Moments(const Norm& norm, int width, const Team& team, const Each& each) {
+    if (norm.kind == Norm::Kind::none) return;
+    const float share = fast_reciprocal(static_cast<float>(width));
+    if (norm.kind == Norm::Kind::layer) {
+      each([&](float x) { mean += x; });
+      mean = share * Team{team.warps, static_cast<float*>(team.scratch) + kMostWarps}.reduce(mean, Add{});
+    }
+    float squares = 0;
+    each([&](float x) { squares += (x - mean) * (x - mean); });
+    factor = fast_rsqrt(share * team.reduce(squares, Add{}) + norm.epsilon);
+  }
+
+  TERCEL_DEVICE float apply(float x) const { return (x - mean) * factor; }
+
+  float mean = 0;
+  float factor = 1;
+};
+
 /// One row of a norm, for one team. An output that is wider than the input is padded with zeros.
 class NormRow {
  public:
-  static constexpr int kMostWarps = 16;  ///< in a block
-  static constexpr int kScratchBytes = 2 * kMostWarps * 4;
   /// A team whose row does not exist only keeps the others company.
   TERCEL_DEVICE NormRow(const NormalizeParams& params, int64_t row, const Team& team)
       : op_(params.op),
@@ -24,7 +47,7 @@ class NormRow {
   /// For any row at all.
   TERCEL_DEVICE void normalize() const {
     const Norm& norm = op_.norm;
-    const Moments moments = measure([&](const auto& add) {
+    const Moments moments(op_.norm, width_, team_, [&](const auto& add) {
       TERCEL_LOOP
       for (int k = team_.thread(); k < width_; k += team_.threads()) add(read(input_, op_.input.dtype, k));
     });
@@ -73,7 +96,7 @@ class NormRow {
       return k < width_ ? static_cast<const Packet<float>*>(from)[k / 4] : Packet<float>{};
     };
 
-    const Moments moments = measure([&](const auto& add) {
+    const Moments moments(op_.norm, width_, team_, [&](const auto& add) {
       const auto add_all = [&](const Packet<float>& x) {
         TERCEL_UNROLL
         for (const float value : x.at) add(value);
@@ -103,30 +126,6 @@ class NormRow {
   }
 
  private:
-  struct Moments {
-    float mean = 0;
-    float factor = 1;
-
-    TERCEL_DEVICE float apply(float x) const { return (x - mean) * factor; }
-  };
-
-  /// `each(add)` offers this thread's values.
-  template <class Each>
-  TERCEL_DEVICE Moments measure(const Each& each) const {
-    Moments moments;
-    if (op_.norm.kind == Norm::Kind::none) return moments;
-    const float share = fast_reciprocal(static_cast<float>(width_));
-    auto* slots = static_cast<float*>(team_.scratch);
-    if (op_.norm.kind == Norm::Kind::layer) {
-      each([&](float x) { moments.mean += x; });
-      moments.mean = share * Team{team_.warps, slots + kMostWarps}.reduce(moments.mean, Add{});
-    }
-    float squares = 0;
-    each([&](float x) { squares += (x - moments.mean) * (x - moments.mean); });
-    moments.factor = fast_rsqrt(share * team_.reduce(squares, Add{}) + op_.norm.epsilon);
-    return moments;
-  }
-
   const Normalize& op_;
   const int32_t* order_;
   Team team_;

@@ -6,69 +6,191 @@
 namespace tercel::gpu {
 namespace {
 
-struct EmbedRow {
+/// A block of teams, each of which takes a row.
+template <int kValuesInLane>
+struct RowTeams {
+  static constexpr int kWarps = 8;
+  static constexpr int kThreads = kWarps * kLanes;
+
+  static constexpr int warps_for(const Matrix& output) {
+    int warps = 1;
+    while (warps < kWarps && warps * kLanes * kValuesInLane < output.columns) warps *= 2;
+    return warps;
+  }
+
+  TERCEL_DEVICE static int64_t row_of(const Team& team) {
+    return int64_t{block_index()} * (kWarps >> log2_of_power(team.warps)) + team.index();
+  }
+
+  static Grid grid(Stream* stream, const Matrix& output) {
+    return {stream, ceil_div(output.rows, kWarps / warps_for(output)), Moments::kScratchBytes};
+  }
+};
+
+/// A row that is normed fits its team's registers.
+struct EmbedRows : RowTeams<32> {
   using Params = EmbedParams;
-  static constexpr int kThreads = 8 * kLanes;
-  static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kBlocksPerProcessor = 3;
+  static constexpr int kHeld = 4;  // vectors
+  static_assert(kThreads * kHeld * kVector >= Params::kWidestNorm);
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
     const Embed& op = params.op;
-    const int width = static_cast<int>(op.output.columns);
-    const auto look_up = [&](const PackedWeight& table, int64_t row, int column) {
-      return read_vector(element(table.data, table.dtype, row * table.padded_inputs() + column), table.dtype,
-                         width - column);
-    };
-    const int32_t token = token_to_embed(op, block_index());
-    void* output = element(op.output.data, op.output.dtype, block_index() * op.output.stride);
-    for (int column = thread_index() * kVector; column < width; column += kThreads * kVector) {
-      Vector x = look_up(params.table, token, column);
-      if (op.position_table) {
-        const Vector position = look_up(params.position_table, op.positions[block_index()], column);
+    const Team team{warps_for(op.output), shared_memory()};
+    const int64_t row = std::min(row_of(team), op.output.rows - 1);
+    const int width = row == row_of(team) ? static_cast<int>(op.output.columns) : 0;
+    const int32_t token = token_to_embed(op, row);
+    const int32_t position = op.position_table ? op.positions[row] : 0;
+    const int32_t type = op.type_table ? op.types[row] : 0;
+
+    const int step = team.threads() * kVector;
+    TERCEL_LOOP
+    for (int slab = 0; slab < op.output.columns; slab += kHeld * step) {
+      const int first = slab + team.thread() * kVector;
+      Vector<> sums[kHeld] = {};
+      const auto add_row = [&](const PackedWeight& table, int64_t index) {
+        if (!table.data) return;
+        const auto* values = reinterpret_cast<const uint16_t*>(table.data) + index * table.padded_inputs();
+        Packet<uint16_t> stored[kHeld];  // all are on their way before any is added
         TERCEL_UNROLL
-        for (int i = 0; i < kVector; ++i) x.at[i] += position.at[i];
+        for (int i = 0; i < kHeld; ++i)
+          stored[i] = *reinterpret_cast<const Packet<uint16_t>*>(
+              values + (first + i * step < width ? first + i * step : 0));
+        TERCEL_UNROLL
+        for (int i = 0; i < kHeld * kVector; ++i)
+          sums[i / kVector].at[i % kVector] += widen_bits(stored[i / kVector].at[i % kVector], table.dtype);
+      };
+      add_row(params.table, token);
+      add_row(params.position_table, position);
+      add_row(params.type_table, type);
+
+      const Moments moments(op.norm, width, team, [&](const auto& add) {
+        TERCEL_UNROLL
+        for (int i = 0; i < kHeld * kVector; ++i) {
+          if (first + i / kVector * step + i % kVector < width) add(sums[i / kVector].at[i % kVector]);
+        }
+      });
+      TERCEL_LOOP
+      for (int i = 0, column = first; i < kHeld && column < width; ++i, column += step) {
+        write_vector(element(op.output.data, op.output.dtype, row * op.output.stride + column),
+                     op.output.dtype, width - column,
+                     normed(op.norm, moments, column, width - column, sums[0]));
+        TERCEL_UNROLL
+        for (int j = 1; j < kHeld; ++j) sums[j - 1] = sums[j];
       }
-      write_vector(element(output, op.output.dtype, column), op.output.dtype, width - column, x);
     }
+  }
+
+  /// Only `count` columns are there from this one on.
+  TERCEL_DEVICE static Vector<> normed(const Norm& norm, const Moments& moments, int column, int count,
+                                       Vector<> x) {
+    if (norm.kind == Norm::Kind::none) return x;
+    const Vector weight = read_vector(norm.weight + column, DType::float32, count);
+    const Vector bias = norm.bias ? read_vector(norm.bias + column, DType::float32, count) : Vector<>{};
+    TERCEL_UNROLL
+    for (int i = 0; i < kVector; ++i) x.at[i] = moments.apply(x.at[i]) * weight.at[i] + bias.at[i];
+    return x;
   }
 };
 
-struct NormalizeRows {
+struct NormalizeRows : RowTeams<16> {
   using Params = NormalizeParams;
-  static constexpr int kWarps = 8;
-  static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kBlocksPerProcessor = 4;
-  static constexpr int kHeld = 4;
-
-  static constexpr int warps_for_row(const Normalize& op) {
-    int warps = 1;
-    while (warps < kWarps && warps * kLanes * kHeld * 4 < op.output.columns) warps *= 2;
-    return warps;
-  }
+  static constexpr int kHeld = 4;  // packets, of four values
 
   TERCEL_DEVICE static void run(const Params& params) {
     const Normalize& op = params.op;
-
-    const Team team{warps_for_row(op), shared_memory()};
+    const Team team{warps_for(op.output), shared_memory()};
     const NormRow::Held<kHeld> weights(op.norm.weight,
                                        params.is_plain ? static_cast<int>(op.input.columns) : 0, team);
     await_predecessor();
-    const NormRow row(params, int64_t{block_index()} * (kWarps >> log2_of_power(team.warps)) + team.index(),
-                      team);
+    const NormRow row(params, row_of(team), team);
     params.is_plain ? row.normalize_plain(weights) : row.normalize();
+  }
+};
+
+/// A warp holds the norm's weights and a whole row, and fetches its next row meanwhile. It starts at the last
+/// rows, which a product has just left in the cache, and ends at the first, which the next product wants
+/// first.
+template <class T>
+struct NormalizeShortRows {
+  using Params = NormalizeParams;
+  static constexpr int kThreads = ShortRowsShape::kWarps * kLanes;
+  static constexpr int kBlocksPerProcessor = ShortRowsShape::kBlocksPerProcessor;
+  static constexpr int kStep = kLanes * kVector;
+  static constexpr int kHeld = ShortRowsShape::kMostColumns / kStep;
+  static constexpr DType kType = dtype_of<T>();
+
+  struct Row {
+    Packet<uint32_t> at[kHeld];
+  };
+
+  TERCEL_DEVICE static void run(const Params& params) {
+    const Normalize& op = params.op;
+    const int width = static_cast<int>(op.input.columns);
+    const int first = lane_index() * kVector;
+    const auto for_each_held = [&](const auto& use) {
+      TERCEL_UNROLL
+      for (int i = 0; i < kHeld; ++i) {
+        if (first + i * kStep < width) use(i, first + i * kStep);
+      }
+    };
+    const auto fetch = [&](int row, Row& into) {
+      const T* input = static_cast<const T*>(op.input.data) + row * op.input.stride;
+      for_each_held([&](int i, int column) {
+        into.at[i] = *reinterpret_cast<const Packet<uint32_t>*>(input + column);
+      });
+    };
+
+    Vector<> weights[kHeld] = {};
+    Vector<> biases[kHeld] = {};
+    for_each_held([&](int i, int column) {
+      weights[i] = read_vector(op.norm.weight + column, DType::float32, kWhole);
+      if (op.norm.bias) biases[i] = read_vector(op.norm.bias + column, DType::float32, kWhole);
+    });
+    await_predecessor();
+
+    const int step = params.short_blocks * ShortRowsShape::kWarps;
+    int row = static_cast<int>(op.output.rows) - 1 - (block_index() * ShortRowsShape::kWarps + warp_index());
+    Row next{};
+    if (row >= 0) fetch(row, next);
+    TERCEL_LOOP
+    for (; row >= 0; row -= step) {
+      const Row current = next;
+      if (row >= step) fetch(row - step, next);
+      const auto value = [&](int i, int j) {
+        return widen_bits(static_cast<uint16_t>(current.at[i].at[j / 2] >> j % 2 * 16), kType);
+      };
+      const Moments moments(op.norm, width, {1, shared_memory()}, [&](const auto& add) {
+        for_each_held([&](int i, int) {
+          TERCEL_UNROLL
+          for (int j = 0; j < kVector; ++j) add(value(i, j));
+        });
+      });
+      for_each_held([&](int i, int column) {
+        Vector<> y;
+        TERCEL_UNROLL
+        for (int j = 0; j < kVector; ++j)
+          y.at[j] = moments.apply(value(i, j)) * weights[i].at[j] + biases[i].at[j];
+        write_vector(element(op.output.data, kType, row * op.output.stride + column), kType, kWhole, y);
+      });
+    }
   }
 };
 
 }  // namespace
 
 void launch_embed(Stream* stream, const EmbedParams& params) {
-  launch<EmbedRow>({stream, params.op.output.rows}, params);
+  launch<EmbedRows>(EmbedRows::grid(stream, params.op.output), params);
 }
 
 void launch_normalize(Stream* stream, const NormalizeParams& params) {
-  const int rows_in_block = NormalizeRows::kWarps / NormalizeRows::warps_for_row(params.op);
-  launch<NormalizeRows>({stream, ceil_div(params.op.output.rows, rows_in_block), NormRow::kScratchBytes},
-                        params);
+  if (params.short_blocks == 0)
+    return launch<NormalizeRows>(NormalizeRows::grid(stream, params.op.output), params);
+  with_half_type(params.op.output.dtype, [&]<class T>(T) {
+    launch<NormalizeShortRows<T>>({stream, params.short_blocks, Moments::kScratchBytes}, params);
+  });
 }
 
 }  // namespace tercel::gpu

@@ -1,4 +1,4 @@
-#include "models/decoder_weights.h"
+#include "models/model_weights.h"
 
 #include <deque>
 #include <future>
@@ -24,9 +24,10 @@ Order qkv_order(const ProjectionNames& qkv, const Architecture& model) {
   constexpr int32_t kValues = 2;
   const int32_t size = model.heads.head_size;
   Order order;
-  for (int32_t part = 0; model.rotary.size() > 0 && part < std::ssize(qkv.parts); ++part) {
+  for (int32_t part = 0; qkv.parts.size() > 1 && part < std::ssize(qkv.parts); ++part) {
+    const bool rotates = model.rotary.size() > 0 && part != kValues;
     for (int32_t i = 0; i < qkv.parts[part].outputs; ++i) {
-      order.push_back({part, part == kValues ? i : i / size * size + alternate_halves(i % size, size)});
+      order.push_back({part, rotates ? i / size * size + alternate_halves(i % size, size) : i});
     }
   }
   return order;
@@ -57,7 +58,7 @@ class Loader {
         options_(options),
         prefix_(prefix_in(checkpoint, model)) {}
 
-  DecoderWeights take() { return std::move(weights_); }
+  ModelWeights take() { return std::move(weights_); }
 
   void load_all() {
     require_memory();
@@ -88,7 +89,11 @@ class Loader {
     if (!model_.position_embedding.empty()) {
       weights_.position_embedding = keep(table(model_.position_embedding, model_.positions));
     }
+    if (!model_.type_embedding.empty())
+      weights_.type_embedding = keep(table(model_.type_embedding, model_.token_types));
+    weights_.embedding_norm = norm(model_.embedding_norm);
     weights_.final_norm = norm(model_.final_norm);
+    if (model_.is_encoder) return;
 
     const bool tied = model_.head.empty();
     const HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
@@ -159,11 +164,14 @@ class Loader {
   }
 
   Norm norm(const std::string& name) {
-    const auto vector = [&](const char* kind) {
-      return keep(tensors_.floats(prefix_ + name + kind, {model_.width}));
+    if (name.empty()) return {};
+    const std::string start = prefix_ + name;
+    const auto vector = [&](const char* ending, const char* old_ending) {
+      return keep(
+          tensors_.floats(start + (tensors_.has(start + old_ending) ? old_ending : ending), {model_.width}));
     };
-    return {model_.norm, vector(".weight"), model_.norm == Norm::Kind::layer ? vector(".bias") : nullptr,
-            model_.norm_epsilon};
+    return {model_.norm, vector(".weight", ".gamma"),
+            model_.norm == Norm::Kind::layer ? vector(".bias", ".beta") : nullptr, model_.norm_epsilon};
   }
 
   Norm head_norm(const std::string& name) {
@@ -211,31 +219,37 @@ class Loader {
   const Architecture& model_;
   const LoadOptions& options_;
   std::string prefix_;
-  DecoderWeights weights_;
+  ModelWeights weights_;
 };
 
 }  // namespace
 
-DecoderWeights DecoderWeights::load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
-                                    const LoadOptions& options) {
+ModelWeights ModelWeights::load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                                const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
   loader.load_all();
   return loader.take();
 }
 
-DecoderWeights DecoderWeights::load_ends(Backend& backend, const Checkpoint& checkpoint,
-                                         const Architecture& model, const LoadOptions& options) {
+ModelWeights ModelWeights::load_ends(Backend& backend, const Checkpoint& checkpoint,
+                                     const Architecture& model, const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
   loader.load_ends();
   return loader.take();
 }
 
-DecoderWeights DecoderWeights::load_layer(Backend& backend, const Checkpoint& checkpoint,
-                                          const Architecture& model, int64_t index,
-                                          const LoadOptions& options) {
+ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkpoint,
+                                      const Architecture& model, int64_t index, const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
   loader.load_layer(model.layers[index], loader.arrange(model.layers[index]));
   return loader.take();
+}
+
+DType choose_dtype(std::optional<DType> wanted, const Architecture& model, const DeviceInfo& device) {
+  if (device.is_host) return wanted.value_or(DType::float32);
+  require(wanted != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
+          device.backend);
+  return wanted.value_or(model.prefers_bfloat16 ? DType::bfloat16 : DType::float16);
 }
 
 std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model) {

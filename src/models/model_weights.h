@@ -37,22 +37,24 @@ struct LoadOptions {
       nullptr;  ///< optional: all the layers' matrices, by name
 };
 
-/// A decoder's weights on a device.
-struct DecoderWeights {
-  static DecoderWeights load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
-                             const LoadOptions& options);
+/// A transformer's weights on a device.
+struct ModelWeights {
+  static ModelWeights load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                           const LoadOptions& options);
 
   // For work that takes a model a part at a time. The other parts stay empty.
-  static DecoderWeights load_ends(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
-                                  const LoadOptions& options);
-  static DecoderWeights load_layer(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
-                                   int64_t index, const LoadOptions& options);
+  static ModelWeights load_ends(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                                const LoadOptions& options);
+  static ModelWeights load_layer(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                                 int64_t index, const LoadOptions& options);
 
   const Weight* token_embedding = nullptr;
   const Weight* position_embedding = nullptr;
+  const Weight* type_embedding = nullptr;
+  Norm embedding_norm;
   std::vector<LayerWeights> layers;
   Norm final_norm;
-  const Weight* head = nullptr;
+  const Weight* head = nullptr;  ///< only in a decoder
 
   bool int4 = false;
   int64_t bytes_per_step = 0;
@@ -61,6 +63,9 @@ struct DecoderWeights {
   std::vector<std::unique_ptr<Weight>> matrices;
   std::vector<Buffer> vectors;
 };
+
+/// The type that was asked for if the device has it, or else the default.
+DType choose_dtype(std::optional<DType> wanted, const Architecture& model, const DeviceInfo& device);
 
 /// What starts the names of a model's tensors in this checkpoint, but for the head's.
 std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model);

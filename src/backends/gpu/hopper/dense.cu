@@ -1,0 +1,326 @@
+// The dense product for many rows on Hopper.
+//
+// Blocks are persistent. One thread feeds a ring with panels of the input, another with the weight, and
+// warpgroups multiply them straight from shared memory. With short inputs, a tile's ending takes a third as
+// long as its products, so two warpgroups can take turns: one multiplies while the other finishes its last
+// tile.
+//
+// The sums start as the bias, and the copy engine adds them to the residual, so an ending reads nothing. Each
+// value gets one addition, and so the same bits every time.
+#include <array>
+#include <utility>
+
+#include "backends/gpu/hopper/outbox.h"
+#include "backends/gpu/hopper/warpgroup.h"
+#include "backends/gpu/kernels/collectives.h"
+#include "backends/gpu/kernels/epilogue.h"
+
+namespace tercel::gpu::hopper {
+namespace {
+
+/// Memory that the blocks bring into the last-level cache, a share each.
+struct Prefetch {
+  static constexpr int64_t kMostBytes = 8 << 20;
+
+  Prefetch(const PackedWeight& weight, int64_t blocks)
+      : data(weight.data),
+        bytes(static_cast<int32_t>(std::min(weight.bytes(), int64_t{kMostBytes}))),
+        share(round_up(ceil_div(bytes, blocks), 128)) {}
+
+  TERCEL_DEVICE void start() const {
+    const int first = block_index() * share;
+    if (first < bytes) prefetch(data + first, std::min(share, bytes - first));
+  }
+
+  const std::byte* data;
+  int32_t bytes;
+  int32_t share;
+};
+
+struct DenseParams {
+  RowsMap input;
+  RowsMap weight;  ///< a box is one block's share of a cluster's panel
+  PatchMap output;
+  Prefetch next_weight;
+  DenseTiling tiling;
+  Divisor stages;
+  const float* bias;
+  int32_t outputs;
+  int32_t chunks;
+  GeluCurve curve;
+  bool activates;
+  bool accumulates;
+  bool writes_floats;
+};
+
+template <class T, DenseShape kShape>
+class DenseProduct {
+  static constexpr int kGroups = kShape.groups();
+  static constexpr int kSlabs =
+      kShape.takes_turns ? kShape.rows / kGroupRows : 1;  // of 64 rows, in a warpgroup
+  static constexpr int kTiles = kShape.columns / kTile;
+  static constexpr int kPatches = kShape.columns / PatchMap::kColumns;  // in a warp's part of a slab
+  static constexpr int kSums = kSlabs * kTiles * Lanes::kValues;
+  static constexpr bool kLendsRegisters = kSums > 128;
+
+ public:
+  using Params = DenseParams;
+  static constexpr int kThreads = kGroups * kGroupThreads + (kLendsRegisters ? kGroupThreads : 2 * kLanes);
+  static constexpr int kBlocksPerProcessor = kSums <= 48 ? 2 : 1;
+
+  TERCEL_DEVICE static void run(const Params& params) {
+    const DenseProduct block(params);
+    const int cluster = params.tiling.cluster;
+    if (thread_index() == 0) {
+      block.ring().init((kShape.takes_turns ? 1 : kGroups) * kGroupWarps * cluster, 2);
+      prefetch_map(params.input);
+      prefetch_map(params.weight);
+      prefetch_map(params.output);
+    }
+    publish_barriers();
+    if (cluster > 1) sync_cluster();
+
+    if (const int group = group_index(); group == kGroups) {
+      if constexpr (kLendsRegisters) Registers<kGroups>::give();
+      if (thread_index() == kGroups * kGroupThreads) block.feed_weights();
+      if (thread_index() == kGroups * kGroupThreads + kLanes) block.feed_inputs();
+    } else {
+      if constexpr (kLendsRegisters) Registers<kGroups>::take();
+
+      block.consume(group);
+    }
+  }
+
+  static void start(Stream* stream, const Plan& plan, const ProductParams& params) {
+    const Linear& op = params.op;
+    const PackedWeight& weight = params.weight;
+    const Matrix rows{weight.data, weight.dtype, params.outputs, weight.padded_inputs(),
+                      weight.padded_inputs()};
+    launch<DenseProduct>(
+        {.stream = stream,
+         .blocks = plan.blocks,
+         .shared_bytes = plan.shared_bytes,
+         .cluster = plan.dense.cluster},
+        {.input = {op.input, kShape.rows},
+         .weight = {rows, kShape.columns / plan.dense.cluster},
+         .output = PatchMap(op.output),
+         .next_weight = {params.next_weight, plan.blocks},
+         .tiling = plan.dense,
+         .stages = plan.dense.stages,
+         .bias = op.bias,
+         .outputs = params.outputs,
+         .chunks = weight.chunks,
+         .curve = op.activation == Activation::gelu ? GeluCurve::exact() : GeluCurve::by_tanh(),
+         .activates = op.activation != Activation::none,
+         .accumulates = op.accumulate,
+         .writes_floats = op.output.dtype == DType::float32});
+  }
+
+ private:
+  using Stages = Ring<DenseShape::kMostStages>;
+  using Turn = Stages::Turn;
+  using Results = Outbox<kShape.outbox_bytes()>;
+  using Slab = Sums[kTiles];
+  static_assert(sizeof(Stages) == DenseShape::kBarrierBytes);
+
+  TERCEL_DEVICE explicit DenseProduct(const Params& params)
+      : params_(params),
+        tiling_(params.tiling),
+        paired_(tiling_.cluster - 1),
+        first_(block_index() >> paired_),
+        step_(static_cast<int>(gridDim.x) >> paired_),
+        tiles_(tiling_.row_tiles * tiling_.column_tiles) {}
+
+  TERCEL_DEVICE int rank() const { return block_index() & paired_; }
+
+  // Shared memory holds the stages, the warps' outboxes, and the barriers.
+  TERCEL_DEVICE static uint32_t input(int stage) {
+    return shared_address(shared_memory()) + stage * kShape.stage_bytes();
+  }
+  TERCEL_DEVICE static uint32_t weight(int stage) { return input(stage) + kShape.rows * kPanelBytes; }
+  TERCEL_DEVICE uint32_t outbox(int warp) const {
+    return input(tiling_.stages) + warp * kShape.outbox_bytes();
+  }
+  TERCEL_DEVICE Stages& ring() const {
+    return *reinterpret_cast<Stages*>(shared_memory() + kShape.shared_bytes(tiling_.stages) - sizeof(Stages));
+  }
+
+  /// A tile's first row and column.
+  TERCEL_DEVICE Coordinate locate(int tile) const {
+    const int first = tile / (tiling_.band * tiling_.row_tiles) * tiling_.band;
+    const int width = std::min(tiling_.band, tiling_.column_tiles - first);
+    const int within = tile - first * tiling_.row_tiles;
+    return {(within / width * tiling_.cluster + rank()) * kShape.rows,
+            (first + within % width) * kShape.columns};
+  }
+
+  /// Calls `fetch(tile, k, stage, barrier)` for each of the block's chunks, once there is room for it.
+  template <class Fetch>
+  TERCEL_DEVICE Turn feed(Coordinate tile, int rows, const Fetch& fetch) const {
+    Turn next;
+    TERCEL_LOOP
+    for (int index = first_; index < tiles_; index += step_) {
+      if (index != first_) tile = locate(index);
+      TERCEL_LOOP
+      for (int k = 0; k < params_.chunks * kPanelWidth; k += kPanelWidth) {
+        const Turn turn = next.take(tiling_.stages);
+        ring().await_empty(turn);
+        ring().full[turn.stage].arrive_expecting(rows * kPanelBytes);
+        fetch(tile, k, turn.stage, ring().full[turn.stage]);
+      }
+    }
+    return next;
+  }
+
+  TERCEL_DEVICE void feed_inputs() const {
+    const Coordinate start = locate(first_);
+    await_predecessor();
+    feed(start, kShape.rows, [&](Coordinate tile, int k, int stage, Barrier& full) {
+      copy_panel(input(stage), params_.input, tile.row, k, full);
+    });
+  }
+
+  /// Weights can come while the previous kernel still runs.
+  TERCEL_DEVICE void feed_weights() const {
+    const int share = rank() * kShape.columns / 2;
+    Turn next = feed(locate(first_), kShape.columns, [&](Coordinate tile, int k, int stage, Barrier& full) {
+      if (!paired_) return copy_panel(weight(stage), params_.weight, tile.column, k, full);
+      share_panel(weight(stage) + share * kPanelBytes, params_.weight, tile.column + share, k, full, 2);
+    });
+    params_.next_weight.start();
+    // The barriers must outlive the other block's last arrivals.
+    TERCEL_LOOP
+    for (int i = 0; i < paired_ * tiling_.stages; ++i) ring().await_empty(next.take(tiling_.stages));
+  }
+
+  TERCEL_DEVICE void consume(int group) const {
+    constexpr int kTurns = kShape.takes_turns ? 2 : 1;
+    const int first_row = kShape.takes_turns ? 0 : group * kGroupRows;
+    const int warp = uniform(warp_index());
+    Results results(outbox(warp), params_.output, params_.accumulates);
+    TERCEL_LOOP
+    for (int count = group % kTurns; first_ + count * step_ < tiles_; count += kTurns) {
+      const Coordinate tile = locate(first_ + count * step_);
+      const int before = count * params_.chunks;
+      const Turn turn{before % params_.stages, static_cast<uint32_t>(before / params_.stages % 2)};
+      Slab sums[kSlabs];
+      fill_with_bias(sums, tile.column);
+
+      if (kShape.takes_turns && count > 0) meet_at(1 + group, 2 * kGroupThreads);
+      const Turn last = multiply(sums, turn, first_row);
+      if (kShape.takes_turns && first_ + (count + 1) * step_ < tiles_)
+        signal_at(2 - group, 2 * kGroupThreads);
+      await_products<0>();
+      ring().release(last, tiling_.cluster);
+
+      finish(results, sums, tile.row + first_row + warp % kGroupWarps * kTile, tile.column);
+    }
+    results.drain();
+  }
+
+  TERCEL_DEVICE static float& nth(Slab (&sums)[kSlabs], int i) {
+    return sums[i / Lanes::kValues / kTiles][i / Lanes::kValues % kTiles].values[i % Lanes::kValues];
+  }
+
+  TERCEL_DEVICE void fill_with_bias(Slab (&sums)[kSlabs], int first_column) const {
+    constexpr int kPairs = kShape.columns / kVector;  // that a lane has in a row
+    float2 pairs[kPairs] = {};
+    if (params_.bias) {
+      const int first = (first_column + lane_column()) / 2;
+      TERCEL_UNROLL
+      for (int i = 0; i < kPairs; ++i)
+        pairs[i] = reinterpret_cast<const float2*>(
+            params_.bias)[std::min(first + i * kVector / 2, params_.outputs / 2 - 1)];
+    }
+    TERCEL_UNROLL
+    for (int i = 0; i < kSums; ++i) {
+      const int tile = i / Lanes::kValues % kTiles;
+      const float2 pair = pairs[(tile * kTile + Lanes::column(0, i % Lanes::kValues)) / kVector];
+      nth(sums, i) = i % 2 == 0 ? pair.x : pair.y;
+    }
+    TERCEL_UNROLL
+    for (Slab& slab : sums) pin(slab);
+  }
+
+  /// Starts all of a tile's products. Returns the last stage, which they are still reading.
+  TERCEL_DEVICE Turn multiply(Slab (&sums)[kSlabs], Turn next, int first_row) const {
+    Turn previous;
+    int chunk = 0;
+    TERCEL_LOOP
+    do {
+      const Turn turn = next.take(tiling_.stages);
+      const Panels x(input(turn.stage), kShape.rows);
+      const Panels y(weight(turn.stage), kShape.columns);
+      ring().await_full(turn);
+      begin_products();
+      TERCEL_UNROLL
+      for (int k = 0; k < kPanelWidth; k += kTile) {
+        TERCEL_UNROLL
+        for (int slab = 0; slab < kSlabs; ++slab)
+          multiply_async<T, kTiles, true>(sums[slab], x.at(first_row + slab * kGroupRows, k), y.at(0, k));
+      }
+      commit_products();
+      await_products<1>();
+      if (chunk > 0) ring().release(previous, tiling_.cluster);
+      previous = turn;
+    } while (++chunk < params_.chunks);
+    return previous;
+  }
+
+  /// Registers cannot be indexed, so this branches to the moves for one patch.
+  template <int kFirst, int kEnd>
+  TERCEL_DEVICE static void pick(const Slab (&sums)[kSlabs], int index, Sums (&patch)[Results::kTiles]) {
+    if constexpr (kEnd - kFirst > 1) {
+      constexpr int kMiddle = (kFirst + kEnd) / 2;
+      index < kMiddle ? pick<kFirst, kMiddle>(sums, index, patch) : pick<kMiddle, kEnd>(sums, index, patch);
+    } else {
+      TERCEL_UNROLL
+      for (int t = 0; t < Results::kTiles; ++t)
+        patch[t] = sums[kFirst / kPatches][kFirst % kPatches * Results::kTiles + t];
+      pin(patch);
+    }
+  }
+
+  TERCEL_DEVICE void finish(Results& results, Slab (&sums)[kSlabs], int first_row, int first_column) const {
+    TERCEL_UNROLL
+    for (Slab& slab : sums) pin(slab);
+    if (params_.activates) {
+      TERCEL_UNROLL
+      for (int i = 0; i < kSums; ++i) nth(sums, i) = gelu(nth(sums, i), params_.curve);
+    }
+    // Unrolled, this would push a layer's other kernels out of the instruction cache.
+    TERCEL_LOOP
+    for (int index = 0; index < kSlabs * kPatches; ++index) {
+      Sums patch[Results::kTiles];
+      pick<0, kSlabs * kPatches>(sums, index, patch);
+      const int slab = index >= kPatches ? 1 : 0;
+      const int row = first_row + slab * kGroupRows;
+      const int column = first_column + (index - slab * kPatches) * PatchMap::kColumns;
+      params_.writes_floats ? results.template send<float>(patch, row, column)
+                            : results.template send<T>(patch, row, column);
+    }
+  }
+
+  const Params& params_;
+  const DenseTiling& tiling_;
+  int paired_;  ///< 1 in a cluster of two, otherwise 0
+  int first_;   ///< of this block's tiles
+  int step_;
+  int tiles_;
+};
+
+}  // namespace
+}  // namespace tercel::gpu::hopper
+
+namespace tercel::gpu {
+
+void launch_dense_tiles(Stream* stream, const Plan& plan, const ProductParams& params) {
+  const auto start = [&]<class T, size_t... kIndices>(T, std::index_sequence<kIndices...>) {
+    constexpr std::array kStarts{hopper::DenseProduct<T, kDenseShapes[kIndices]>::start...};
+    kStarts[plan.dense.shape](stream, plan, params);
+  };
+  with_half_type(params.weight.dtype,
+                 [&](auto type) { start(type, std::make_index_sequence<std::size(kDenseShapes)>{}); });
+}
+
+}  // namespace tercel::gpu

@@ -1,0 +1,82 @@
+// How a warp's sums reach their matrix: as patches, which the copy engine takes from shared memory.
+#pragma once
+
+#include "backends/gpu/hopper/copy.h"
+#include "backends/gpu/kernels/values.h"
+
+namespace tercel::gpu::hopper {
+
+/// For one whole warp, which goes on while its last few patches are leaving.
+template <int kBytes>
+class Outbox {
+ public:
+  static constexpr int kTiles = PatchMap::kColumns / kTile;
+
+  /// The address is a multiple of 1024. To be added to, a matrix must have no ragged column.
+  TERCEL_DEVICE Outbox(uint32_t address, const PatchMap& matrix, bool adds)
+      : address_(address), matrix_(matrix), adds_(adds) {}
+
+  /// Sends `kTiles` tiles of sums as values of type `T`, which is the same in every call.
+  template <class T>
+  TERCEL_DEVICE void send(const Sums* tiles, int row, int column) {
+    constexpr int kPatchBytes = PatchMap::kRows * PatchMap::kColumns * sizeof(T);
+    const uint32_t patch = address_ + offset_;
+    offset_ = (offset_ + kPatchBytes) % kBytes;
+    await_patches<kBytes / kPatchBytes - 1>();
+    sync_warp();
+    TERCEL_UNROLL
+    for (int t = 0; t < kTiles; ++t) put<T>(patch, t, tiles[t].values);
+    publish_shared();
+    sync_warp();
+    if (column == matrix_.ragged_column) return write_by_hand<T>(patch, row);
+    if (lane_index() == 0) send_patch(matrix_, row, column, patch, adds_);
+  }
+
+  /// Shared memory must outlive the copies.
+  TERCEL_DEVICE void drain() const { await_patches<0>(); }
+
+ private:
+  template <class T>
+  TERCEL_DEVICE static uint32_t place(int row, int column) {
+    constexpr int kRowBytes = PatchMap::kColumns * sizeof(T);
+    return row * kRowBytes + (column * sizeof(T) ^ row * kRowBytes / 128 * 16 % kRowBytes);
+  }
+
+  template <class T>
+  TERCEL_DEVICE static void put(uint32_t patch, int tile, const float* z) {
+    const int lane = lane_index();
+    if constexpr (std::is_same_v<T, float>) {
+      TERCEL_UNROLL
+      for (int v = 0; v < Lanes::kValues; v += 2) {
+        const uint32_t to =
+            patch + place<T>(Lanes::row(lane, Lanes::row_slot(v)), tile * kTile + Lanes::column(lane, v));
+        asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(z[v]), "f"(z[v + 1]) : "memory");
+      }
+    } else {
+      const uint32_t to = patch + place<T>(lane % kTile, tile * kTile + lane / kTile * kVector);
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
+                   "r"(make_pair<T>(z[0], z[1])), "r"(make_pair<T>(z[2], z[3])),
+                   "r"(make_pair<T>(z[4], z[5])), "r"(make_pair<T>(z[6], z[7]))
+                   : "memory");
+    }
+  }
+
+  /// A lane takes a column.
+  template <class T>
+  TERCEL_DEVICE void write_by_hand(uint32_t patch, int first_row) const {
+    const Matrix& to = matrix_.matrix;
+    const int column = matrix_.ragged_column + lane_index();
+    TERCEL_LOOP
+    for (int row = 0; row < PatchMap::kRows && first_row + row < to.rows && column < to.columns; ++row)
+      static_cast<T*>(to.data)[(first_row + row) * to.stride + column] =
+          *static_cast<T*>(__cvta_shared_to_generic(patch + place<T>(row, lane_index())));
+    await_patches<0>();  // this one has no group of its own, so the others cannot be counted past it
+  }
+
+  uint32_t address_;
+  const PatchMap& matrix_;
+  bool adds_;
+  uint32_t offset_ = 0;
+};
+
+}  // namespace tercel::gpu::hopper

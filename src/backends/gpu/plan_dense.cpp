@@ -1,0 +1,65 @@
+#include <algorithm>
+#include <array>
+
+#include "backends/gpu/plan.h"
+
+namespace tercel::gpu {
+namespace {
+
+/// The weights of a band stay in the last-level cache while the rows pass.
+constexpr int64_t kBandBytes = 8 << 20;
+
+Plan lay_out(const Device& device, const PackedWeight& weight, int64_t rows, int32_t index) {
+  const DenseShape& shape = kDenseShapes[index];
+  // Sharing pays unless there is little weight to share, or the odd tile's idle partner costs too much.
+  const int64_t row_tiles = ceil_div(rows, shape.rows);
+  const bool pairs =
+      device.multiprocessors > 1 && weight.strips * kTile > 512 && (row_tiles % 2 == 0 || row_tiles > 16);
+  const int32_t cluster = pairs ? 2 : 1;
+  const int64_t room = kHopperSharedBytes - kBlockOverheadBytes - shape.shared_bytes(0);
+  DenseTiling tiling{
+      .shape = index,
+      .stages = std::min(static_cast<int32_t>(room / shape.stage_bytes()), int32_t{DenseShape::kMostStages}),
+      .cluster = cluster,
+      .row_tiles = static_cast<int32_t>(ceil_div(row_tiles, cluster)),
+      .column_tiles = ceil_div(weight.strips * kTile, shape.columns)};
+  const int64_t bands = ceil_div(weight.bytes(), kBandBytes);
+  tiling.band = std::max(ceil_div(tiling.column_tiles, bands), 8);
+  const int64_t tiles = int64_t{tiling.row_tiles} * tiling.column_tiles;
+  return {.kernel = Kernel::dense_tiles,
+          .blocks = std::min<int64_t>(tiles, device.multiprocessors / cluster) * cluster,
+          .shared_bytes = shape.shared_bytes(tiling.stages),
+          .dense = tiling};
+}
+
+/// In microseconds, by a model that was fitted to a sweep of BERT's and GPT-2's products on an H100.
+double estimate(const PackedWeight& weight, const Plan& plan) {
+  const DenseTiling& tiling = plan.dense;
+  const DenseShape& shape = kDenseShapes[tiling.shape];
+  const int64_t tiles = int64_t{tiling.row_tiles} * tiling.cluster * tiling.column_tiles;
+  const auto waves = static_cast<double>(ceil_div(tiles, plan.blocks));
+  const double area = shape.rows * shape.columns;
+  const double products = waves * weight.chunks * std::max(area * 1.73e-5, shape.stage_bytes() * 6.5e-6);
+  const double endings = shape.takes_turns ? area * 1.4e-4 : waves * area * 7e-5;
+  const double traffic = static_cast<double>(tiles) * weight.chunks * shape.stage_bytes() / 6e7;
+  return products + endings + traffic;
+}
+
+}  // namespace
+
+bool has_simple_ending(const Linear& op, const PackedWeight& weight) {
+  using enum Activation;
+  return weight.format == Format::dense && !op.gated &&
+         (op.activation == none || op.activation == gelu || op.activation == gelu_tanh) &&
+         (op.output.dtype == weight.dtype || op.output.dtype == DType::float32) &&
+         is_aligned(op.output.data, {op.output.stride, op.accumulate ? op.output.columns : 0}) &&
+         is_aligned(op.bias, {}) && (!op.bias || op.output.columns % 2 == 0) && op.output.rows < kUnbounded;
+}
+
+Plan plan_dense_tiles(const Device& device, const PackedWeight& weight, int64_t rows) {
+  std::array<Plan, std::size(kDenseShapes)> plans{};
+  for (int32_t i = 0; i < std::ssize(plans); ++i) plans[i] = lay_out(device, weight, rows, i);
+  return std::ranges::min(plans, {}, [&](const Plan& plan) { return estimate(weight, plan); });
+}
+
+}  // namespace tercel::gpu

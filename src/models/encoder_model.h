@@ -1,0 +1,66 @@
+#pragma once
+
+#include "models/readout_runner.h"
+#include "tercel/encoder.h"
+
+namespace tercel {
+
+/// Whole sequences, packed. The arrays are on the device.
+struct WholeBatch {
+  int64_t size = 0;  ///< any tokens after the last sequence affect nothing
+  const int32_t* tokens = nullptr;
+  const int32_t* positions = nullptr;
+  const int32_t* types = nullptr;
+  int32_t sequences = 0;
+  const int32_t* starts = nullptr;  ///< and then where the last ends
+  int32_t longest = 0;              ///< or any bound on it
+  bool is_even = false;             ///< every sequence is just that long
+};
+
+/// All that the small files of a checkpoint say of a model that takes whole sequences.
+struct EncoderArchitecture {
+  /// Throws `CheckpointError` for a model that we do not run so.
+  static EncoderArchitecture read(const std::filesystem::path& folder, const Settings& config);
+
+  int32_t max_length() const { return transformer.positions - transformer.first_position(); }
+  Head head() const;
+
+  Architecture transformer;
+  Readout embedding;
+  std::optional<Readout> logits;
+};
+
+/// A transformer on a device that keeps no cache, with room for the activations of so many tokens.
+class EncoderModel {
+ public:
+  static constexpr int32_t kMostSequences = 2048;  ///< in a batch
+
+  /// Queues something in place of attention, to compare with it. A row holds a query, a key and a value.
+  using OtherAttention = std::function<void(const Matrix& qkv, const Matrix& output)>;
+
+  EncoderModel(Backend& backend, const Checkpoint& checkpoint, const EncoderArchitecture& model,
+               const LoadOptions& options, int64_t tokens);
+
+  bool is_int4() const { return weights_.int4; }
+  WorkspaceLimits workspace_limits() const;
+
+  /// Queues one pass, and returns where its result will be.
+  Matrix forward(const Context& context, const WholeBatch& batch, Encoding encoding,
+                 const OtherAttention& other = {}) const;
+
+ private:
+  Matrix hidden_states(const Context& context, const WholeBatch& batch, const OtherAttention& other) const;
+  void attend(const Context& context, const WholeBatch& batch, const LayerArchitecture& form,
+              const Matrix& qkv, const Matrix& output) const;
+
+  Backend& backend_;
+  Architecture model_;
+  int64_t tokens_;
+  ModelWeights weights_;
+  Activations residual_;
+  Activations branch_;  ///< for the values of one half of a layer, then of the other
+  ReadoutRunner embedding_;
+  ReadoutRunner logits_;
+};
+
+}  // namespace tercel

@@ -1,0 +1,42 @@
+// What turns hidden states into an embedding, or into the logits of some labels.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/architecture.h"
+
+namespace tercel {
+
+struct Readout {
+  struct Stage {
+    enum class Kind : uint8_t { product, language_head, unit_length };
+
+    Kind kind = Kind::product;
+    int64_t outputs = 0;
+    std::string name;
+    Activation activation = Activation::none;
+    bool has_bias = true;
+    bool is_prefixed = false;  ///< its name starts as the transformer's own do
+    std::string folder;        ///< optional: within the checkpoint's, where its tensors are
+  };
+
+  /// The stages that sentence-transformers' modules.json lists. Without that file, the mean.
+  static Readout for_embeddings(const std::filesystem::path& folder, const Architecture& model);
+  /// The head that the config's `architectures` names, if it is one that we run.
+  static std::optional<Readout> for_logits(const Settings& config, const Architecture& model);
+
+  int64_t pooled_width(const Architecture& model) const {
+    return model.width * std::max<int64_t>(std::ssize(pooling), 1);
+  }
+  int64_t width(const Architecture& model) const {
+    return stages.empty() ? pooled_width(model) : stages.back().outputs;
+  }
+
+  std::vector<Pooling> pooling;  ///< side by side; none keeps a row for each token
+  std::vector<Stage> stages;
+};
+
+}  // namespace tercel

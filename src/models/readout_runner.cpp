@@ -1,0 +1,64 @@
+#include "models/readout_runner.h"
+
+#include <cmath>
+#include <utility>
+
+namespace tercel {
+namespace {
+
+constexpr int64_t kAlignment = 64;  // so that no two rows of results share a line of the cache
+
+}  // namespace
+
+ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+                             const ModelWeights& weights, const Readout& readout, DType dtype,
+                             int64_t sequences, int64_t tokens)
+    : backend_(backend),
+      pooling_(readout.pooling),
+      pooled_(backend, DType::float32, pooling_.empty() ? 0 : sequences, readout.pooled_width(model)) {
+  using enum Readout::Stage::Kind;
+  const auto stream = backend.create_stream();
+  int64_t inputs = readout.pooled_width(model);
+  for (const Readout::Stage& form : readout.stages) {
+    Stage stage{.op = {.activation = form.activation},
+                .output = {backend, form.kind == language_head ? dtype : DType::float32,
+                           pooling_.empty() ? tokens : sequences, form.outputs, kAlignment}};
+    if (form.kind == language_head) {
+      stage.op.weight = weights.head;
+    } else if (form.kind == unit_length) {
+      const auto share = 1 / static_cast<float>(inputs);
+      stage.vector = upload(backend, *stream, std::vector(inputs, std::sqrt(share)));
+      stage.op.norm = {Norm::Kind::rms, stage.vector.data<float>(), nullptr, 1e-24F * share};
+    } else {
+      const auto own =
+          form.folder.empty() ? std::nullopt : std::optional<Tensors>(checkpoint.folder() / form.folder);
+      const Tensors& tensors = own ? *own : checkpoint.tensors();
+      const std::string name = (form.is_prefixed ? prefix_in(checkpoint, model) : "") + form.name;
+      stage.own_weight = backend.pack(tensors.matrix(name + ".weight", form.outputs, inputs), dtype);
+      if (form.has_bias)
+        stage.vector = upload(backend, *stream, tensors.floats(name + ".bias", {form.outputs}));
+      stage.op.weight = stage.own_weight.get();
+      stage.op.bias = stage.vector.data<float>();
+    }
+    stages_.push_back(std::move(stage));
+    widest_input_ = std::max(widest_input_, std::exchange(inputs, form.outputs));
+  }
+}
+
+Matrix ReadoutRunner::run(const Context& context, const Matrix& states, const int32_t* starts,
+                          int32_t sequences) const {
+  Matrix result = pooling_.empty() ? states : pooled_.first(sequences);
+  for (int64_t i = 0; i < std::ssize(pooling_); ++i)
+    backend_.pool(context,
+                  {states, starts, pooling_[i], columns_of(result, i * states.columns, states.columns)});
+  for (const Stage& stage : stages_) {
+    Linear op = stage.op;
+    op.input = result;
+    op.output = result = stage.output.first(result.rows);
+    op.weight ? backend_.linear(context, op)
+              : backend_.normalize(context, {op.input, nullptr, op.norm, op.output});
+  }
+  return result;
+}
+
+}  // namespace tercel
