@@ -10,6 +10,7 @@ void bind_arrays(nb::module_& module);
 void bind_int4(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_encoder(nb::module_& module);
 void bind_replies(nb::module_& module);
 
 }  // namespace tercel::python

@@ -1,6 +1,5 @@
 #include "tercel/engine.h"
 
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
@@ -11,14 +10,12 @@
 
 #include <cstring>
 
-#include "binding.h"
 #include "core/arithmetic.h"
+#include "loading.h"
 #include "outbox.h"
 
 namespace tercel::python {
 namespace {
-
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 void bind_requests(nb::module_& module) {
   nb::class_<Sampling>(module, "Sampling")
@@ -81,29 +78,13 @@ void bind_outputs(nb::module_& module) {
 }
 
 void bind_descriptions(nb::module_& module) {
-  nb::class_<EngineOptions>(module, "EngineOptions")
-      .def(nb::init())
-      .def_rw("device", &EngineOptions::device)
-      .def_rw("threads", &EngineOptions::threads)
-      .def_prop_rw(
-          "dtype",
-          [](const EngineOptions& options) { return options.dtype ? name_of(*options.dtype) : "auto"; },
-          [](EngineOptions& options, std::string_view name) {
-            options.dtype = name == "auto" ? std::nullopt : std::optional(parse_dtype(name));
-          })
-      .def_rw("quantize_int4", &EngineOptions::quantize_int4)
+  bind_load_options<EngineOptions>(module, "EngineOptions")
       .def_rw("cache_size", &EngineOptions::cache_bytes)
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_batch", &EngineOptions::max_batch)
       .def_rw("step_tokens", &EngineOptions::step_tokens)
-      .def_rw("prefix_cache", &EngineOptions::prefix_cache)
-      .def_rw("on_progress", &EngineOptions::on_progress);
-  nb::class_<ModelInfo>(module, "ModelInfo")
-      .def_ro("family", &ModelInfo::family)
-      .def_ro("device", &ModelInfo::device)
-      .def_prop_ro("dtype", [](const ModelInfo& model) { return name_of(model.dtype); })
-      .def_ro("int4", &ModelInfo::int4)
-      .def_ro("vocabulary", &ModelInfo::vocabulary)
+      .def_rw("prefix_cache", &EngineOptions::prefix_cache);
+  bind_model_info<ModelInfo>(module, "ModelInfo")
       .def_ro("known_tokens", &ModelInfo::known_tokens)
       .def_ro("end_tokens", &ModelInfo::end_tokens)
       .def_ro("max_context", &ModelInfo::max_context)
@@ -120,16 +101,13 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("failure", &EngineStats::failure);
 }
 
-nb::ndarray<nb::numpy, float> logits(Engine& engine, const Request& request) {
-  auto values = std::make_unique<std::vector<float>>();
+FloatRows logits(Engine& engine, const Request& request) {
+  std::vector<float> values;
   {
     const nb::gil_scoped_release release;
-    *values = engine.logits(request.prompt);
+    values = engine.logits(request.prompt);
   }
-  float* data = values->data();
-  const nb::capsule owner(values.release(),
-                          [](void* owned) noexcept { delete static_cast<std::vector<float>*>(owned); });
-  return {data, {request.prompt.size(), static_cast<size_t>(engine.model().vocabulary)}, owner};
+  return as_rows(std::move(values), engine.model().vocabulary);
 }
 
 nb::bytes spelling(const Engine& engine, int32_t token) {

@@ -1,4 +1,5 @@
 // The kernels as a library: ops on the caller's arrays and stream.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -12,7 +13,7 @@
 
 #include "attention_call.h"
 #include "core/attention_checks.h"
-#include "tercel/backend.h"
+#include "models/encoder_model.h"
 
 namespace tercel::python {
 namespace {
@@ -69,18 +70,56 @@ class Kernels {
     backend_->linear(context, op);
   }
 
+  std::unique_ptr<EncoderModel> load(const std::filesystem::path& folder, std::string_view dtype,
+                                     int64_t tokens) {
+    const Settings config = Settings::read(folder / "config.json");
+    return std::make_unique<EncoderModel>(*backend_, Checkpoint(folder, config),
+                                          EncoderArchitecture::read(folder, config),
+                                          LoadOptions{parse_dtype(dtype)}, tokens);
+  }
+
+  /// Queues a pass for a benchmark, which vouches for the arrays' values. Returns a DLPack capsule of the
+  /// model's own memory. Unless it is None, `attention` queues that op instead, and takes two such capsules.
+  nb::object forward(uintptr_t stream, const EncoderModel& model, const nb::dict& arrays, Encoding encoding,
+                     nb::handle attention) {
+    const Arguments arguments(arrays, "tokens");
+    const int64_t tokens = arguments.array("tokens", {Arguments::kAny}, "int32").shape[0];
+    const auto sequences = arguments.scalar<int32_t>("sequences", 1);
+    const auto longest = arguments.scalar<int32_t>("longest", 1);
+    require(tokens <= model.workspace_limits().rows && sequences <= EncoderModel::kMostSequences,
+            "the batch is too large for the model");
+    const auto integers = [&](const char* name, int64_t count) {
+      return arguments.vector<int32_t>(name, count, "int32");
+    };
+    const WholeBatch batch{tokens,
+                           integers("tokens", tokens),
+                           integers("positions", tokens),
+                           integers("types", tokens),
+                           sequences,
+                           integers("starts", sequences + 1),
+                           longest,
+                           tokens == int64_t{sequences} * longest};
+
+    const auto view = [&](const Matrix& m) {
+      const int64_t strides[] = {m.stride, 1};
+      return capsule_of(m.data, {static_cast<size_t>(m.rows), static_cast<size_t>(m.columns)}, strides,
+                        name_of(m.dtype), nb::find(model));
+    };
+    EncoderModel::OtherAttention other;
+    if (!attention.is_none())
+      other = [&](const Matrix& qkv, const Matrix& output) { attention(view(qkv), view(output)); };
+    return view(model.forward(context_on(stream, {}, model.workspace_limits()), batch, encoding, other));
+  }
+
   void check_status() const { throw_if_failed(std::exchange(*status_.data<Status>(), Status::ok)); }
 
   /// Waits for the default stream.
   void synchronize() { context_on(0, {}).stream->synchronize(); }
 
   /// A DLPack capsule on the device, filled with `pattern` over and over, or with zeros if that is empty.
-  nb::object allocate(const std::vector<size_t>& shape, std::string_view dtype_name,
-                      const nb::bytes& pattern) {
-    const bool is_integer = dtype_name == "int32";
-    const DType dtype = is_integer ? DType::float32 : parse_dtype(dtype_name);
+  nb::object allocate(const std::vector<size_t>& shape, std::string_view dtype, const nb::bytes& pattern) {
     const size_t bytes =
-        std::reduce(shape.begin(), shape.end(), static_cast<size_t>(size_of(dtype)), std::multiplies{});
+        std::reduce(shape.begin(), shape.end(), size_t{dlpack_type(dtype).bits} / 8, std::multiplies{});
     auto buffer = std::make_unique<Buffer>(backend_->allocate(bytes));
     Stream& stream = *context_on(kOwnStream, {}).stream;
     for (size_t at = 0; pattern.size() > 0 && at < bytes; at += pattern.size()) {
@@ -88,14 +127,10 @@ class Kernels {
     }
     stream.synchronize();
 
-    using enum nb::dlpack::dtype_code;
-    const auto code = is_integer ? Int : dtype == DType::bfloat16 ? Bfloat : Float;
     void* data = buffer->data();
     const nb::capsule owner(buffer.release(),
                             [](void* owned) noexcept { delete static_cast<Buffer*>(owned); });
-    return nb::cast(nb::ndarray<>(data, shape.size(), shape.data(), owner, nullptr,
-                                  {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(dtype)), 1},
-                                  is_host_ ? nb::device::cpu::value : nb::device::cuda::value));
+    return capsule_of(data, shape, nullptr, dtype, owner);
   }
 
   /// Returns a function that replays the ops which `calls` queues on stream `kOwnStream`, and waits for them.
@@ -115,6 +150,20 @@ class Kernels {
     std::vector<Buffer>
         workspaces;  ///< the last is the largest; queued work and graphs may still use the others
   };
+
+  static nb::dlpack::dtype dlpack_type(std::string_view name) {
+    using enum nb::dlpack::dtype_code;
+    if (name == "int32") return nb::dtype<int32_t>();
+    const DType dtype = parse_dtype(name);
+    return {static_cast<uint8_t>(dtype == DType::bfloat16 ? Bfloat : Float),
+            static_cast<uint8_t>(8 * size_of(dtype)), 1};
+  }
+
+  nb::object capsule_of(void* data, const std::vector<size_t>& shape, const int64_t* strides,
+                        std::string_view dtype, nb::handle owner) const {
+    return nb::cast(nb::ndarray<>(data, shape.size(), shape.data(), owner, strides, dlpack_type(dtype),
+                                  is_host_ ? nb::device::cpu::value : nb::device::cuda::value));
+  }
 
   Context context_on(uintptr_t handle, std::string_view kernel, const WorkspaceLimits& limits = {}) {
     Lane& lane = lanes_[handle];
@@ -139,12 +188,15 @@ class Kernels {
 
 void bind_kernels(nb::module_& module) {
   const nb::class_<Weight> weight(module, "Weight");
+  const nb::class_<EncoderModel> model(module, "EncoderModel");
   nb::class_<Kernels>(module, "Kernels")
       .def(nb::init<std::string_view>())
       .def_prop_ro("names", &Kernels::names)
       .def("attention", &Kernels::attention)
       .def("pack", &Kernels::pack, nb::keep_alive<0, 1>())
       .def("linear", &Kernels::linear)
+      .def("load", &Kernels::load, nb::keep_alive<0, 1>())
+      .def("forward", &Kernels::forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("check_status", &Kernels::check_status)
       .def("synchronize", &Kernels::synchronize)
       .def("allocate", &Kernels::allocate)

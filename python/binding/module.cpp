@@ -8,7 +8,7 @@
 #include "binding.h"
 #include "checkpoint/quantization.h"
 #include "core/host.h"
-#include "models/architecture.h"
+#include "models/encoder_model.h"
 #include "models/random_checkpoint.h"
 #include "tercel/backend.h"
 
@@ -54,11 +54,20 @@ void bind_devices(nb::module_& module) {
 }
 
 void bind_checkpoints(nb::module_& module) {
-  // Returns the model's longest context.
-  module.def("check_decoder_config", [](const std::filesystem::path& folder) {
-    const Settings config = Settings::read(folder / "config.json");
+  static constexpr auto read_config = [](const std::filesystem::path& folder) {
+    Settings config = Settings::read(folder / "config.json");
     Quantization::read(config, folder);
-    return Architecture::read(config).positions;
+    return config;
+  };
+  // Each refuses a model that we do not run. The first returns its longest context.
+  module.def("check_decoder_config", [](const std::filesystem::path& folder) {
+    return Architecture::read_decoder(read_config(folder)).positions;
+  });
+  module.def("check_encoder_config", [](const std::filesystem::path& folder) {
+    EncoderArchitecture::read(folder, read_config(folder));
+  });
+  module.def("is_encoder", [](const std::filesystem::path& folder) {
+    return Architecture::read(read_config(folder)).is_encoder;
   });
   module.def("write_random_weights", write_random_weights, nb::call_guard<nb::gil_scoped_release>());
 }
@@ -75,5 +84,6 @@ NB_MODULE(_native, module) {
   tercel::python::bind_int4(module);
   tercel::python::bind_kernels(module);
   tercel::python::bind_engine(module);
+  tercel::python::bind_encoder(module);
   tercel::python::bind_replies(module);
 }

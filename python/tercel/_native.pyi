@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ class Backend:
 def open_backend(name: str, /) -> Backend: ...
 def available_processors() -> int: ...
 def check_decoder_config(folder: Path, /) -> int: ...
+def check_encoder_config(folder: Path, /) -> None: ...
+def is_encoder(folder: Path, /) -> bool: ...
 def write_random_weights(folder: Path, seed: int, /) -> None: ...
 
 class Array:
@@ -48,6 +50,7 @@ class QuantizerOptions:
 def write_gptq_weights(source: Path, file: Path, options: QuantizerOptions, /) -> int: ...
 
 class Weight: ...
+class EncoderModel: ...
 
 OWN_STREAM: int
 
@@ -57,6 +60,16 @@ class Kernels:
     def attention(self, stream: int, kernel: str, arguments: dict[str, int | float | Array], /) -> None: ...
     def pack(self, matrix: Int4Matrix, dtype: str, /) -> Weight: ...
     def linear(self, stream: int, kernel: str, weight: Weight, arrays: dict[str, Array], /) -> None: ...
+    def load(self, folder: Path, dtype: str, tokens: int, /) -> EncoderModel: ...
+    def forward(
+        self,
+        stream: int,
+        model: EncoderModel,
+        batch: dict[str, int | Array],
+        encoding: Encoding,
+        attention: Callable[[object, object], None] | None,
+        /,
+    ) -> object: ...
     def check_status(self) -> None: ...
     def synchronize(self) -> None: ...
     def allocate(self, shape: list[int], dtype: str, pattern: bytes, /) -> object: ...
@@ -117,24 +130,28 @@ class Outbox:
     def wait(self) -> None: ...
     def take(self) -> list[Output]: ...
 
-class EngineOptions:
+class _LoadOptions:
     device: str
     threads: int
     dtype: str
     quantize_int4: bool
-    cache_size: int | None
-    max_context: int | None
-    max_batch: int
-    step_tokens: int | None
-    prefix_cache: bool
     on_progress: Callable[[float], None]
 
-class ModelInfo:
+class _Info:
     family: str
     device: DeviceInfo
     dtype: str
     int4: bool
     vocabulary: int
+
+class EngineOptions(_LoadOptions):
+    cache_size: int | None
+    max_context: int | None
+    max_batch: int
+    step_tokens: int | None
+    prefix_cache: bool
+
+class ModelInfo(_Info):
     known_tokens: int
     end_tokens: list[int]
     max_context: int
@@ -162,6 +179,41 @@ class Engine:
     def set_mask(self, request: int, bits: bytes, /) -> None: ...
     def cancel(self, request: int, /) -> None: ...
     def logits(self, request: Request, /) -> NDArray[np.float32]: ...
+
+class EncoderOptions(_LoadOptions):
+    batch_tokens: int | None
+
+class Head(enum.Enum):
+    none = 0
+    sequence_labels = 1
+    token_labels = 2
+    next_token = 3
+
+class Encoding(enum.Enum):
+    hidden_states = 0
+    embedding = 1
+    logits = 2
+
+class EncoderInfo(_Info):
+    token_types: int
+    max_length: int
+    batch_tokens: int
+    embedding_width: int
+    head: Head
+    logits_width: int
+
+class EncoderInput:
+    tokens: list[int]
+    def __init__(self, tokens: Sequence[int], types: Sequence[int], mask: Sequence[int], /) -> None: ...
+    def __len__(self) -> int: ...
+
+class Encoder:
+    model: EncoderInfo
+    def __init__(self, folder: Path, options: EncoderOptions, /) -> None: ...
+    def check(self, inputs: Sequence[EncoderInput], encoding: Encoding, /) -> None: ...
+    def encode(
+        self, inputs: Sequence[EncoderInput], encoding: Encoding, on_progress: Callable[[int], None], /
+    ) -> NDArray[np.float32]: ...
 
 class Thinking(enum.Enum):
     none = 0

@@ -21,6 +21,18 @@ class OutOfMemory(Error, MemoryError):
     """The host or the device has too little memory."""
 
 
+class TruncationWarning(UserWarning):
+    """Some texts were too long, and were cut. `indices` says which."""
+
+    def __init__(self, indices: list[int], max_length: int) -> None:
+        super().__init__(indices, max_length)
+        self.indices = indices
+
+    def __str__(self) -> str:
+        indices, max_length = self.args
+        return f"cut {len(indices)} of the texts to {max_length} tokens, the first at index {indices[0]}"
+
+
 def first_line(error: BaseException) -> str:
     """What another library's error says, fit for one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -16,8 +16,12 @@ _SETTINGS = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "*.index.json",
+    "vocab.txt",
+    "modules.json",
+    "config_sentence_transformers.json",
 ]
-_UNWANTED = ["*/*", "consolidated*"]  # other runtimes' copies of the same weights
+# Other runtimes' copies of the same weights. Only sentence-transformers' stages have folders like 1_Pooling.
+_UNWANTED = ["[!0-9]*/*", "[0-9][!_]*/*", "consolidated*"]
 
 
 def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, weights: bool = True) -> Path:
@@ -47,7 +51,9 @@ def _is_whole(folder: Path) -> bool:
         has_weights = all((folder / str(shard)).exists() for shard in shards.values())
     else:
         has_weights = any(folder.glob("*.safetensors"))
-    return has_weights and (folder / "tokenizer.json").exists()
+    has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt"))
+    has_stages = all(any(stage.glob("*.safetensors")) for stage in folder.glob("[0-9]_Dense"))
+    return has_weights and has_tokenizer and has_stages
 
 
 def _snapshot(name: str, patterns: list[str], *, cached: bool = False) -> Path:

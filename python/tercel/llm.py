@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any, overload
 from tercel import _native, hub
 from tercel.completion import Completion, Stream, complete
 from tercel.errors import InvalidArgument
-from tercel.options import GenerationOptions, assign, make_request, parse_size
+from tercel.options import (
+    GenerationOptions,
+    assign,
+    assign_loading,
+    describe,
+    make_request,
+    parse_size,
+    plain,
+)
 from tercel.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -56,13 +64,10 @@ class LLM:
         prefix_cache: bool = True,
         on_progress: Callable[[float], None] | None = None,
     ) -> None:
-        if quantize not in (None, "int4"):
-            raise InvalidArgument(f"quantize is {quantize!r}, and the only choice is int4")
         options = _native.EngineOptions()
-        assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
+        assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
-        options.on_progress = on_progress or (lambda _: None)  # any Python code lets Ctrl-C in
         folder = hub.resolve(model, _native.check_decoder_config)
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)
@@ -89,8 +94,8 @@ class LLM:
     ) -> list[Completion]: ...
     def generate(self, prompt: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
         """Continues a text or token ids. A list of them runs as one batch, and gives a list."""
-        prompt = _plain(prompt)
-        if isinstance(prompt, list) and all(isinstance(_plain(item), str | list) for item in prompt):
+        prompt = plain(prompt)
+        if isinstance(prompt, list) and all(isinstance(plain(item), str | list) for item in prompt):
             return complete(self._engine, [self._request(item, options) for item in prompt])
         return complete(self._engine, [self._request(prompt, options)])[0]
 
@@ -102,10 +107,10 @@ class LLM:
     ) -> list[Completion]: ...
     def chat(self, messages: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
         """Answers a conversation, or each of a list of them."""
-        messages = _plain(messages)
+        messages = plain(messages)
         if not isinstance(messages, list):
             raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
-        if messages and all(isinstance(_plain(item), list) for item in messages):
+        if messages and all(isinstance(plain(item), list) for item in messages):
             return self.generate([self._tokenizer.encode_chat(item) for item in messages], **options)
         return self.generate(self._tokenizer.encode_chat(messages), **options)
 
@@ -118,7 +123,7 @@ class LLM:
         return self._engine.logits(self._request(ids, {}))
 
     def _request(self, prompt: Any, options: GenerationOptions) -> _native.Request:
-        prompt = _plain(prompt)
+        prompt = plain(prompt)
         if not isinstance(prompt, str | list):
             raise InvalidArgument(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
         if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
@@ -126,13 +131,4 @@ class LLM:
         return make_request(self._model, prompt, options)
 
     def _describe(self) -> str:
-        model = self._model
-        types = f"int4, {model.dtype}" if model.int4 else model.dtype
-        return f"{model.family} ({types}) on {model.device.description}, context {model.max_context}"
-
-
-def _plain(value: Any) -> Any:
-    """Arrays, tensors, tuples and ranges as lists."""
-    if isinstance(value, tuple | range):
-        return list(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+        return f"{describe(self._model)}, context {self.max_context}"

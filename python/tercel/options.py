@@ -1,9 +1,11 @@
 """From Python's keyword arguments to the engine's descriptions."""
 
+from __future__ import annotations
+
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
 
 from tercel import _native
 from tercel.errors import InvalidArgument
@@ -38,6 +40,32 @@ def assign(target: object, **values: object) -> None:
             raise InvalidArgument(
                 f"{name} is {reprlib.repr(value)}: the wrong type, or out of range"
             ) from error
+
+
+def assign_loading(
+    options: _native._LoadOptions,
+    device: str,
+    dtype: str,
+    quantize: str | None,
+    threads: int | None,
+    on_progress: Callable[[float], None] | None,
+) -> None:
+    if quantize not in (None, "int4"):
+        raise InvalidArgument(f"quantize is {quantize!r}, and the only choice is int4")
+    assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
+    options.on_progress = on_progress or (lambda _: None)  # any Python code lets Ctrl-C in
+
+
+def describe(model: _native._Info) -> str:
+    types = f"int4, {model.dtype}" if model.int4 else model.dtype
+    return f"{model.family} ({types}) on {model.device.description}"
+
+
+def plain(value: Any) -> Any:
+    """Arrays, tensors, tuples and ranges as lists."""
+    if isinstance(value, tuple | range):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def make_request(

@@ -1,5 +1,6 @@
 import json
 import os
+import string
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,9 @@ from tercel import _native, hub
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("TERCEL_EMULATORS", str(ROOT / "build/test/lib"))
+
+MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TINY_CONFIG = {
     "model_type": "qwen2",
@@ -97,3 +101,21 @@ def byte_model(tmp_path_factory):
 def byte_server(byte_model):
     with servers.Server(byte_model, "--threads=1", "--cache-size=64MiB") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def tiny_bert(tmp_path_factory):
+    """Random weights, a token for each character, and 64 positions."""
+    folder = tmp_path_factory.mktemp("bert")
+    characters = string.ascii_lowercase + string.digits
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *characters, *(f"##{each}" for each in characters)]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    sizes = {
+        "hidden_size": 16,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 1,
+        "max_position_embeddings": 64,
+    }
+    (folder / "config.json").write_text(json.dumps(TINY_CONFIG | sizes | {"model_type": "bert"}))
+    _native.write_random_weights(folder, 1)
+    return folder

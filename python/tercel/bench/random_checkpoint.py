@@ -16,7 +16,6 @@ from tercel.files import read_json
 @contextlib.contextmanager
 def beside(config: Path) -> Iterator[Path]:
     """A temporary folder with the same settings, and weights in the file layout that they ask for."""
-    _native.check_decoder_config(config.parent)
     with tempfile.TemporaryDirectory(prefix="tercel-") as name:
         (Path(name) / "tokenizer.json").write_text(
             _stand_in_tokenizer(int(read_json(config).get("vocab_size", 1)))

@@ -6,7 +6,7 @@ import sys
 import typer
 
 import tercel
-from tercel.cli import bench, info, int4, serve, text
+from tercel.cli import bench, embed, info, int4, serve, text
 from tercel.cli.terminal import note
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command()(text.generate)
 app.command()(text.chat)
 app.command()(serve.serve)
+app.command()(embed.embed)
 app.command()(int4.quantize)
 app.command()(int4.perplexity)
 app.command()(info.info)

@@ -1,6 +1,7 @@
 """`tercel bench`."""
 
 import dataclasses
+import itertools
 import json
 from typing import Annotated
 
@@ -10,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
-from tercel.bench.report import Report
+from tercel.bench.report import Report, Row
 from tercel.cli import models
 from tercel.cli.terminal import note, write
 
@@ -93,6 +94,28 @@ def int4(
 
 
 @app.command()
+def encode(
+    model: Annotated[
+        list[str] | None, Option(metavar="bert-base-cased|distilgpt2", help="Whose shapes.  [default: both]")
+    ] = None,
+    batch: Annotated[
+        list[int] | None,
+        Option(min=1, max=512, help="Sequences at once. May be repeated.  [default: several]"),
+    ] = None,
+    length: Annotated[
+        list[int] | None, Option(min=2, max=512, help="Tokens in each. May be repeated.  [default: several]")
+    ] = None,
+    peers: Peers = True,
+    as_json: AsJson = False,
+    device: models.Device = "auto",
+) -> None:
+    """Time whole forward passes, beside unfused attention and a lean compiled PyTorch model."""
+    from tercel.bench import encoding
+
+    _show(encoding.run(device, model or [], batch or [], length or [], peers=peers, say=note), as_json)
+
+
+@app.command()
 def serve(
     url: Annotated[str, Argument(help="Of any server with OpenAI's API.")] = "http://127.0.0.1:8000",
     *,
@@ -122,11 +145,16 @@ def _show(report: Report, as_json: bool) -> None:
         write(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
         return
     write("".join(f"{name}: {value}\n" for name, value in report.setting.items()))
-    columns = list(dict.fromkeys(name for row in report.rows for name in row))
+    for _, rows in itertools.groupby(report.rows, lambda row: row.get("model")):
+        _show_table(list(rows))
+
+
+def _show_table(rows: list[Row]) -> None:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
     table = Table(box=box.SIMPLE_HEAD)
     for index, name in enumerate(columns):
         table.add_column(name, justify="right" if index else "left")
-    for row in report.rows:
+    for row in rows:
         table.add_row(*(_cell(row.get(name)) for name in columns))
     Console(markup=False, highlight=False, width=160).print(table)
 

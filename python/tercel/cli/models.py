@@ -1,7 +1,8 @@
 """The options that say which model to run and where, and loading it."""
 
 import contextlib
-from collections.abc import Iterator
+import enum
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,7 @@ from typer import Argument, Option
 
 from tercel import _native, hub
 from tercel.cli.terminal import note, progress
+from tercel.encoder import Encoder
 from tercel.errors import CheckpointError
 from tercel.llm import DEFAULT_MODEL, LLM
 
@@ -24,13 +26,17 @@ Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]
 Random = Annotated[bool, Option("--random", help="Make random weights from the model's config.json.")]
+Check = Callable[[Path], object]
 
 
-def find(model: str | None, *, weights: bool = True) -> Path:
+class TooLong(str, enum.Enum):
+    cut = "cut"
+    refuse = "refuse"
+
+
+def find(model: str | None, *, weights: bool = True, check: Check = _native.check_decoder_config) -> Path:
     try:
-        return hub.resolve(
-            DEFAULT_MODEL if model is None else model, _native.check_decoder_config, weights=weights
-        )
+        return hub.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
     except CheckpointError as error:
         if model is not None:
             raise
@@ -39,13 +45,13 @@ def find(model: str | None, *, weights: bool = True) -> Path:
 
 
 @contextlib.contextmanager
-def opened(model: str | None, *, random: bool) -> Iterator[Path]:
+def opened(model: str | None, *, random: bool, check: Check = _native.check_decoder_config) -> Iterator[Path]:
     if not random:
-        yield find(model)
+        yield find(model, check=check)
         return
     from tercel.bench import random_checkpoint
 
-    config = find(model, weights=False) / "config.json"
+    config = find(model, weights=False, check=check) / "config.json"
     note("Writing random weights")
     with random_checkpoint.beside(config) as folder:
         yield folder
@@ -54,3 +60,8 @@ def opened(model: str | None, *, random: bool) -> Iterator[Path]:
 def load(folder: Path, **options: Any) -> LLM:
     with progress("Loading") as show:
         return LLM(folder, on_progress=show, **options)
+
+
+def load_encoder(model: str | Path, **options: Any) -> Encoder:
+    with progress("Loading") as show:
+        return Encoder(model, on_progress=show, **options)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from tercel import _native
 from tercel.chat_template import ChatTemplate
 from tercel.cli import models
 from tercel.cli.terminal import note
@@ -45,6 +46,10 @@ def serve(
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that requests have to finish after SIGTERM.")
     ] = 30,
+    too_long: Annotated[
+        models.TooLong | None,
+        Option(help="For an encoder's texts.  [default: embeddings refuse, reranking cuts]"),
+    ] = None,
     random: models.Random = False,
     device: models.Device = "auto",
     dtype: models.DType = "auto",
@@ -53,8 +58,9 @@ def serve(
     cache_size: models.CacheSize = None,
     max_context: models.MaxContext = None,
 ) -> None:
-    """Serve a model with OpenAI's API."""
-    from tercel.server import gate, lifetime, text_service  # slow to import
+    """Serve a model with OpenAI's API: a decoder's completions, or an encoder's embeddings and ranks."""
+    from tercel.server import gate, lifetime  # slow to import
+    from tercel.server.service import Service
 
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("the API key is empty")
@@ -67,22 +73,30 @@ def serve(
     if api_key is None and not gate.is_loopback(listener.getsockname()[0]):
         note("There is no API key, so anyone who can reach this machine can use the model")
 
-    with models.opened(name, random=random) as folder:
-        llm = models.load(
-            folder,
-            device=device,
-            dtype=dtype,
-            quantize=quantize,
-            threads=threads,
-            cache_size=cache_size,
-            max_context=max_context,
-            max_batch=max_batch,
-            step_tokens=step_tokens,
-            prefix_cache=prefix_cache,
-        )
-        note(f"Loaded {llm._describe()}")
-        llm._tokenizer.chat_template = ChatTemplate.read(folder, template)
-        service = text_service.TextService(llm, names, max_batch + max_queue)
+    loading = {"device": device, "dtype": dtype, "quantize": quantize, "threads": threads}
+    with models.opened(name, random=random, check=_native.is_encoder) as folder:
+        service: Service
+        if _native.is_encoder(folder):
+            from tercel.server.encoder_service import EncoderService
+
+            encoder = models.load_encoder(folder, **loading, max_length=max_context, batch_tokens=step_tokens)
+            note(f"Loaded {encoder._describe()}")
+            service = EncoderService(encoder, names, too_long and too_long.value)
+        else:
+            from tercel.server.text_service import TextService
+
+            llm = models.load(
+                folder,
+                **loading,
+                cache_size=cache_size,
+                max_context=max_context,
+                max_batch=max_batch,
+                step_tokens=step_tokens,
+                prefix_cache=prefix_cache,
+            )
+            note(f"Loaded {llm._describe()}")
+            llm._tokenizer.chat_template = ChatTemplate.read(folder, template)
+            service = TextService(llm, names, max_batch + max_queue)
         policy = gate.Policy(api_key, allow_origin or [], max_batch + max_queue, client_timeout, _log)
         lifetime.run(service, listener, policy, drain_timeout)
 

@@ -26,7 +26,7 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
     """Gives a function that shows a share as a bar, from its first call on, if there is a terminal."""
     console = Console(stderr=True)
     columns = TextColumn(label, markup=False), BarColumn(), TaskProgressColumn()
-    bar = Progress(*columns, console=console, transient=True)
+    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task = bar.add_task(label, total=1)
 
     def show(share: float) -> None:

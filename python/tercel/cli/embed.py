@@ -1,0 +1,97 @@
+"""`tercel embed`."""
+
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tercel import _native
+from tercel.cli import models
+from tercel.cli.lines import Line, Lines
+from tercel.cli.terminal import note, progress
+from tercel.encoder import shorten
+
+_CHARACTERS_FOR_A_TOKEN = 16  # in a chunk, for each of a pass's tokens: so that a chunk makes a few passes
+_NAMED_CUTS = 10
+
+
+def embed(
+    model: Annotated[str, Argument(help="A Hub id or a folder.")],
+    file: Annotated[Path, Argument(help="A text on each line, or JSON Lines. - is standard input.")],
+    *,
+    output: Annotated[
+        Path | None,
+        Option(
+            "--output", "-o", metavar="FILE", help="A .npy or .jsonl file.  [default: JSON Lines, printed]"
+        ),
+    ] = None,
+    field: Annotated[
+        str | None, Option(help="Read JSON Lines, with the text in this field.  [default: text, for *.jsonl]")
+    ] = None,
+    too_long: Annotated[
+        models.TooLong, Option(help="What to do with a text over the limit.")
+    ] = models.TooLong.cut,
+    max_length: Annotated[int | None, Option(help="That limit, in tokens.  [default: the model's]")] = None,
+    dimensions: Annotated[int | None, Option(help="Keep so many, at a length of 1.")] = None,
+    device: models.Device = "auto",
+    dtype: models.DType = "auto",
+    quantize: models.Quantize = None,
+    threads: models.Threads = None,
+) -> None:
+    """Write a vector for each line that is not blank, in their order."""
+    from tercel.cli import vector_files  # NumPy is slow to import
+
+    vector_files.check(output, file)
+    lines = Lines(file, field)
+    # So that a bad line shows now, and not after an hour's work.
+    total = None if lines.is_stream else sum(1 for _ in lines)
+    encoder = models.load_encoder(
+        model, device=device, dtype=dtype, quantize=quantize, threads=threads, max_length=max_length
+    )
+    encoder._check_dimensions(dimensions)
+    note(f"Loaded {encoder._describe()}")
+
+    started = time.perf_counter()
+    done = cuts = last = 0
+    named: list[int] = []
+    with (
+        vector_files.writer(output, dimensions or encoder.dimensions) as write,
+        progress("Embedding") as show,
+    ):
+        for chunk in _chunks(lines, encoder._model.batch_tokens * _CHARACTERS_FOR_A_TOKEN):
+            inputs = encoder._reader.read([line.text for line in chunk])
+            if inputs.cut and too_long == models.TooLong.refuse:
+                raise lines.refusal(
+                    chunk[inputs.cut[0]].number, f"is longer than the limit of {encoder.max_length} tokens"
+                )
+            write(
+                chunk,
+                shorten(encoder._run(inputs.sequences, _native.Encoding.embedding), dimensions),
+                set(inputs.cut),
+            )
+            done, cuts, last = done + len(chunk), cuts + len(inputs.cut), chunk[-1].number
+            named += [chunk[index].number for index in inputs.cut[: _NAMED_CUTS - len(named)]]
+            if total:
+                show(done / total)
+
+    note(f"[{done:,} embedded at {done / (time.perf_counter() - started):,.0f} a second]")
+    if last > done:
+        note(f"Blank lines have no vector: {last - done:,} skipped")
+    if cuts:
+        where = ", ".join([*map(str, named), *["..."] * (cuts > len(named))])
+        note(f"Cut to {encoder.max_length} tokens: {cuts:,}, at line {where}")
+
+
+def _chunks(lines: Iterable[Line], characters: int) -> Iterator[list[Line]]:
+    chunk: list[Line] = []
+    room = characters
+    for line in lines:
+        chunk.append(line)
+        room -= len(line.text) + _CHARACTERS_FOR_A_TOKEN  # even an empty text has its special tokens
+        if room <= 0:
+            yield chunk
+            chunk, room = [], characters
+    if chunk:
+        yield chunk

@@ -1,0 +1,254 @@
+"""Embedding, classifying and reranking: the work that takes whole sequences."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tercel import _native, hub, scores
+from tercel._native import Encoding, Head
+from tercel.errors import Error, InvalidArgument, TruncationWarning
+from tercel.options import assign, assign_loading, describe, plain
+from tercel.scores import Ranked
+from tercel.text_reader import Text, TextReader
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import ArrayLike, NDArray
+
+Floats: TypeAlias = "NDArray[np.float32]"  # NumPy is slow to import
+_TEXTS_AT_ONCE = 1024  # for the tokenizer, whose results are far larger than the ids in them
+
+
+class Encoder:
+    """BERT, RoBERTa, XLM-RoBERTa, DistilBERT or GPT-2 on a device. Any thread may call it.
+
+    Args:
+        model: A Hub id, or a folder in Hugging Face's layout.
+        device: `auto`, `cpu`, `cuda` or `rocm`.
+        dtype: On a GPU: `auto`, `float16` or `bfloat16`. A CPU computes in float32.
+        quantize: `int4` rounds the layers' weights while loading.
+        threads: For the CPU. By default, as many as the process may use.
+        max_length: Tokens in a text. By default, what sentence-transformers would allow.
+        too_long: For a longer text: `cut` it, with a `TruncationWarning`, or `refuse` the call.
+        batch_tokens: Tokens in one pass.
+        on_progress: Is called with the share of the weights loaded.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        device: str = "auto",
+        dtype: str = "auto",
+        quantize: str | None = None,
+        *,
+        threads: int | None = None,
+        max_length: int | None = None,
+        too_long: str = "cut",
+        batch_tokens: int | None = None,
+        on_progress: Callable[[float], None] | None = None,
+    ) -> None:
+        if too_long not in ("cut", "refuse"):
+            raise InvalidArgument(f"too_long is {too_long!r}, expected cut or refuse")
+        options = _native.EncoderOptions()
+        assign_loading(options, device, dtype, quantize, threads, on_progress)
+        assign(options, batch_tokens=batch_tokens)
+        folder = hub.resolve(model, _native.check_encoder_config)
+        self._native = _native.Encoder(folder, options)
+        self._model = self._native.model
+        self._reader = TextReader(folder, self._model, max_length)
+        self._cuts = too_long == "cut"
+        has_labels = self._model.head in (Head.sequence_labels, Head.token_labels)
+        self._labels = scores.Labels(folder, self._model.logits_width if has_labels else 0)
+
+    def __repr__(self) -> str:
+        return f"<tercel.Encoder: {self._describe()}>"
+
+    @property
+    def max_length(self) -> int:
+        return self._reader.max_length
+
+    @property
+    def dimensions(self) -> int:
+        """Of an embedding."""
+        return self._model.embedding_width
+
+    @property
+    def labels(self) -> list[str]:
+        return list(self._labels.names)
+
+    def embed(self, texts: str | Iterable[str], *, dimensions: int | None = None) -> Floats:
+        """A row for each text, or a vector for one. `dimensions` keeps so many, at a length of 1."""
+        self._check_dimensions(dimensions)
+        vectors = shorten(self._run(self._read(_texts(texts)), Encoding.embedding), dimensions)
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def classify(self, texts: str | Iterable[str | tuple[str, str]]) -> Any:
+        """A `Classification` for each text or pair of texts, or for one text.
+
+        A model that labels tokens gives a list in the place of each, with its special tokens too.
+        """
+        if not self._labels.names:
+            raise InvalidArgument("this model has no head for classifying")
+        sequences = self._read(_texts(texts, pairs=True))
+        rows = iter(self._run(sequences, Encoding.logits).tolist())
+        name_of = self._reader.tokenizer.name_of
+        results = [
+            self._labels.classify(next(rows))
+            if self._model.head == Head.sequence_labels
+            else [self._labels.classify(next(rows), name_of(token)) for token in sequence.tokens]
+            for sequence in sequences
+        ]
+        return results[0] if isinstance(texts, str) else results
+
+    def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
+        """Scores each document against the query with a cross-encoder. The best comes first."""
+        self._check_reranks()
+        if not isinstance(query, str):
+            raise InvalidArgument(f"the query is {type(query).__name__}, expected text")
+        pairs = _texts([(query, document) for document in _texts(documents)], pairs=True)
+        return scores.rank(self._run(self._read(pairs), Encoding.logits).tolist())
+
+    def hidden_states(
+        self,
+        ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        token_types: ArrayLike | None = None,
+        *,
+        padded: bool = False,
+    ) -> Any:
+        """The last layer's, for a batch of ids: a list with [tokens, width] for each sequence.
+
+        Tokens whose `mask` is 0 are never computed. `padded` gives one array, with zeros for them.
+        """
+        return self._for_each_token(Encoding.hidden_states, ids, mask, token_types, padded)
+
+    def logits(
+        self,
+        ids: ArrayLike,
+        mask: ArrayLike | None = None,
+        token_types: ArrayLike | None = None,
+        *,
+        padded: bool = False,
+    ) -> Any:
+        """A sequence classifier's are [batch, labels]. Those of tokens come as `hidden_states` do."""
+        if self._model.head == Head.sequence_labels:
+            return self._run(_sequences(*_rows(ids, mask, token_types)), Encoding.logits)
+        return self._for_each_token(Encoding.logits, ids, mask, token_types, padded)
+
+    def _for_each_token(self, encoding: Encoding, ids: Any, mask: Any, token_types: Any, padded: bool) -> Any:
+        import numpy as np
+
+        ids, mask, token_types = _rows(ids, mask, token_types)
+        sequences = _sequences(ids, mask, token_types)
+        packed = self._run(sequences, encoding)
+        parts = np.split(packed, list(itertools.accumulate(map(len, sequences))))[:-1]
+        if not padded:
+            return parts
+        restored = np.zeros((len(ids), max(map(len, ids), default=0), packed.shape[1]), np.float32)
+        for row, part, real in zip(restored, parts, mask, strict=True):
+            row[np.flatnonzero(real) if real else slice(len(part))] = part
+        return restored
+
+    def _read(self, texts: Sequence[Text]) -> list[_native.EncoderInput]:
+        sequences: list[_native.EncoderInput] = []
+        cut: list[int] = []
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            inputs = self._reader.read(texts[first : first + _TEXTS_AT_ONCE])
+            sequences += inputs.sequences
+            cut += [first + index for index in inputs.cut]
+            if cut and not self._cuts:
+                raise InvalidArgument(f"text {cut[0]} is longer than the limit of {self.max_length} tokens")
+        if cut:
+            warnings.warn(TruncationWarning(cut, self.max_length), stacklevel=3)
+        return sequences
+
+    def _run(self, sequences: Sequence[_native.EncoderInput], encoding: Encoding) -> Floats:
+        return finite(
+            self._native.encode(sequences, encoding, lambda _: None)
+        )  # any Python code lets Ctrl-C in
+
+    def _check_dimensions(self, dimensions: int | None) -> None:
+        if dimensions is not None and not (
+            isinstance(dimensions, int) and 1 <= dimensions <= self.dimensions
+        ):
+            raise InvalidArgument(f"dimensions is {dimensions!r}, expected 1 to {self.dimensions}")
+
+    def _check_reranks(self) -> None:
+        if self._model.head != Head.sequence_labels or self._model.logits_width > 2:
+            raise InvalidArgument(
+                "this model cannot rerank: that takes a cross-encoder, with one label or two"
+            )
+
+    def _describe(self) -> str:
+        return f"{describe(self._model)}, up to {self.max_length} tokens"
+
+
+def finite(values: Floats) -> Floats:
+    import numpy as np
+
+    if not np.isfinite(values).all():
+        raise Error("the model's results are not finite: its weights are damaged, or overflow this dtype")
+    return values
+
+
+def shorten(vectors: Floats, dimensions: int | None) -> Floats:
+    if dimensions is None:
+        return vectors
+    kept = vectors[:, :dimensions]
+    return kept / ((kept * kept).sum(1, keepdims=True) ** 0.5).clip(1e-12)  # type: ignore[no-any-return]
+
+
+def _texts(texts: Any, *, pairs: bool = False) -> list[Any]:
+    if isinstance(texts, str):
+        return [texts]
+    if isinstance(texts, bytes | dict) or not isinstance(texts, Iterable):
+        raise InvalidArgument(f"expected a text or a list of them, not {type(texts).__name__}")
+    return list(_checked(texts, pairs))
+
+
+def _checked(texts: Iterable[Any], pairs: bool) -> Iterator[Text]:
+    for index, text in enumerate(texts):
+        if (
+            pairs
+            and isinstance(text, list | tuple)
+            and len(text) == 2
+            and all(isinstance(part, str) for part in text)
+        ):
+            yield text[0], text[1]
+        elif isinstance(text, str):
+            yield text
+        else:
+            raise InvalidArgument(
+                f"text {index} is {type(text).__name__}, expected a string{' or a pair' * pairs}"
+            )
+
+
+def _rows(ids: Any, mask: Any, token_types: Any) -> tuple[list[Any], list[Any], list[Any]]:
+    """Three lists of lists. Those of a missing argument are empty."""
+
+    def rows_of(name: str, batch: Any, count: int | None = None) -> list[Any]:
+        if batch is None and count is not None:
+            return [[]] * count
+        rows = [plain(row) for row in batch] if isinstance(batch := plain(batch), list) else [None]
+        if not all(isinstance(row, list) for row in rows) or count not in (None, len(rows)):
+            raise InvalidArgument(f"{name} must have a row for each sequence: [batch, length]")
+        return rows
+
+    ids = rows_of("ids", ids)
+    return ids, rows_of("mask", mask, len(ids)), rows_of("token_types", token_types, len(ids))
+
+
+def _sequences(ids: list[Any], mask: list[Any], token_types: list[Any]) -> list[_native.EncoderInput]:
+    if any(flag not in (0, 1) for row in mask for flag in row):
+        raise InvalidArgument("mask must hold only 0 and 1")
+    try:
+        return [
+            _native.EncoderInput(tokens, types, [int(flag) for flag in flags])
+            for tokens, flags, types in zip(ids, mask, token_types, strict=True)
+        ]
+    except TypeError as error:
+        raise InvalidArgument("ids and token_types must hold integers of 32 bits") from error

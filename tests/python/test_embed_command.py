@@ -1,0 +1,100 @@
+import io
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from tercel import Encoder
+from test_cli import tercel
+
+TEXTS = ["first line", "châteaux\u2028and more", "x y z"]
+
+
+def records(result):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in io.StringIO(result.stdout)]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_bert):
+    return Encoder(tiny_bert).embed(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")]
+)
+@pytest.mark.parametrize("name", ["é t.txt", "t.jsonl"])
+def test_files_as_people_save_them(encoding, end, name, tiny_bert, expected, tmp_path):
+    lines = [json.dumps({"text": text}, ensure_ascii=False) if "json" in name else text for text in TEXTS]
+    (tmp_path / name).write_bytes(end.join([lines[0], "", " \t", *lines[1:]]).encode(encoding))
+    result = tercel("embed", tiny_bert, tmp_path / name, "-o", tmp_path / "out.npy")
+    assert "2 skipped" in result.stderr
+    assert np.array_equal(np.load(tmp_path / "out.npy"), expected)
+
+
+def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
+    lines = [{"id": "a", "body": TEXTS[0]}, "a " * 99]
+    result = tercel("embed", tiny_bert, "-", "--field=body", stdin="\n\n".join(map(json.dumps, lines)))
+    first, second = records(result)
+    assert first == {"line": 1, "id": "a", "embedding": pytest.approx(expected[0].tolist(), abs=2e-2)}
+    assert (second["line"], second["truncated"]) == (3, True)
+    assert "Cut to 64 tokens: 1, at line 3" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("t.txt", b"a\n" + b"a " * 99, "line 2 of {} is longer than the limit of 64 tokens"),
+        ("t.txt", b"a\n\ncaf\xe9", "line 3 of {} is not valid UTF-8"),
+        ("t.txt", b"a" * (2**24 + 1), "line 1 of {} is longer than the limit of 16777216 characters"),
+        ("t.jsonl", b'"a"\n{"text": ', "line 2 of {} is not valid JSON"),
+        ("t.jsonl", b"[" * 100_000, "line 1 of {} is not valid JSON"),
+        ("t.jsonl", b'{"body": "a"}', "line 1 of {} has no text in the field 'text'"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_line_is_named_and_the_old_output_is_kept(name, data, message, tiny_bert, tmp_path):
+    (tmp_path / name).write_bytes(data)
+    (tmp_path / "out.npy").write_text("old")
+    result = tercel("embed", tiny_bert, tmp_path / name, "-o", tmp_path / "out.npy", "--too-long=refuse")
+    assert result.returncode == 1
+    assert message.format(tmp_path / name) in result.stderr
+    assert (tmp_path / "out.npy").read_text() == "old"
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_many_lines_stay_in_order_in_flat_memory(tiny_bert, tmp_path):
+    def peak_kilobytes(count):
+        (tmp_path / "t.txt").write_text("".join(f"line {i}\n" for i in range(count)))
+        command = [
+            "-m",
+            "tercel",
+            "embed",
+            tiny_bert,
+            tmp_path / "t.txt",
+            "-o",
+            tmp_path / "v.npy",
+            "--device=cpu",
+        ]
+        # A child's peak starts at its parent's size, so the parent must be small.
+        measure = "import os, sys; print(os.wait4(os.spawnv(1, sys.argv[1], sys.argv[1:]), 0)[2].ru_maxrss)"
+        return int(
+            subprocess.check_output([sys.executable, "-c", measure, sys.executable, *map(os.fspath, command)])
+        )
+
+    assert peak_kilobytes(10_000) * 1.03 > peak_kilobytes(100_000)
+    some = range(0, 100_000, 997)
+    assert np.array_equal(
+        np.load(tmp_path / "v.npy")[some], Encoder(tiny_bert, "cpu").embed(f"line {i}" for i in some)
+    )
+
+
+def test_the_benchmark_checks_its_peers_and_times_them():
+    pytest.importorskip("torch")
+    result = tercel("bench", "encode", "--batch=1", "--length=8", "--json")
+    assert result.returncode == 0, result.stderr
+    bert, gpt2 = json.loads(result.stdout)["rows"]
+    assert bert["gain over unfused"] == bert["unfused"] / bert["Tercel"]
+    assert gpt2["lean PyTorch"] > 0
