@@ -93,6 +93,10 @@ class Backend {
   /// The names that `Context::kernel` accepts. Each starts with its op's name.
   virtual std::vector<std::string> kernels() const { return {}; }
 
+  /// A GPU's driver otherwise loads each kernel when an op first needs it, and waits for the queued work
+  /// first.
+  virtual void load_kernels() {}
+
   /// Zeroed device memory.
   virtual Buffer allocate(size_t bytes) = 0;
   /// Zeroed host memory that ops can reach, and that `Stream::copy` can use without blocking.

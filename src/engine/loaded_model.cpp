@@ -118,6 +118,7 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const int32_t known_tokens = spelled > 0 ? std::min(spelled, model.vocabulary) : model.vocabulary;
   loaded.runner = std::make_unique<StepRunner>(backend, *loaded.decoder, *loaded.cache, std::move(workspace),
                                                known_tokens);
+  backend.load_kernels();  // or the first step of each new size would hold up every stream
   warm_up(*loaded.runner);
 
   loaded.info = {.family = model.family,

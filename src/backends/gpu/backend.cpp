@@ -74,6 +74,7 @@ class GpuBackend final : public Backend {
   std::vector<std::string> kernels() const override {
     return {kernel_names(device_).begin(), kernel_names(device_).end()};
   }
+  void load_kernels() override { load_device_kernels(); }
   Buffer allocate(size_t bytes) override { return allocate_device(bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }
   std::unique_ptr<Stream> create_stream() override { return create_device_stream(); }

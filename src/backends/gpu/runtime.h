@@ -13,6 +13,7 @@ namespace tercel::gpu {
 /// Throws `DeviceError`, saying why, if there is no device that the kernels can run on.
 Device open_device();
 
+void load_device_kernels();
 size_t free_device_memory();
 Buffer allocate_device(size_t bytes);
 Buffer allocate_pinned(size_t bytes);

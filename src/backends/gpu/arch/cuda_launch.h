@@ -9,6 +9,9 @@ class CudaKernel {
  public:
   CudaKernel(const void* entry, int threads);
 
+  /// Adds an entry point to those that `load_device_kernels` loads.
+  static bool enlist(const void* entry);
+
   void launch(const Grid& grid, const void* params) const;
 
  private:

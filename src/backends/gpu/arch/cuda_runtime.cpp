@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <vector>
 
 #include "backends/gpu/arch/cuda_launch.h"
 #include "backends/gpu/runtime.h"
@@ -76,6 +77,11 @@ class OutsideCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
+std::vector<const void*>& entry_points() {
+  static std::vector<const void*> all;
+  return all;
+}
+
 }  // namespace
 
 Device open_device() {
@@ -91,6 +97,12 @@ Device open_device() {
   check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0), "looking for a GPU");
   const double bandwidth = 2e3 * kilohertz * properties.memoryBusWidth / 8;  // two transfers a cycle
   return {"cuda", properties.name, properties.multiProcessorCount, bandwidth, properties.major == 9};
+}
+
+void load_device_kernels() {
+  cudaFuncAttributes attributes{};
+  for (const void* entry : entry_points()) cudaFuncGetAttributes(&attributes, entry);
+  cudaGetLastError();  // other cards have no code for Hopper's kernels
 }
 
 size_t free_device_memory() {
@@ -123,6 +135,11 @@ std::unique_ptr<Stream> create_device_stream() { return std::make_unique<CudaStr
 
 std::unique_ptr<Stream> borrow_device_stream(void* handle) {
   return std::make_unique<CudaStream>(static_cast<cudaStream_t>(handle));
+}
+
+bool CudaKernel::enlist(const void* entry) {
+  entry_points().push_back(entry);
+  return true;
 }
 
 CudaKernel::CudaKernel(const void* entry, int threads) : entry_(entry), threads_(threads) {

@@ -12,6 +12,7 @@ Device open_device() {
   return {TERCEL_EMULATED_NAME, "the lane emulator", kMultiprocessors};
 }
 
+void load_device_kernels() {}
 size_t free_device_memory() { return size_t{256} << 20; }
 
 Buffer allocate_device(size_t bytes) {

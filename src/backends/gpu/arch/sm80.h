@@ -360,7 +360,11 @@ __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kBlocksPerProcessor)
 }
 
 template <class Kernel>
+inline const bool kIsEnlisted = CudaKernel::enlist(reinterpret_cast<const void*>(&entry<Kernel>));
+
+template <class Kernel>
 void launch(const Grid& grid, const typename Kernel::Params& params) {
+  static_cast<void>(&kIsEnlisted<Kernel>);
   static const CudaKernel kernel(reinterpret_cast<const void*>(&entry<Kernel>), Kernel::kThreads);
   kernel.launch(grid, &params);
 }
