@@ -27,6 +27,8 @@ class ChatTemplate:
         """None if the checkpoint has no template, and there is no source to replace it."""
         if replacement is not None:
             _compile(replacement)
+            if "messages" not in replacement:
+                raise InvalidArgument("the chat template never uses `messages`")
         config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         source = replacement or read_text(folder / "chat_template.jinja") or config.get("chat_template")
         if not source:
@@ -93,4 +95,5 @@ def _compile(source: str) -> jinja2.Template:
     try:
         return environment.from_string(source)
     except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
-        raise CheckpointError(f"the chat template is not valid Jinja: {first_line(error)}") from error
+        place = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        raise CheckpointError(f"the chat template is not valid Jinja{place}: {first_line(error)}") from error

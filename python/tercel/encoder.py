@@ -6,6 +6,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tercel import _native, hub, scores
@@ -87,13 +88,14 @@ class Encoder:
         return vectors[0] if isinstance(texts, str) else vectors
 
     def classify(self, texts: str | Iterable[str | tuple[str, str]]) -> Any:
-        """A `Classification` for each text or pair of texts, or for one text.
+        """A `Classification` for one text or a tuple of two, or for each of a list of those.
 
         A model that labels tokens gives a list in the place of each, with its special tokens too.
         """
         if not self._labels.names:
             raise InvalidArgument("this model has no head for classifying")
-        sequences = self._read(_texts(texts, pairs=True))
+        is_one = isinstance(texts, str) or (isinstance(texts, tuple) and list(map(type, texts)) == [str, str])
+        sequences = self._read(_texts([texts] if is_one else texts, pairs=True))
         rows = iter(self._run(sequences, Encoding.logits).tolist())
         name_of = self._reader.tokenizer.name_of
         results = [
@@ -102,7 +104,7 @@ class Encoder:
             else [self._labels.classify(next(rows), name_of(token)) for token in sequence.tokens]
             for sequence in sequences
         ]
-        return results[0] if isinstance(texts, str) else results
+        return results[0] if is_one else results
 
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         """Scores each document against the query with a cross-encoder. The best comes first."""
@@ -173,7 +175,7 @@ class Encoder:
 
     def _check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not (
-            isinstance(dimensions, int) and 1 <= dimensions <= self.dimensions
+            isinstance(dimensions, Integral) and 1 <= dimensions <= self.dimensions
         ):
             raise InvalidArgument(f"dimensions is {dimensions!r}, expected 1 to {self.dimensions}")
 

@@ -17,6 +17,7 @@ _SETTINGS = [
     "chat_template.jinja",
     "*.index.json",
     "vocab.txt",
+    "added_tokens.json",
     "modules.json",
     "config_sentence_transformers.json",
 ]
@@ -38,10 +39,19 @@ def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, w
 
     with contextlib.suppress(CheckpointError):
         folder = _snapshot(name, _SETTINGS, cached=True)
-        if (folder / "config.json").exists() and (not weights or _is_whole(folder)):
+        if (
+            (folder / "config.json").exists()
+            and (not weights or _is_whole(folder))
+            and _knows_stages(name, folder)
+        ):
             return folder
     folder = _snapshot(name, _SETTINGS)
     check(folder)
+    if not _knows_stages(name, folder):
+        from huggingface_hub import hf_hub_download
+
+        with contextlib.suppress(Exception):  # the cache now notes that there is no such file
+            hf_hub_download(name, "modules.json")
     return _snapshot(name, ["*.safetensors"]) if weights else folder
 
 
@@ -54,6 +64,14 @@ def _is_whole(folder: Path) -> bool:
     has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt"))
     has_stages = all(any(stage.glob("*.safetensors")) for stage in folder.glob("[0-9]_Dense"))
     return has_weights and has_tokenizer and has_stages
+
+
+def _knows_stages(name: str, folder: Path) -> bool:
+    """transformers fills a cache without sentence-transformers' files, which change an encoder's results."""
+    from huggingface_hub import try_to_load_from_cache
+
+    is_encoder = read_json(folder / "config.json").keys() & {"type_vocab_size", "hidden_dim"}
+    return not is_encoder or try_to_load_from_cache(name, "modules.json") is not None
 
 
 def _snapshot(name: str, patterns: list[str], *, cached: bool = False) -> Path:

@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 from tercel import _native
 from tercel.errors import CheckpointError, InvalidArgument
@@ -26,18 +28,14 @@ class TextReader:
     def __init__(self, folder: Path, model: _native.EncoderInfo, max_length: int | None) -> None:
         settings = read_json(folder / "sentence_bert_config.json")
         if max_length is None:
-            stated = settings.get("max_seq_length") or read_json(folder / "tokenizer_config.json").get(
-                "model_max_length"
-            )
-            is_usable = isinstance(stated, int | float) and _LEAST_LENGTH <= stated <= model.max_length
-            max_length = int(stated) if is_usable and stated else model.max_length
-        elif not isinstance(max_length, int) or not _LEAST_LENGTH <= max_length <= model.max_length:
+            max_length = min(_stated_length(folder, settings), model.max_length)
+        elif not isinstance(max_length, Integral) or not _LEAST_LENGTH <= max_length <= model.max_length:
             raise InvalidArgument(
                 f"max_length is {max_length!r}, expected {_LEAST_LENGTH} to {model.max_length}"
             )
-        self.max_length = max_length
+        self.max_length = int(max_length)
         self.tokenizer = Tokenizer(folder)
-        self._cutter = Tokenizer(folder, max_length)
+        self._cutter = Tokenizer(folder, self.max_length)
         self._lowers = settings.get("do_lower_case") is True
         self._has_types = model.token_types > 1
         self._prompt = _default_prompt(folder)
@@ -63,6 +61,19 @@ class TextReader:
 
     def _prepare(self, text: str) -> str:
         return self.tokenizer.enough_of(text.lower() if self._lowers else text, self.max_length)
+
+
+def _stated_length(folder: Path, settings: dict[str, Any]) -> int:
+    length = (
+        settings.get("max_seq_length")
+        or read_json(folder / "tokenizer_config.json").get("model_max_length")
+        or 1e30
+    )
+    if not isinstance(length, int | float) or not length >= _LEAST_LENGTH:
+        raise CheckpointError(
+            f"{folder} gives {length!r} as its longest text, expected {_LEAST_LENGTH} tokens or more"
+        )
+    return int(min(length, 1e30))  # which is how transformers says that there is none
 
 
 def _default_prompt(folder: Path) -> str:

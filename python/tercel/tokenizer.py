@@ -64,14 +64,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """With the special tokens."""
-        return str(self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0])
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def has_special(self, *texts: str) -> bool:
         """Whether any of these is a special token, which answers leave out."""
         if not (self._folder / "tokenizer.json").exists():
             return False
         encoded = [self.encode(text, add_special_tokens=False) for text in texts]
-        return "" in self._tokenizer.decode_batch(encoded, skip_special_tokens=True)
+        return any(not self._tokenizer.decode(ids, skip_special_tokens=True) for ids in encoded)
 
     def source(self) -> str | None:
         text = read_text(self._folder / "tokenizer.json")

@@ -113,6 +113,9 @@ Readout Readout::for_embeddings(const std::filesystem::path& folder, const Archi
       module["type"].refuse(i == 0 ? "Transformer" : i == 1 ? "Pooling" : "Dense or Normalize");
     }
   }
+  readout.kept =
+      Settings::read_if_present(folder / "config_sentence_transformers.json")["truncate_dim"].integer(
+          1, kUnbounded, kUnbounded);
   return readout;
 }
 

@@ -32,11 +32,12 @@ struct Readout {
     return model.width * std::max<int64_t>(std::ssize(pooling), 1);
   }
   int64_t width(const Architecture& model) const {
-    return stages.empty() ? pooled_width(model) : stages.back().outputs;
+    return std::min(kept, stages.empty() ? pooled_width(model) : stages.back().outputs);
   }
 
   std::vector<Pooling> pooling;  ///< side by side; none keeps a row for each token
   std::vector<Stage> stages;
+  int64_t kept = kUnbounded;  ///< of the last one's outputs
 };
 
 }  // namespace tercel

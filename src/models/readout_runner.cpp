@@ -15,7 +15,8 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
                              int64_t sequences, int64_t tokens)
     : backend_(backend),
       pooling_(readout.pooling),
-      pooled_(backend, DType::float32, pooling_.empty() ? 0 : sequences, readout.pooled_width(model)) {
+      pooled_(backend, DType::float32, pooling_.empty() ? 0 : sequences, readout.pooled_width(model)),
+      width_(readout.width(model)) {
   using enum Readout::Stage::Kind;
   const auto stream = backend.create_stream();
   int64_t inputs = readout.pooled_width(model);
@@ -58,7 +59,7 @@ Matrix ReadoutRunner::run(const Context& context, const Matrix& states, const in
     op.weight ? backend_.linear(context, op)
               : backend_.normalize(context, {op.input, nullptr, op.norm, op.output});
   }
-  return result;
+  return columns_of(result, 0, width_);
 }
 
 }  // namespace tercel

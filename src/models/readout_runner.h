@@ -32,6 +32,7 @@ class ReadoutRunner {
   Activations pooled_;
   std::vector<Stage> stages_;
   int64_t widest_input_ = 0;
+  int64_t width_;
 };
 
 }  // namespace tercel

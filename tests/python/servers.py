@@ -14,7 +14,6 @@ import time
 
 import openai
 import openai.lib.streaming.chat
-import tokenizers
 from prometheus_client.parser import text_string_to_metric_families
 from tercel import _native
 
@@ -38,16 +37,26 @@ LLAMA = """{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}
 
 def write_byte_model(folder, **changes):
     """Random weights, and a token for each byte and each tag: so a stream is cut at every possible point."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({text: i for i, text in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "<|im_end|>"])
-    tokenizer.add_tokens(TAGS)
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", BEGIN)]
-    )
-    tokenizer.save(str(folder / "tokenizer.json"))
+    alphabet = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]  # GPT-2's, for the bytes
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    text = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    tokenizer = {
+        "added_tokens": [
+            {"id": i, "content": word, "special": i <= END} | flags
+            for i, word in enumerate(["<s>", "<|im_end|>", *TAGS], BEGIN)
+        ],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": text,
+            "pair": [*text, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [BEGIN], "tokens": ["<s>"]}},
+        },
+        "model": {"type": "BPE", "vocab": {chr(code): i for i, code in enumerate(alphabet)}, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "chat_template": QWEN}))
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 288, "max_position_embeddings": 131072}
     config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": END}

@@ -3,9 +3,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from servers import eventually
 from tercel import Encoder
 from test_cli import tercel
 
@@ -50,6 +52,7 @@ def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
         ("t.txt", b"a\n\ncaf\xe9", "line 3 of {} is not valid UTF-8"),
         ("t.txt", b"a" * (2**24 + 1), "line 1 of {} is longer than the limit of 16777216 characters"),
         ("t.jsonl", b'"a"\n{"text": ', "line 2 of {} is not valid JSON"),
+        ("t.jsonl", b'{"text": "a", "id": NaN}', "line 1 of {} is not valid JSON"),
         ("t.jsonl", b"[" * 100_000, "line 1 of {} is not valid JSON"),
         ("t.jsonl", b'{"body": "a"}', "line 1 of {} has no text in the field 'text'"),
     ],
@@ -65,9 +68,26 @@ def test_a_bad_line_is_named_and_the_old_output_is_kept(name, data, message, tin
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_signal_or_a_full_disk_ends_it_cleanly(tiny_bert, tmp_path):
+    command = [sys.executable, "-m", "tercel", "embed", tiny_bert, "-"]
+    with subprocess.Popen([*command, "-o", tmp_path / "v.npy"], stdin=subprocess.PIPE) as process:
+        eventually(lambda: list(tmp_path.iterdir()))
+        process.terminate()
+        assert (process.wait(60), list(tmp_path.iterdir())) == (143, [])
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run(command, input="a", stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.splitlines()[1:]) == (
+        1,
+        ["tercel: [Errno 28] No space left on device"],
+    )
+
+
 def test_many_lines_stay_in_order_in_flat_memory(tiny_bert, tmp_path):
+    def line(number):
+        return " ".join(str(number))  # of few words, because the tokenizer has a cache that new ones fill
+
     def peak_kilobytes(count):
-        (tmp_path / "t.txt").write_text("".join(f"line {i}\n" for i in range(count)))
+        (tmp_path / "t.txt").write_text("\n".join(map(line, range(count))))
         command = [
             "-m",
             "tercel",
@@ -86,9 +106,7 @@ def test_many_lines_stay_in_order_in_flat_memory(tiny_bert, tmp_path):
 
     assert peak_kilobytes(10_000) * 1.03 > peak_kilobytes(100_000)
     some = range(0, 100_000, 997)
-    assert np.array_equal(
-        np.load(tmp_path / "v.npy")[some], Encoder(tiny_bert, "cpu").embed(f"line {i}" for i in some)
-    )
+    assert np.array_equal(np.load(tmp_path / "v.npy")[some], Encoder(tiny_bert, "cpu").embed(map(line, some)))
 
 
 def test_the_benchmark_checks_its_peers_and_times_them():

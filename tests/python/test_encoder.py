@@ -1,7 +1,10 @@
 """Encoders beside transformers and sentence-transformers, on the same files."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -113,7 +116,7 @@ def test_sentence_transformers_stages(modes, real_model, device, tmp_path):
         stages.Dense(21, 10, bias=False, activation_function=torch.nn.Identity()),
     ]
     model = library.SentenceTransformer(
-        modules=modules, device="cpu", prompts={"query": "ask: "}, default_prompt_name="query"
+        modules=modules, device="cpu", prompts={"query": "ask: "}, default_prompt_name="query", truncate_dim=7
     )
     model.save(str(tmp_path / "whole"), create_model_card=False)
     with pytest.warns(tercel.TruncationWarning):
@@ -173,7 +176,7 @@ def test_sentiment_matches_transformers(real_model):
     for ours, theirs in zip(encoder.classify(TEXTS), pipeline(TEXTS), strict=True):
         assert (ours.label, ours.score) == (theirs["label"], pytest.approx(theirs["score"], abs=1e-5))
     _, theirs = their_outputs(transformers.AutoModelForSequenceClassification, folder, TEXTS[:1], TEXTS[1:2])
-    assert_close(encoder.classify([tuple(TEXTS[:2])])[0].logits, theirs[0], "cpu")
+    assert_close(encoder.classify(tuple(TEXTS[:2])).logits, theirs[0], "cpu")
 
 
 def test_old_files_load(real_model, tmp_path):
@@ -189,10 +192,27 @@ def test_old_files_load(real_model, tmp_path):
     )
 
 
+def test_a_cache_that_transformers_filled_is_completed(real_model, tmp_path):
+    repository = real_model(MINI_LM).parents[1]
+    copy = shutil.copytree(
+        repository,
+        tmp_path / repository.name,
+        symlinks=True,
+        ignore=shutil.ignore_patterns("trees", "modules.json", "sentence_bert_config.json"),
+    )
+    code = f"import tercel; print(tercel.Encoder({MINI_LM!r}).max_length)"
+    length = subprocess.check_output(
+        [sys.executable, "-c", code], env=os.environ | {"HF_HUB_CACHE": str(copy.parent)}
+    )
+    if not list(copy.glob("snapshots/*/modules.json")) and os.environ.get("HF_HUB_OFFLINE"):
+        pytest.skip("it needs the Hub")
+    assert int(length) == 256
+
+
 def test_bad_calls_are_refused(real_model):
     encoder = tercel.Encoder(real_model(MINI_LM), too_long="refuse", max_length=16)
     assert encoder.embed([]).shape == (0, 384)
-    assert np.linalg.norm(encoder.embed("One", dimensions=5)) == pytest.approx(1)
+    assert np.linalg.norm(encoder.embed("One", dimensions=np.int64(5))) == pytest.approx(1)
     for message, call in {
         "text 1 is longer than the limit of 16": lambda: encoder.embed(["short", TEXTS[4]]),
         "text 1 is NoneType": lambda: encoder.embed(["a", None]),

@@ -72,6 +72,13 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(embedder):
         ("embeddings", {"input": [30522]}, "token 30522"),
         ("embeddings", {"input": "a", "dimensions": 999}, "dimensions"),
         ("embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format"),
+        ("embeddings", {"input": "a", "add_special_tokens": False}, "add_special_tokens"),
+        ("embeddings", {"input": "a b c", "truncate_prompt_tokens": 4}, "cannot be honoured"),
+        (
+            "embeddings",
+            {"input": LONG, "truncate": True, "truncation_direction": "Left"},
+            "cannot be honoured",
+        ),
         ("rerank", {"query": "a", "documents": ["b"]}, "cannot rerank"),
     ],
 )
@@ -91,7 +98,16 @@ def test_reranking_in_both_dialects(reranker, real_model):
     answer = reranker.fetch("/rerank", {"query": query, "texts": TEXTS[::-1], "raw_scores": True}).data
     assert answer == [{"index": each.index, "score": each.logit} for each in expected]
     assert reranker.fetch("/v2/rerank", {"query": LONG, "documents": [LONG]}).data["results"][0]["truncated"]
-    assert reranker.fetch("/v1/rerank", {"query": query}).status == 400
+    assert (
+        reranker.fetch("/v1/rerank", body | {"max_tokens_per_doc": 99, "truncate_prompt_tokens": 99}).status
+        == 200
+    )
+    for bad in (
+        {"documents": None},
+        {"max_tokens_per_doc": 2},
+        {"query": "a" * 5000, "documents": ["b"] * 2048},
+    ):
+        assert reranker.fetch("/v1/rerank", body | bad).status == 400
 
 
 def test_requests_share_passes_and_get_their_own_vectors(embedder, real_model):

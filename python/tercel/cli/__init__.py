@@ -1,7 +1,9 @@
 """The `tercel` command. Results go to standard output; progress, speed and errors to standard error."""
 
 import os
+import signal
 import sys
+from pathlib import Path
 
 import typer
 
@@ -29,8 +31,17 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for name, mode in ("stdin", "r"), ("stdout", "w"):
+        if getattr(sys, name) is None:  # it was closed
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
+    for number in signal.SIGTERM, signal.SIGHUP:  # so that unfinished files are removed
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="tercel")
     except tercel.Error as error:
         note(f"tercel: {error}")
         sys.exit(1)
+    except OSError as error:  # such as a full disk behind standard output
+        note(f"tercel: {error}")
+        os._exit(1)  # Python's own exit would try the write again

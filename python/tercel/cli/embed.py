@@ -77,6 +77,10 @@ def embed(
                 show(done / total)
 
     note(f"[{done:,} embedded at {done / (time.perf_counter() - started):,.0f} a second]")
+    if not done:
+        note(f"There is no text in {lines.name}")
+    if lines.looks_like_json:
+        note("The lines were read as plain text: for JSON Lines, pass --field")
     if last > done:
         note(f"Blank lines have no vector: {last - done:,} skipped")
     if cuts:

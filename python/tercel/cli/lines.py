@@ -3,13 +3,14 @@
 import codecs
 import contextlib
 import io
-import json
 import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from tercel.errors import InvalidArgument, first_line
 
@@ -30,6 +31,8 @@ class Lines:
         self.name = "standard input" if str(path) == "-" else str(path)
         self.is_stream = str(path) == "-" or (os.path.exists(path) and not os.path.isfile(path))  # noqa: PTH110, PTH113
         self._path = path
+        self.looks_like_json = False
+        """It is being read as plain text, although a line looks like a record."""
         self._field = field or ("text" if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else None)
 
     def __iter__(self) -> Iterator[Line]:
@@ -60,6 +63,7 @@ class Lines:
             yield io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", errors="surrogateescape")
 
     def _parse(self, number: int, text: str) -> Line:
+        self.looks_like_json |= self._field is None and number == 1 and text.startswith('{"')
         line = Line(number, text) if self._field is None else self._parse_record(number, text)
         try:
             line.text.encode()
@@ -71,11 +75,10 @@ class Lines:
 
     def _parse_record(self, number: int, text: str) -> Line:
         try:
-            record = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise self.refusal(
-                number, f"is not valid JSON: {getattr(error, 'msg', first_line(error))}"
-            ) from error
+            record = msgspec.json.decode(text.encode(errors="surrogateescape"))
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            problem = f"is not valid JSON ({first_line(error)}): expected one record on each line"
+            raise self.refusal(number, problem) from error
         if isinstance(record, str):
             return Line(number, record)
         if not isinstance(record, dict) or not isinstance(record.get(self._field), str):

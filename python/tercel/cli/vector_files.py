@@ -1,7 +1,6 @@
 """Writes vectors as they come. A file takes its name only once it is whole."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -57,7 +56,7 @@ def _json_lines(file: BinaryIO) -> Write:
         for index, (line, vector) in enumerate(zip(lines, vectors, strict=True)):
             record: dict[str, object] = {"line": line.number}
             if line.id is not None:
-                record["id"] = msgspec.Raw(json.dumps(line.id))  # it may hold any escape
+                record["id"] = line.id
             if index in cut:
                 record["truncated"] = True
             file.write(msgspec.json.encode(record | {"embedding": vector.tolist()}) + b"\n")

@@ -24,6 +24,8 @@ from tercel.server.service import Service
 from tercel.text_reader import Inputs
 
 MAX_INPUTS = 2048
+MAX_QUERY_CHARACTERS = 1 << 23
+"""Counting the query once for each document, as the tokenizer must."""
 
 
 class _Document(Struct):
@@ -36,6 +38,8 @@ _Documents = Annotated[list[str | _Document], Meta(min_length=1, max_length=MAX_
 class _Form(Struct, kw_only=True):
     truncate: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
+    truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
+    add_special_tokens: bool | None = None
 
 
 class _EmbeddingForm(_Form, kw_only=True):
@@ -49,6 +53,7 @@ class _RerankForm(_Form, kw_only=True):
     documents: _Documents | None = None
     top_n: Annotated[int, Meta(ge=0)] | None = None
     return_documents: bool | None = None
+    max_tokens_per_doc: Count | None = None
     # Text Embeddings Inference's dialect
     texts: _Documents | None = None
     raw_scores: bool | None = None
@@ -151,7 +156,17 @@ class EncoderService(Service):
         if given is None:
             raise Refusal("documents is missing", param="documents")
         texts = [each if isinstance(each, str) else each.text for each in given]
-        inputs = self._encoder._reader.read([(form.query, text) for text in texts])
+        if len(form.query) * len(texts) > MAX_QUERY_CHARACTERS:
+            raise Refusal(
+                f"the query's characters times the documents are over {MAX_QUERY_CHARACTERS}", param="query"
+            )
+        reader = self._encoder._reader
+        if (most := form.max_tokens_per_doc) and most < reader.max_length:
+            alone = reader.tokenizer.encode_all(
+                [reader.tokenizer.enough_of(text, most) for text in texts], add_special_tokens=False
+            )
+            self._refuse_cutting(max(map(len, alone)) > most, "max_tokens_per_doc")
+        inputs = reader.read([(form.query, text) for text in texts])
         cut = self._admit(inputs, _native.Encoding.logits, form, "documents", custom="cut")
 
         def answer(logits: Floats, head: Json) -> Any:
@@ -174,11 +189,14 @@ class EncoderService(Service):
         """Refuses what cannot run. Returns the fields that say whether an input was cut."""
         limit = self._encoder.max_length
         wanted = form.truncate_prompt_tokens
-        if wanted is not None and wanted != -1 and wanted < limit:
-            raise Refusal(
-                f"truncate_prompt_tokens is {wanted}, and texts can be cut only to the limit of {limit}",
-                param="truncate_prompt_tokens",
-            )
+        self._refuse_cutting(
+            wanted is not None and 0 <= wanted < max(map(len, inputs.sequences)), "truncate_prompt_tokens"
+        )
+        self._refuse_cutting(
+            bool(inputs.cut) and form.truncation_direction in ("left", "Left"), "truncation_direction"
+        )
+        if form.add_special_tokens is False:
+            raise Refusal("add_special_tokens cannot be false: send ids instead", param="add_special_tokens")
         may_cut = (
             (wanted is not None or (self._too_long or custom) == "cut")
             if form.truncate is None
@@ -193,3 +211,10 @@ class EncoderService(Service):
         self._encoder._native.check(inputs.sequences, encoding)
         cut = set(inputs.cut)
         return lambda index: {"truncated": True} if index in cut else {}
+
+    def _refuse_cutting(self, is_needed: bool, param: str) -> None:
+        if is_needed:
+            limit = self._encoder.max_length
+            raise Refusal(
+                f"{param} cannot be honoured: a text is cut only at its end, to {limit} tokens", param=param
+            )

@@ -198,6 +198,6 @@ def _modernized(body: Json) -> Json:
     guided = {
         kind: body[f"guided_{kind}"]
         for kind in ("json", "regex", "choice", "grammar")
-        if body.get(f"guided_{kind}")
+        if body.get(f"guided_{kind}") is not None
     }
     return body | {"structured_outputs": guided} if guided else body
