@@ -3,6 +3,9 @@
 PROMPT ?= What is the capital of France, and what is it known for?
 # ON or OFF. AUTO builds the CUDA back end where there is an NVIDIA GPU.
 CUDA ?= AUTO
+# Likewise, for an AMD GPU.
+ROCM ?= AUTO
+ROCM_TARGETS ?= gfx90a gfx942 gfx950 gfx1100 gfx1201
 # For the build of the C++ tests.
 CMAKE_OPTIONS ?=
 
@@ -10,9 +13,9 @@ export PROMPT
 BIN := .venv/bin
 PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libhwy-dev nlohmann-json3-dev
 NATIVE := $(shell find CMakeLists.txt cmake include src python/CMakeLists.txt python/binding)
-INSTALLED := .venv/installed-with-cuda-$(CUDA)
+INSTALLED := .venv/installed-with-cuda-$(CUDA)-rocm-$(ROCM)
 
-.PHONY: run install test test-cpp test-python clean
+.PHONY: run install test test-cpp test-python rocm-check clean
 
 run: install
 	@$(BIN)/tercel generate --max-tokens 128 --prompt "$$PROMPT"
@@ -23,13 +26,26 @@ test: test-cpp test-python
 
 test-cpp:
 	@scripts/install-packages $(PACKAGES) libgtest-dev libgmock-dev
-	cmake -S . -B build/test -G Ninja -DTERCEL_TESTS=ON -DTERCEL_CUDA=$(CUDA) $(CMAKE_OPTIONS)
+	cmake -S . -B build/test -G Ninja -DTERCEL_TESTS=ON -DTERCEL_CUDA=$(CUDA) -DTERCEL_ROCM=$(ROCM) $(CMAKE_OPTIONS)
 	cmake --build build/test
 	ctest --test-dir build/test --parallel $$(nproc) --verbose
 
 test-python: install
 	$(BIN)/pip install --quiet pytest safetensors openai playwright
 	$(BIN)/pytest
+
+# Compiles the ROCm back end and checks its machine code. That needs no GPU, and without ROCm it fetches a compiler.
+ifeq ($(ROCM_PATH)$(wildcard /opt/rocm),)
+rocm-check: export ROCM_PATH = $(CURDIR)/build/rocm-compiler
+rocm-check: export HIPCXX = clang++-22
+endif
+rocm-check:
+	@scripts/install-packages $(PACKAGES)
+	@case "$$ROCM_PATH" in */rocm-compiler) scripts/install-rocm-compiler "$$ROCM_PATH" ;; esac
+	cmake -S . -B build/rocm -G Ninja -DTERCEL_ROCM=ON -DTERCEL_CUDA=OFF -DTERCEL_CPU=OFF \
+	  -DTERCEL_ROCM_TARGETS="$$(echo $(ROCM_TARGETS) | tr ' ' ';')" $(CMAKE_OPTIONS)
+	cmake --build build/rocm
+	scripts/check-rocm build/rocm/lib $(ROCM_TARGETS)
 
 clean:
 	rm -rf build .venv
@@ -42,6 +58,7 @@ clean:
 
 $(INSTALLED): .venv/created pyproject.toml $(NATIVE)
 	@echo "Building Tercel. The first time, this takes two or three minutes." >&2
-	TERCEL_CUDA=$(CUDA) $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/python --editable .
+	TERCEL_CUDA=$(CUDA) TERCEL_ROCM=$(ROCM) \
+	  $(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/python --editable .
 	@rm -f .venv/installed-*
 	@touch $@

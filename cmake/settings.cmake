@@ -17,6 +17,7 @@ find_program(TERCEL_CCACHE ccache)
 if(TERCEL_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${TERCEL_CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${TERCEL_CCACHE})
+  set(CMAKE_HIP_COMPILER_LAUNCHER ${TERCEL_CCACHE})
 endif()
 
 # Descriptions of ops leave out the fields that they do not need.

@@ -3,7 +3,7 @@ tercel_require(GTest "libgtest-dev libgmock-dev")
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp ${PROJECT_SOURCE_DIR}/src/backends/gpu/plan*.cpp)
 add_executable(tercel_tests ${sources})
 target_include_directories(tercel_tests PRIVATE cpp)
-target_link_libraries(tercel_tests PRIVATE tercel tercel_internals GTest::gmock_main)
+target_link_libraries(tercel_tests PRIVATE tercel tercel_internals GTest::gmock_main ${CMAKE_DL_LIBS})
 target_compile_definitions(tercel_tests PRIVATE TERCEL_GOLDEN="${PROJECT_SOURCE_DIR}/../shared/golden")
 target_compile_options(tercel_tests PRIVATE -O1) # compiles sooner, and the work is in the library
 

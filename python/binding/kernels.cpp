@@ -1,6 +1,7 @@
 // The kernels as a library: ops on the caller's arrays and stream.
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/unique_ptr.h>
@@ -12,6 +13,7 @@
 #include <numeric>
 
 #include "attention_call.h"
+#include "backends/lane_probe.h"
 #include "core/attention_checks.h"
 #include "models/encoder_model.h"
 
@@ -111,6 +113,23 @@ class Kernels {
     return view(model.forward(context_on(stream, {}, model.workspace_limits()), batch, encoding, other));
   }
 
+  /// The bytes of a contiguous array, after the work on `kOwnStream`.
+  nb::bytes fetch(const Array& array) {
+    std::string bytes(std::reduce(array.shape.begin(), array.shape.end(),
+                                  int64_t{dlpack_type(array.dtype).bits} / 8, std::multiplies{}),
+                      '\0');
+    Stream& stream = *context_on(kOwnStream, {}).stream;
+    stream.copy(bytes.data(), array.data, bytes.size());
+    stream.synchronize();
+    return nb::bytes(bytes.data(), bytes.size());
+  }
+
+  /// As `LaneProbe`, or None if the back end has no matrix instruction.
+  std::optional<std::string> probe_lanes(std::string_view dtype) {
+    auto* probe = dynamic_cast<LaneProbe*>(backend_.get());
+    return probe ? std::optional(probe->probe_lanes(parse_dtype(dtype))) : std::nullopt;
+  }
+
   void check_status() const { throw_if_failed(std::exchange(*status_.data<Status>(), Status::ok)); }
 
   /// Waits for the default stream.
@@ -159,10 +178,18 @@ class Kernels {
             static_cast<uint8_t>(8 * size_of(dtype)), 1};
   }
 
+  /// The emulator's memory is the host's.
+  int dlpack_device() const {
+    const std::string name = backend_->info().backend;
+    return name == "cuda"   ? nb::device::cuda::value
+           : name == "rocm" ? nb::device::rocm::value
+                            : nb::device::cpu::value;
+  }
+
   nb::object capsule_of(void* data, const std::vector<size_t>& shape, const int64_t* strides,
                         std::string_view dtype, nb::handle owner) const {
-    return nb::cast(nb::ndarray<>(data, shape.size(), shape.data(), owner, strides, dlpack_type(dtype),
-                                  is_host_ ? nb::device::cpu::value : nb::device::cuda::value));
+    return nb::cast(
+        nb::ndarray<>(data, shape.size(), shape.data(), owner, strides, dlpack_type(dtype), dlpack_device()));
   }
 
   Context context_on(uintptr_t handle, std::string_view kernel, const WorkspaceLimits& limits = {}) {
@@ -197,6 +224,8 @@ void bind_kernels(nb::module_& module) {
       .def("linear", &Kernels::linear)
       .def("load", &Kernels::load, nb::keep_alive<0, 1>())
       .def("forward", &Kernels::forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("fetch", &Kernels::fetch)
+      .def("probe_lanes", &Kernels::probe_lanes)
       .def("check_status", &Kernels::check_status)
       .def("synchronize", &Kernels::synchronize)
       .def("allocate", &Kernels::allocate)

@@ -8,8 +8,8 @@ from typing import Any
 from tercel import _native
 from tercel.errors import DeviceError, InvalidArgument
 
-_DLPACK_CUDA = 2
-_DLPACK_DEFAULT_STREAM = 1
+_DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "rocm": 10}
+_DLPACK_DEFAULT_STREAMS = {2: 1, 10: 0}
 
 
 @cache
@@ -18,7 +18,8 @@ def kernels_on(device: str) -> _native.Kernels:
     name, _, index = device.partition(":")
     if index not in ("", "0"):
         raise DeviceError(
-            f"the arrays are on {device}, and Tercel uses only GPU 0: choose it with CUDA_VISIBLE_DEVICES"
+            f"the arrays are on {device}, and Tercel uses only GPU 0: choose it with "
+            f"{'HIP' if name == 'rocm' else 'CUDA'}_VISIBLE_DEVICES"
         )
     return kernels_on(name) if index else _native.Kernels(name)
 
@@ -37,8 +38,8 @@ def view(array: Any, name: str) -> _native.Array:
         raise InvalidArgument(
             f"{name} is a {type(array).__name__}, expected a NumPy, PyTorch or DLPack array"
         )
-    if array.__dlpack_device__()[0] == _DLPACK_CUDA:
-        return _native.Array(array.__dlpack__(stream=stream_of(array) or _DLPACK_DEFAULT_STREAM))
+    if (default := _DLPACK_DEFAULT_STREAMS.get(array.__dlpack_device__()[0])) is not None:
+        return _native.Array(array.__dlpack__(stream=stream_of(array) or default))
     return _native.Array(array if hasattr(type(array), "__dlpack__") else array.__dlpack__())
 
 
@@ -90,13 +91,13 @@ class Exported:
 
     def __init__(self, capsule: object, device: str) -> None:
         self._array = _native.Array(capsule)
-        self._device = (1, 0) if device == "cpu" else (_DLPACK_CUDA, 0)
+        self._device = _DLPACK_DEVICES[device.partition(":")[0]], 0
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._device
 
     def __dlpack__(self, *, stream: int | None = None, **_: object) -> object:
-        if stream not in (None, -1, _DLPACK_DEFAULT_STREAM):
+        if stream not in (None, -1, _DLPACK_DEFAULT_STREAMS.get(self._device[0])):
             kernels_on(self._array.device).synchronize()
         return self._array.capsule()
 

@@ -14,27 +14,44 @@ namespace tercel {
 namespace {
 
 constexpr std::string_view kGpus[] = {"cuda", "rocm"};
+constexpr std::string_view kRocmModules[] = {"rocm-cdna", "rocm-rdna3", "rocm-rdna4"};
+
+constexpr std::string_view kEmulators[] = {"emulated-nvidia", "emulated-cdna", "emulated-rdna3",
+                                           "emulated-rdna4"};
 
 std::filesystem::path module_path(std::string_view name) {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&open_backend), &library);
-  return std::filesystem::path(library.dli_fname).replace_filename(fmt::format("libtercel_{}.so", name));
+  const std::string file = fmt::format("libtercel_{}.so", name);
+  auto beside = std::filesystem::path(library.dli_fname).replace_filename(file);
+  const char* folder = std::getenv("TERCEL_MODULES");  // for those of another build, such as the tests'
+  return folder && !std::filesystem::exists(beside) ? std::filesystem::path(folder) / file : beside;
 }
 
-std::shared_ptr<Backend> open_module(std::string_view name) {
-  const bool is_gpu = std::ranges::find(kGpus, name) != std::end(kGpus);
-  const bool is_emulator =
-      name == "emulated-nvidia" || name == "emulated-cdna";  // built with the tests, which say where
-  require(is_gpu || is_emulator, "unknown device {}: expected auto, cpu, cuda or rocm", quote(name));
-  auto path = module_path(name);
-  if (const char* folder = std::getenv("TERCEL_EMULATORS"); is_emulator && folder)
-    path = folder / path.filename();
-  require<DeviceError>(std::filesystem::exists(path), "this build of Tercel has no {} back end", name);
-
+std::shared_ptr<Backend> open_file(const std::filesystem::path& path, std::string_view name) {
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: its objects may be anywhere
   void* create = module ? dlsym(module, "tercel_create_backend") : nullptr;
   if (!create) fail<DeviceError>("the {} back end cannot be loaded: {}", name, dlerror());
   return std::shared_ptr<Backend>(reinterpret_cast<Backend* (*)()>(create)());
+}
+
+/// ROCm has a module for each lane map, and the one that has code for the device opens.
+std::shared_ptr<Backend> open_module(std::string_view name) {
+  const bool is_emulator = std::ranges::find(kEmulators, name) != std::end(kEmulators);
+  require(is_emulator || std::ranges::find(kGpus, name) != std::end(kGpus),
+          "unknown device {}: expected auto, cpu, cuda or rocm", quote(name));
+
+  std::string why = fmt::format("this build of Tercel has no {} back end", name);
+  for (const std::string_view module :
+       name == "rocm" ? std::span<const std::string_view>(kRocmModules) : std::span(&name, 1)) {
+    const auto path = module_path(module);
+    try {
+      if (std::filesystem::exists(path)) return open_file(path, name);
+    } catch (const DeviceError& error) {
+      why = error.what();
+    }
+  }
+  throw DeviceError(why);
 }
 
 }  // namespace

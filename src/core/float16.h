@@ -41,7 +41,7 @@ struct BFloat16 {
 
   BFloat16() = default;
 
-  explicit BFloat16(float value) {
+  constexpr explicit BFloat16(float value) : bits(0) {
     const auto word = std::bit_cast<uint32_t>(value);
     const bool is_nan = (word & 0x7fffffff) > 0x7f800000;
     bits = static_cast<uint16_t>(is_nan ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16);

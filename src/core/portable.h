@@ -1,8 +1,8 @@
 #pragma once
 
 /// Marks a function that both host code and GPU kernels call.
-#if defined(__CUDACC__)
-#define TERCEL_PORTABLE __host__ __device__ inline
+#if defined(__CUDACC__) || defined(__HIP__)
+#define TERCEL_PORTABLE __attribute__((host)) __attribute__((device)) inline
 #else
 #define TERCEL_PORTABLE inline
 #endif

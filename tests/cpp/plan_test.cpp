@@ -36,13 +36,15 @@ TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
   std::mt19937 random(1);
   const auto up_to = [&](int bits) { return static_cast<int32_t>(1 + random() % (1 << random() % bits)); };
   for (int i = 0; i < 5000; ++i) {
-    const Device device{"cuda", "any", up_to(9), 0, i % 7 < 3};
+    const Device device{"cuda",    "any",
+                        up_to(9),  0,
+                        i % 7 < 3, i % 7 < 5 ? Family::nvidia : i % 7 < 6 ? Family::cdna : Family::rdna};
     const PackedWeight weight =
         weight_of(i % 2 == 0 ? Format::int4 : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
     const Plan plan = plan_linear(device, weight, up_to(13), {}, i % 4 == 1);
     ASSERT_GT(plan.blocks, 0);
-    ASSERT_LE(plan.shared_bytes,
-              device.is_hopper ? kHopperSharedBytes - kBlockOverheadBytes : kPortableSharedBytes);
+    ASSERT_LE(plan.shared_bytes, device.is_hopper ? kHopperSharedBytes - kBlockOverheadBytes
+                                                  : portable_shared_bytes(device.family));
     ASSERT_TRUE(plan.splits == 1 || plan.kernel == Kernel::product_warpgroups ||
                 plan.blocks <= max_split_blocks(device.multiprocessors));
   }

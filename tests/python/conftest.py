@@ -9,7 +9,7 @@ import tercel
 from tercel import _native, hub
 
 ROOT = Path(__file__).parents[2]
-os.environ.setdefault("TERCEL_EMULATORS", str(ROOT / "build/test/lib"))
+os.environ.setdefault("TERCEL_MODULES", str(ROOT / "build/test/lib"))
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -40,6 +40,11 @@ def is_available(device):
         return bool(_native.open_backend(device))
     except tercel.DeviceError:
         return False
+
+
+EMULATORS = [
+    name for lanes in ("nvidia", "cdna", "rdna3", "rdna4") if is_available(name := f"emulated-{lanes}")
+]
 
 
 @pytest.fixture(scope="session")

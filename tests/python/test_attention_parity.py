@@ -2,7 +2,7 @@
 
 import pytest
 from attention_cases import QUICK, full
-from conftest import is_available
+from conftest import EMULATORS, is_available
 from tercel.arrays import kernels_on
 
 torch = pytest.importorskip("torch")
@@ -10,7 +10,6 @@ torch = pytest.importorskip("torch")
 from attention_oracle import Problem  # noqa: E402
 
 GPUS = [name for name in ("cuda", "rocm") if is_available(name)]
-EMULATORS = [name for name in ("emulated-nvidia", "emulated-cdna") if is_available(name)]
 USUAL = [name for name in ("cpu",) if is_available(name)] + EMULATORS + GPUS
 FORCED = [
     f"{name}:{kernel}" for name in GPUS for kernel in kernels_on(name).names if kernel.startswith("attention")

@@ -91,7 +91,7 @@ def run(device: str, names: list[str], *, peers: bool, say: Callable[[str], None
                 f"speed over {peer}, {'one token' if shape.queries == 1 else 'prompts'}", []
             ).append(theirs / ours)
         row["TFLOP/s"] = shape.operations / ours / 1e6
-        row["memory's limit"] = 1e6 * shape.values(2) * width / bandwidth
+        row["memory's limit"] = 1e6 * shape.values(2) * width / bandwidth if bandwidth else None
         report.rows.append(row)
     report.setting |= {
         f"{label} (geometric mean)": round(statistics.geometric_mean(gain), 3)

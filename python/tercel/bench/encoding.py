@@ -91,7 +91,7 @@ class _Passes:
             self._unfused = partial(
                 torch_encoders.unfused_attention, causal=model.config["model_type"] == "gpt2"
             )
-            self._lean = torch_encoders.Lean(folder, timer.device, timer.dtype)
+            self._lean = torch_encoders.Lean(folder, timer.torch_device, timer.dtype)
 
     def rows(self, shapes: Sequence[tuple[int, int]]) -> Iterator[Row]:
         for batch, length in shapes:

@@ -69,7 +69,7 @@ def run(
     # Each step reads the weights once, and every stream's keys and values.
     bandwidth = memory_bandwidth(model.device, options["threads"])
     cache_bytes = model.cache_bytes / model.cache_tokens * (workload.context + workload.tokens / 2)
-    for streams in workload.streams:
+    for streams in workload.streams if bandwidth else []:
         limit = streams * bandwidth / (model.weight_bytes + streams * cache_bytes)
         report.rows.append(_row(f"Memory's limit, at {bandwidth / 1e9:,.0f} GB/s", streams, None, limit))
     return report

@@ -9,7 +9,7 @@ from tercel import _native
 
 
 def memory_bandwidth(device: _native.DeviceInfo, threads: int | None) -> float:
-    """Bytes a second: as rated for a GPU, and as measured with these threads for the host."""
+    """Bytes a second: as rated for a GPU, or 0 if that is unknown. For the host, as these threads read."""
     if not device.is_host:
         return device.bandwidth
     threads = threads or _native.available_processors()

@@ -33,7 +33,8 @@ def run(device: str, counts: list[int], *, peers: bool, say: Callable[[str], Non
                 row[peer] = row.get(peer, 0) + timer.microseconds(theirs(rows))
 
     weights = sum(inputs * outputs for inputs, outputs in PRODUCTS.values())
-    limit = 1e6 * weights * (1 / 2 + 2 / GROUP_SIZE) / memory_bandwidth(info, None)
+    bandwidth = memory_bandwidth(info, None)
+    limit = 1e6 * weights * (1 / 2 + 2 / GROUP_SIZE) / bandwidth if bandwidth else None
     report = Report({"device": info.description, "dtype": timer.dtype, "times": "microseconds"})
     for rows, row in times.items():
         parts = {name: row.pop(name) for name in PRODUCTS}
@@ -75,8 +76,8 @@ def _peers(timer: Timer, inputs: int, outputs: int) -> Iterator[tuple[str, Produ
         x = timer.random(rows, inputs)
         return [partial(torch.nn.functional.linear, x, weight) for weight in dense]
 
-    yield f"{'PyTorch' if timer.device == 'cpu' else 'cuBLAS'}, {timer.dtype} weights", multiply_dense
-    if timer.device == "cpu":
+    yield f"{'cuBLAS' if timer.device == 'cuda' else 'PyTorch'}, {timer.dtype} weights", multiply_dense
+    if timer.device != "cuda":
         return
     codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8, device=timer.device)
     packed = [

@@ -23,6 +23,7 @@ class Timer:
 
     stream: int | None = _native.OWN_STREAM
     torch: Any = None
+    torch_device = ""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -64,12 +65,13 @@ class TorchTimer(Timer):
 
         super().__init__(device)
         self.torch = torch
+        self.torch_device = "cpu" if device == "cpu" else "cuda"  # which is its name for ROCm too
 
     def random(self, *shape: int) -> Any:
-        return self.torch.randn(shape, dtype=getattr(self.torch, self.dtype), device=self.device)
+        return self.torch.randn(shape, dtype=getattr(self.torch, self.dtype), device=self.torch_device)
 
     def integers(self, values: Any) -> Any:
-        return self.torch.tensor(values, dtype=self.torch.int32, device=self.device)
+        return self.torch.tensor(values, dtype=self.torch.int32, device=self.torch_device)
 
     def _record(self, calls: Call) -> Callable[[], float]:
         if self.device == "cpu":

@@ -69,7 +69,9 @@ class Lean:
 
     def __call__(self, ids: Tensor) -> Tensor:
         """BERT's last hidden states, or GPT-2's logits."""
-        backend = SDPBackend.CUDNN_ATTENTION if ids.is_cuda else SDPBackend.FLASH_ATTENTION
+        backend = (
+            SDPBackend.CUDNN_ATTENTION if ids.is_cuda and torch.version.cuda else SDPBackend.FLASH_ATTENTION
+        )
         with torch.no_grad(), sdpa_kernel(backend):
             if self._is_bert:
                 tables = [

@@ -26,6 +26,7 @@ app.command()(embed.embed)
 app.command()(int4.quantize)
 app.command()(int4.perplexity)
 app.command()(info.info)
+app.command()(info.selftest)
 app.add_typer(bench.app, name="bench")
 
 

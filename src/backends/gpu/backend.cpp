@@ -4,7 +4,9 @@
 
 #include "backends/gpu/launchers.h"
 #include "backends/gpu/packing.h"
+#include "backends/gpu/probing.h"
 #include "backends/gpu/runtime.h"
+#include "backends/lane_probe.h"
 #include "core/check.h"
 
 namespace tercel::gpu {
@@ -64,7 +66,7 @@ int64_t sampling_bytes(int64_t vocabulary) {
   return 2 * ceil_div(vocabulary, Segment::kTokens) * int64_t{sizeof(Segment)} + vocabulary * 4;
 }
 
-class GpuBackend final : public Backend {
+class GpuBackend final : public Backend, public LaneProbe {
  public:
   GpuBackend() : device_(open_device()), packing_stream_(create_device_stream()) {}
 
@@ -74,6 +76,7 @@ class GpuBackend final : public Backend {
   std::vector<std::string> kernels() const override {
     return {kernel_names(device_).begin(), kernel_names(device_).end()};
   }
+  std::string probe_lanes(DType dtype) override { return gpu::probe_lanes(*packing_stream_, dtype); }
   void load_kernels() override { load_device_kernels(); }
   Buffer allocate(size_t bytes) override { return allocate_device(bytes); }
   Buffer allocate_staging(size_t bytes) override { return allocate_pinned(bytes); }

@@ -5,9 +5,14 @@
 
 namespace tercel::gpu {
 
-/// The shared memory that a block can have on every card from Ampere on. On an H100 it is also under half
-/// a multiprocessor's, so the next kernel can become resident beside it.
-constexpr int64_t kPortableSharedBytes = int64_t{99} * 1024;
+/// Targets that have the same lanes, and so the same tiles. A module is built for one.
+enum class Family : uint8_t { nvidia, cdna, rdna };
+
+/// The shared memory that a block can have on all of a family. On an H100 it is also under half a
+/// multiprocessor's, so the next kernel can become resident beside it.
+constexpr int64_t portable_shared_bytes(Family family) {
+  return int64_t{family == Family::nvidia ? 99 : 64} * 1024;
+}
 
 /// In a multiprocessor of Hopper's. Each block takes a little besides what it asks for.
 constexpr int64_t kBlockOverheadBytes = 1024;
@@ -19,6 +24,7 @@ struct Device {
   int32_t multiprocessors = 0;
   double bandwidth = 0;
   bool is_hopper = false;
+  Family family = Family::nvidia;
 };
 
 }  // namespace tercel::gpu

@@ -86,6 +86,14 @@ struct PackParams {
   PackedWeight weight;
 };
 
+/// Z[i][j] = sum over k of X[i][k] * Y[j][k]
+struct ProbeTiles {
+  float x[kTile][kTile];
+  float y[kTile][kTile];
+  float z[kTile][kTile];
+};
+
+void launch_probe(Stream* stream, DType dtype, ProbeTiles* tiles);
 void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backends/gpu/device.h"
 #include "core/arithmetic.h"
 #include "tercel/dtype.h"
 
@@ -12,9 +13,14 @@ namespace tercel::gpu {
 /// The side of the tile that one matrix instruction covers.
 constexpr int kTile = 16;
 
-/// Copies move 16 bytes, which is this many 16-bit values. Rows in shared memory are padded by as many, so
-/// that eight of them in a row fall in different banks.
+/// Copies move 16 bytes, which is this many 16-bit values.
 constexpr int kVector = 8;
+
+/// Between rows in shared memory. Eight in a row must fall in different banks: NVIDIA's are padded for that,
+/// and AMD's, which have less room, are swizzled.
+constexpr int shared_stride(int columns, Family family) {
+  return columns + (family == Family::nvidia ? kVector : 0);
+}
 
 enum class Format : uint8_t { dense, int4 };
 
@@ -62,7 +68,7 @@ struct PackedWeight {
 struct RingShape {
   static constexpr int kCopyBytes = 8;
 
-  static constexpr int kLeastStages = 3;  ///< unless it takes bulk copies
+  static constexpr int kLeastStages = 3;  ///< unless it takes bulk copies, or its copies wait in registers
 
   static constexpr int records_in_stage(Format format) { return format == Format::int4 ? 2 : 1; }
 
@@ -83,8 +89,6 @@ struct RingShape {
 struct FewRowsShape {
   static constexpr int kMaxRows = 8;
   static constexpr int kWarps = 8;
-
-  static constexpr int input_stride(const PackedWeight& weight) { return weight.padded_inputs() + kVector; }
 };
 
 /// The product by tiles of rows and outputs.
@@ -96,13 +100,21 @@ struct TiledShape {
   int rows;
   int warps;
   int stages;
+  Family family;
 
   constexpr int stage_bytes(const PackedWeight& weight) const {
-    return kStrips * weight.record_bytes + rows * (depth_of(weight.format) + kVector) * 2;
+    return kStrips * weight.record_bytes + rows * shared_stride(depth_of(weight.format), family) * 2;
   }
+  constexpr int shared_bytes(const PackedWeight& weight) const { return stages * stage_bytes(weight); }
 };
-constexpr TiledShape kShortTile{.rows = 16, .warps = 8, .stages = 4};
-constexpr TiledShape kTallTile{.rows = 64, .warps = 4, .stages = 3};
+
+/// AMD's copies wait in registers, which are a stage of their own. RDNA has fewer, so it shares them among
+/// more warps.
+constexpr TiledShape tiled_shape(bool is_tall, Family family) {
+  const int stages = family != Family::nvidia ? 2 : is_tall ? 3 : 4;
+  return is_tall ? TiledShape{64, family == Family::rdna ? 8 : 4, stages, family}
+                 : TiledShape{16, 8, stages, family};
+}
 
 /// The norm of rows that one warp can hold.
 struct ShortRowsShape {
@@ -119,15 +131,27 @@ struct AttentionShape {
   /// A partial result is a head's sums, then the softmax's largest score and total, then padding.
   static constexpr int kPartialExtra = 4;
 
-  constexpr AttentionShape(int head_size, bool split_keys)
+  constexpr AttentionShape(int head_size, bool split_keys, Family family)
       : head(head_bucket(head_size)),
-        warps(split_keys && head < 256 ? 8 : 4),
+        stride(shared_stride(head, family)),
+        warps(warps_for(head, split_keys, family)),
         rows(split_keys ? kTile : warps * kTile),
-        keys(split_keys ? warps * kTile : (head < 256 ? 64 : 32)) {}
+        keys(split_keys ? warps * kTile : keys_for(head, family)) {}
 
-  constexpr int shared_bytes() const { return (rows + 2 * keys) * (head + kVector) * 2; }
+  constexpr int shared_bytes() const { return (rows + 2 * keys) * stride * 2; }
+
+  /// AMD's must fit 64 KB. CDNA has the registers for more rows to share their keys.
+  static constexpr int warps_for(int head, bool split_keys, Family family) {
+    if (split_keys) return family != Family::nvidia ? 512 / head : head < 256 ? 8 : 4;
+    return family == Family::cdna && head < 256 ? 8 : 4;
+  }
+  /// An RDNA lane has 256 registers, and a wide head's sums take half of them.
+  static constexpr int keys_for(int head, Family family) {
+    return family == Family::rdna ? 4096 / head : head < 256 ? 64 : 32;
+  }
 
   int head;
+  int stride;
   int warps;
   int rows;
   int keys;

@@ -90,7 +90,7 @@ struct Plan {
 
 /// No plan with splits has more blocks than this, so their partial results have a fixed size.
 constexpr int64_t max_split_blocks(int64_t multiprocessors) { return 2 * multiprocessors; }
-constexpr int64_t kMaxPartialFloats = int64_t{kTallTile.rows} * TiledShape::kOutputs;
+constexpr int64_t kMaxPartialFloats = int64_t{tiled_shape(true, Family::nvidia).rows} * TiledShape::kOutputs;
 
 /// Whether copies of 16 bytes can fetch 16-bit values that are these distances apart.
 bool is_aligned(const void* data, std::initializer_list<int64_t> distances);

@@ -75,7 +75,7 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
     return plan_warpgroups(device, op, warpgroup_shape(op.shape.head_size, !is_plain(op)));
   }
 
-  const AttentionShape shape(op.shape.head_size, kernel == Kernel::split_keys);
+  const AttentionShape shape(op.shape.head_size, kernel == Kernel::split_keys, device.family);
   require(rows < kUnbounded, "attention: a KV head has {} rows of queries, and the limit is 2^30", rows);
   const auto row_tiles = static_cast<int32_t>(ceil_div(rows, shape.rows));
   const int64_t tiles = int64_t{row_tiles} * op.shape.kv_heads * op.batch;

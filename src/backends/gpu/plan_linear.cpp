@@ -13,7 +13,8 @@ Plan lay_out_few_rows(const Device& device, const PackedWeight& weight, int64_t 
   constexpr int kWarps = FewRowsShape::kWarps;
   const int32_t strips = ceil_div(weight.strips, device.multiprocessors);
 
-  RingShape ring{stages, static_cast<int32_t>(rows * FewRowsShape::input_stride(weight) * 2)};
+  RingShape ring{stages,
+                 static_cast<int32_t>(rows * shared_stride(weight.padded_inputs(), device.family) * 2)};
   ring.copies_offset = ring.offset + ring.bytes(weight, kWarps);
   const int turn = kWarps * RingShape::records_in_stage(weight.format);
   if (takes_turns && weight.format == Format::int4 && weight.chunks % 2 == 0 && weight.chunks >= turn)
@@ -38,14 +39,17 @@ Plan lay_out_few_rows(const Device& device, const PackedWeight& weight, int64_t 
 std::optional<Plan> plan_few_rows(const Device& device, const PackedWeight& weight, int64_t rows) {
   if (rows > FewRowsShape::kMaxRows) return std::nullopt;
   const bool is_bulk = device.is_hopper && weight.format == Format::int4;
-  const int64_t room =
-      device.is_hopper ? kHopperSharedBytes / 2 - 2 * kBlockOverheadBytes : kPortableSharedBytes;
+  const int64_t room = device.is_hopper ? kHopperSharedBytes / 2 - 2 * kBlockOverheadBytes
+                                        : portable_shared_bytes(device.family);
   constexpr int kMostStages = 6;
-  const int least = is_bulk ? 2 : RingShape::kLeastStages;
+  const bool is_held = device.family != Family::nvidia;  // the next stage waits in registers
+  const int least = is_held ? 1 : is_bulk ? 2 : RingShape::kLeastStages;
   const int64_t whole = ceil_div(int64_t{ceil_div(weight.strips, device.multiprocessors)} * weight.chunks,
                                  FewRowsShape::kWarps * RingShape::records_in_stage(weight.format));
   const bool is_short = is_bulk && whole <= kMostStages;
-  const int best = is_short ? std::max(static_cast<int>(whole), least) : is_bulk ? least : least + 1;
+  const int best = is_short             ? std::max(static_cast<int>(whole), least)
+                   : is_bulk || is_held ? least
+                                        : least + 1;
   const std::pair<int, bool> choices[] = {{best, !is_short}, {least, true}, {least, false}};
   for (const auto& [stages, takes_turns] : choices) {
     if (const Plan plan = lay_out_few_rows(device, weight, rows, stages, takes_turns);
@@ -57,13 +61,13 @@ std::optional<Plan> plan_few_rows(const Device& device, const PackedWeight& weig
 
 Plan plan_tiles(const Device& device, const PackedWeight& weight, int64_t rows, Kernel kernel) {
   constexpr int kFewestChunks = 3;  // any fewer, and merging costs more than splitting saves
-  const TiledShape& shape = kernel == Kernel::short_tiles ? kShortTile : kTallTile;
+  const TiledShape shape = tiled_shape(kernel == Kernel::tall_tiles, device.family);
   const int64_t tiles = ceil_div(rows, shape.rows) * ceil_div(weight.strips, TiledShape::kStrips);
   const auto splits = static_cast<int32_t>(std::max<int64_t>(
       1, std::min<int64_t>(max_split_blocks(device.multiprocessors) / tiles, weight.chunks / kFewestChunks)));
   return {.kernel = kernel,
           .blocks = tiles * splits,
-          .shared_bytes = int64_t{shape.stages} * shape.stage_bytes(weight),
+          .shared_bytes = shape.shared_bytes(weight),
           .splits = splits};
 }
 
@@ -140,7 +144,8 @@ Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows,
     require(ends_simply, "{} cannot serve this weight, or what follows its product", forced);
     return plan_dense_tiles(device, weight, rows);
   }
-  const Kernel tiles = rows <= int64_t{2} * kShortTile.rows ? Kernel::short_tiles : Kernel::tall_tiles;
+  const Kernel tiles =
+      rows <= int64_t{2} * tiled_shape(false, device.family).rows ? Kernel::short_tiles : Kernel::tall_tiles;
   const Kernel chosen = kernel.value_or(device.is_hopper ? Kernel::product_warpgroups : tiles);
   return chosen == Kernel::product_warpgroups ? plan_warpgroups(device, weight, rows)
                                               : plan_tiles(device, weight, rows, chosen);

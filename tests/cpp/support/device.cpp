@@ -17,7 +17,8 @@ constexpr std::byte kGuard{0xff};  // NaN in every type, so that reading a guard
 
 std::vector<std::string> device_names() {
   std::vector<std::string> names;
-  for (const char* name : {"cpu", "emulated-nvidia", "emulated-cdna", "cuda", "rocm"}) {
+  for (const char* name :
+       {"cpu", "emulated-nvidia", "emulated-cdna", "emulated-rdna3", "emulated-rdna4", "cuda", "rocm"}) {
     try {
       open_backend(name);
       names.emplace_back(name);

@@ -5,12 +5,11 @@ add_library(tercel_emulator OBJECT emulator.cpp fibre.cpp)
 target_link_libraries(tercel_emulator PRIVATE tercel tercel_internals)
 set_target_properties(tercel_emulator PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
-function(tercel_emulated_module name lanes)
+foreach(map IN LISTS TERCEL_EMULATED_MAPS)
+  string(TOLOWER emulated-${map} name)
   tercel_gpu_module(tercel_${name} false emulated_runtime.cpp)
   target_link_libraries(tercel_${name} PRIVATE tercel_emulator)
-  target_compile_definitions(tercel_${name} PRIVATE TERCEL_EMULATED_NAME="${name}" TERCEL_EMULATED_LANES=${lanes})
-  target_compile_options(tercel_${name} PRIVATE -O1 -fno-strict-aliasing)
-endfunction()
-
-tercel_emulated_module(emulated-nvidia NvidiaLanes)
-tercel_emulated_module(emulated-cdna CdnaLanes)
+  target_compile_definitions(tercel_${name} PRIVATE TERCEL_EMULATED_NAME="${name}" TERCEL_LANES=${map}Lanes
+                             TERCEL_EMULATES_AMD=$<NOT:$<STREQUAL:${map},Nvidia>>)
+  target_compile_options(tercel_${name} PRIVATE -O1 -fno-strict-aliasing -Wno-maybe-uninitialized)
+endforeach()

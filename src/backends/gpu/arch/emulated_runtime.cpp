@@ -2,6 +2,7 @@
 #include <cstring>
 #include <new>
 
+#include "backends/gpu/arch/lane_maps.h"
 #include "backends/gpu/runtime.h"
 #include "core/host.h"
 
@@ -9,7 +10,10 @@ namespace tercel::gpu {
 
 Device open_device() {
   constexpr int kMultiprocessors = 6;  // few, so that small tests fill it, and enough that they split
-  return {TERCEL_EMULATED_NAME, "the lane emulator", kMultiprocessors};
+  return {.backend = TERCEL_EMULATED_NAME,
+          .name = "the lane emulator",
+          .multiprocessors = kMultiprocessors,
+          .family = TERCEL_LANES::kFamily};
 }
 
 void load_device_kernels() {}

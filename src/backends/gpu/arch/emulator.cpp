@@ -8,9 +8,11 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
+#include "backends/gpu/arch/banks.h"
 #include "backends/gpu/arch/fibre.h"
 #include "core/check.h"
 
@@ -34,6 +36,7 @@ struct Thread {
   Fibre fibre{serve};
   State state = State::done;
   std::vector<Copy> copies;
+  std::vector<Access> accesses;  ///< since its warp last met
   int groups_committed = 0;
   int exchanges = 0;
   bool awaited_predecessor = false;
@@ -45,12 +48,15 @@ struct Machine {
   std::deque<Thread> threads;
   const std::function<void()>* kernel = nullptr;
   int lanes = 0;
+  int blocks = 0;
   int block = 0;
   int running = 0;
   Thread* current = nullptr;
   std::vector<std::byte> shared;
   std::vector<std::array<std::byte, kExchangeBytes>> exchanges;
   const char* fault = nullptr;
+  char planted_map = 0;
+  std::optional<BankCounts> banks;
 } machine;
 
 void pause(State state) {
@@ -63,6 +69,21 @@ void serve() {
     (*machine.kernel)();
     pause(State::done);
   }
+}
+
+void count_conflicts(int first_thread) {
+  const auto lanes = machine.threads.begin() + first_thread;
+  const size_t instructions = lanes->accesses.size();
+  if (std::any_of(lanes, lanes + machine.lanes,
+                  [&](const Thread& lane) { return lane.accesses.size() != instructions; }))
+    return report("the lanes of a warp note different accesses to shared memory");
+  std::vector<Access> accesses(machine.lanes);
+  for (size_t i = 0; i < instructions; ++i) {
+    for (int lane = 0; lane < machine.lanes; ++lane) accesses[lane] = lanes[lane].accesses[i];
+    machine.banks->conflicts += conflicts_among(accesses);
+    ++machine.banks->instructions;
+  }
+  for (int lane = 0; lane < machine.lanes; ++lane) lanes[lane].accesses.clear();
 }
 
 /// Runs a warp until it reaches a block barrier or its end, and says which.
@@ -78,6 +99,7 @@ State run_warp(int warp) {
         machine.fault = "the lanes of a warp wait at different barriers";
       state = machine.current->state;
     }
+    if (machine.banks) count_conflicts(first);
     if (machine.fault) return State::done;
     if (state == State::at_block_barrier) break;
   }
@@ -109,15 +131,19 @@ void run_block(int threads) {
 
 }  // namespace
 
-void run(const Grid& grid, int threads, int lanes, const std::function<void()>& kernel) {
-  require<DeviceError>(grid.shared_bytes <= kPortableSharedBytes,
-                       "a kernel asks for {} bytes of shared memory", grid.shared_bytes);
+void run(const Grid& grid, int threads, int lanes, int64_t most_shared_bytes,
+         const std::function<void()>& kernel) {
+  require<DeviceError>(grid.shared_bytes <= most_shared_bytes, "a kernel asks for {} bytes of shared memory",
+                       grid.shared_bytes);
   const std::scoped_lock lock(machine.busy);
   machine.threads.resize(std::max<size_t>(machine.threads.size(), threads));
   machine.kernel = &kernel;
   // For tests of what follows a fault: the device fails once this file exists.
   static const char* const kFuse = std::getenv("TERCEL_EMULATED_FAULT");
   require<DeviceError>(!kFuse || access(kFuse, F_OK) != 0, "an emulated fault");
+  const char* planted = std::getenv("TERCEL_EMULATED_WRONG_MAP");
+  machine.planted_map = planted ? *planted : '\0';
+  machine.blocks = static_cast<int>(grid.blocks);
   machine.lanes = lanes;
   machine.shared = std::vector<std::byte>(grid.shared_bytes);  // exactly, so that a sanitizer sees overruns
   machine.exchanges.resize(2 * threads / lanes);
@@ -132,6 +158,7 @@ void run(const Grid& grid, int threads, int lanes, const std::function<void()>& 
 }
 
 int block_index() { return machine.block; }
+int block_count() { return machine.blocks; }
 int thread_index() { return machine.running; }
 std::byte* shared_memory() { return machine.shared.data(); }
 
@@ -164,7 +191,24 @@ void await_copies(int pending) {
 }
 
 void require_alignment(const void* address) {
-  if (reinterpret_cast<uintptr_t>(address) % kCopyBytes != 0) machine.fault = "a vector is misaligned";
+  if (reinterpret_cast<uintptr_t>(address) % kCopyBytes != 0) report("a vector is misaligned");
+}
+
+void report(const char* fault) { machine.fault = fault; }
+
+void note_access(const void* shared, int bytes, bool is_write) {
+  const auto offset =
+      shared ? static_cast<int32_t>(static_cast<const std::byte*>(shared) - shared_memory()) : Access::kIdle;
+  if (shared && offset % bytes != 0) report("an access to shared memory is misaligned");
+  if (machine.banks) machine.current->accesses.push_back({offset, static_cast<int16_t>(bytes), is_write});
+}
+
+char planted_map() { return machine.planted_map; }
+
+/// Starts to count, or stops and gives the counts.
+extern "C" [[gnu::visibility("default")]] void tercel_count_bank_conflicts(BankCounts* result) {
+  if (result) *result = machine.banks.value_or(BankCounts{});
+  machine.banks = result ? std::nullopt : std::optional(BankCounts{});
 }
 
 }  // namespace tercel::gpu::emulator

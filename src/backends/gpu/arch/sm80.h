@@ -17,9 +17,11 @@
 namespace tercel::gpu {
 
 using Lanes = NvidiaLanes;
-template <class T>
-using Operand = OperandOf<Lanes, T>;
-using Sums = SumsOf<Lanes>;
+}
+
+#include "backends/gpu/arch/names.h"
+
+namespace tercel::gpu {
 
 // ---- Threads
 
@@ -282,27 +284,26 @@ TERCEL_DEVICE Operand<T> load_matrices(const T* row) {
   return tile;
 }
 
-/// X[i][k] = tile[i * stride + k]
+/// X[i][k] = tile[i][column + k]
 template <class T>
-TERCEL_DEVICE Operand<T> load_x(const T* tile, int stride) {
-  return load_matrices(tile + lane_index() % 16 * stride + lane_index() / 16 * 8);
+TERCEL_DEVICE Operand<T> load_x(const T* tile, int stride, int column) {
+  return load_matrices(tile + column + lane_index() % 16 * stride + lane_index() / 16 * 8);
 }
 
-/// Y[j][k] = tile[j * stride + k]
+/// Y[j][k] = tile[j][column + k]
 template <class T>
-TERCEL_DEVICE Operand<T> load_y(const T* tile, int stride) {
-  return load_matrices(tile + (lane_index() / 16 * 8 + lane_index() % 8) * stride + lane_index() / 8 % 2 * 8);
+TERCEL_DEVICE Operand<T> load_y(const T* tile, int stride, int column) {
+  return load_matrices(tile + column + (lane_index() / 16 * 8 + lane_index() % 8) * stride +
+                       lane_index() / 8 % 2 * 8);
 }
 
-/// Y[j][k] = tile[k * stride + j]
+/// y[t][j][k] = tile[k][column + j * kTransposedTiles + t]
 template <class T>
-TERCEL_DEVICE Operand<T> load_y_transposed(const T* tile, int stride) {
-  Operand<T> y;
+TERCEL_DEVICE void load_y_transposed(const T* tile, int stride, int column, Operand<T> (&y)[1]) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(y.pairs[0]), "=r"(y.pairs[1]), "=r"(y.pairs[2]), "=r"(y.pairs[3])
-               : "r"(shared_address(tile + lane_index() % 16 * stride + lane_index() / 16 * 8))
+               : "=r"(y[0].pairs[0]), "=r"(y[0].pairs[1]), "=r"(y[0].pairs[2]), "=r"(y[0].pairs[3])
+               : "r"(shared_address(tile + column + lane_index() % 16 * stride + lane_index() / 16 * 8))
                : "memory");
-  return y;
 }
 
 /// Up to 8 rows, for `multiply_few`.
@@ -312,9 +313,9 @@ class FewOperands {
   TERCEL_DEVICE FewOperands(const T* data, int stride, int rows)
       : mine_(data + settle(min(lane_index() % 8, rows - 1) * stride + lane_index() / 8 * 8)) {}
 
-  /// `load_y` of two tiles side by side.
-  TERCEL_DEVICE void load(int column, Operand<T> (&y)[2]) const {
-    const Operand<T> both = load_matrices(mine_ + column);
+  /// `load_y` of two tiles side by side, at a column of a chunk.
+  TERCEL_DEVICE void load(int chunk_start, int column, Operand<T> (&y)[2]) const {
+    const Operand<T> both = load_matrices(mine_ + (chunk_start + column));
     y[0] = {both.pairs[0], both.pairs[1]};
     y[1] = {both.pairs[2], both.pairs[3]};
   }
@@ -364,9 +365,12 @@ inline const bool kIsEnlisted = CudaKernel::enlist(reinterpret_cast<const void*>
 
 template <class Kernel>
 void launch(const Grid& grid, const typename Kernel::Params& params) {
+  static_assert(most_shared_bytes<Kernel>() <= portable_shared_bytes(kFamily));
   static_cast<void>(&kIsEnlisted<Kernel>);
   static const CudaKernel kernel(reinterpret_cast<const void*>(&entry<Kernel>), Kernel::kThreads);
   kernel.launch(grid, &params);
 }
 
 }  // namespace tercel::gpu
+
+#include "backends/gpu/arch/nvidia_memory.h"

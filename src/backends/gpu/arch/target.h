@@ -1,7 +1,8 @@
 // Everything that kernels know of the machine they run on. Each target's header defines the same names;
-// sm80.h says what they mean.
+// sm80.h and nvidia_memory.h say what they mean.
 //
-// A kernel is a struct with `Params`, `kThreads`, `kBlocksPerProcessor` and `static void run(const Params&)`.
+// A kernel is a struct with `Params`, `kThreads`, `kBlocksPerProcessor` and `static void run(const Params&)`,
+// and with `kSharedBytes` if it has any shared memory.
 // It may start before the kernel ahead of it has finished, so until it has called `await_predecessor` it
 // may read nothing but weights, and write nothing but shared memory. No kernel lets the next one start before
 // then, so only the one just ahead can still be running.
@@ -9,6 +10,8 @@
 
 #if defined(__CUDACC__)
 #include "backends/gpu/arch/sm80.h"
+#elif defined(__HIP__)
+#include "backends/gpu/arch/amd.h"
 #else
 #include "backends/gpu/arch/emulated.h"
 #endif

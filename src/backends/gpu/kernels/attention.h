@@ -13,13 +13,33 @@ namespace tercel::gpu {
 template <class T, int kHead, bool kGeneral, bool kSplitKeys>
 class AttentionBlock {
  public:
-  static constexpr int kWarps = AttentionShape(kHead, kSplitKeys).warps;
-  static constexpr int kRows = AttentionShape(kHead, kSplitKeys).rows;
-  static constexpr int kKeys = AttentionShape(kHead, kSplitKeys).keys;
+  static constexpr AttentionShape shape() { return {kHead, kSplitKeys, kFamily}; }
+  static constexpr int kWarps = shape().warps;
+  static constexpr int kRows = shape().rows;
+  static constexpr int kKeys = shape().keys;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kKeyTiles = kSplitKeys ? 1 : kKeys / kTile;  ///< for each warp
   using Scores = Sums[kKeyTiles];
   using Output = Sums[kHead / kTile];
+
+  /// Of a tile of keys or of values. Beside a wide head's sums, RDNA has the registers to hold only a part.
+  using CacheCopies = Copies<ceil_div(kKeyTiles* kTile* kHead / kVector, kSplitKeys ? kLanes : kThreads),
+                             kFamily == Family::rdna ? 512 / kHead : 8>;
+
+  /// Calls `f(channel, first, second)` for each pair of channels that this lane has of one of its rows.
+  template <class F>
+  TERCEL_DEVICE static void for_each_pair(const Output& output, int slot, const F& f) {
+    TERCEL_UNROLL
+    for (int i = 0; i < kHead / kTile * Lanes::kValues; ++i) {
+      const int t = i / Lanes::kValues;
+      const int v = i % Lanes::kValues;
+      if (Lanes::row_slot(v) != slot || (kDealt > 1 ? t : v) % 2 == 1) continue;
+      const int channel =
+          t / kDealt * kDealt * kTile + (lane_column() + Lanes::column(0, v)) * kDealt + t % kDealt;
+      f(channel, output[t].values[v],
+        kDealt > 1 ? output[t | 1 % kDealt].values[v] : output[t].values[v | 1]);
+    }
+  }
 
   /// Tiles are numbered by sequence, then KV head, then rows from the last, which see the most keys.
   TERCEL_DEVICE AttentionBlock(const AttentionParams& params, int tile)
@@ -61,19 +81,25 @@ class AttentionBlock {
   }
 
   TERCEL_DEVICE void fetch_queries() const {
-    fetch<kRows, kThreads>(query_tile(), rows(), [&](int row) { return head_of(op_.queries, row); });
+    Copies<ceil_div(kRows * kHead / kVector, kThreads)> copies;
+    fetch<kRows, kThreads>(copies, query_tile(), rows(), [&](int row) { return head_of(op_.queries, row); });
     commit_copies();
+    copies.land();
   }
-  TERCEL_DEVICE void fetch_keys(const Run& run) const { fetch_cache(op_.keys, run, key_tile()); }
-  TERCEL_DEVICE void fetch_values(const Run& run) const { fetch_cache(op_.values, run, value_tile()); }
+  TERCEL_DEVICE void fetch_keys(CacheCopies& copies, const Run& run) const {
+    fetch_cache(copies, op_.keys, run, key_tile());
+  }
+  TERCEL_DEVICE void fetch_values(CacheCopies& copies, const Run& run) const {
+    fetch_cache(copies, op_.values, run, value_tile());
+  }
 
   TERCEL_DEVICE static void score(Scores& scores) {
     TERCEL_UNROLL
     for (int channel = 0; channel < kHead; channel += kTile) {
-      const Operand<T> queries = load_x(query_tile() + warp_row() * kStride + channel, kStride);
+      const Operand<T> queries = load_x(query_tile() + warp_row() * kStride, kStride, channel);
       TERCEL_UNROLL
       for (int t = 0; t < kKeyTiles; ++t)
-        multiply(scores[t], queries, load_y(key_tile() + t * kTile * kStride + channel, kStride));
+        multiply(scores[t], queries, load_y(key_tile() + t * kTile * kStride, kStride, channel));
     }
   }
 
@@ -91,8 +117,12 @@ class AttentionBlock {
     TERCEL_UNROLL
     for (int t = 0; t < kKeyTiles; ++t) {
       TERCEL_UNROLL
-      for (int c = 0; c < kHead / kTile; ++c)
-        multiply(output[c], weights[t], load_y_transposed(value_tile() + (t * kStride + c) * kTile, kStride));
+      for (int c = 0; c < kHead / kTile; c += kDealt) {
+        OperandY<T> values[kDealt];
+        load_y_transposed(value_tile() + t * kTile * kStride, kStride, c * kTile, values);
+        TERCEL_UNROLL
+        for (int i = 0; i < kDealt; ++i) multiply(output[c + i], weights[t], values[i]);
+      }
     }
   }
 
@@ -118,7 +148,8 @@ class AttentionBlock {
   }
 
  private:
-  static constexpr int kStride = kHead + kVector;
+  static constexpr int kStride = shape().stride;
+  static constexpr int kDealt = Lanes::kTransposedTiles;  // neighbouring channels go to so many tiles in turn
 
   TERCEL_DEVICE static T* query_tile() { return reinterpret_cast<T*>(shared_memory()); }
   TERCEL_DEVICE static T* key_tile() {
@@ -133,15 +164,15 @@ class AttentionBlock {
   TERCEL_DEVICE Range visible(int row) const { return sequence_.visible(op_.window, identify(row).query); }
 
   /// Starts to copy `count` heads to a tile. The rest of it becomes zeros, whatever lies beyond them.
-  template <int kCount, int kHelpers, class Locate>
-  TERCEL_DEVICE void fetch(T* tile, int count, const Locate& locate) const {
+  template <int kCount, int kHelpers, class Mine, class Locate>
+  TERCEL_DEVICE void fetch(Mine& copies, T* tile, int count, const Locate& locate) const {
     const int helper = kHelpers == kThreads ? thread_index() : lane_index();
     if (!is_aligned_) {
       TERCEL_LOOP
       for (int i = helper; i < kCount * kHead; i += kHelpers) {
         const int row = i / kHead;
         const int channel = i % kHead;
-        tile[row * kStride + channel] =
+        tile[shared_offset(row, channel, kStride)] =
             row < count && channel < op_.shape.head_size ? locate(row)[channel] : T{};
       }
       return;
@@ -161,27 +192,29 @@ class AttentionBlock {
       const int row = first + i * kAtOnce;
       const T* head = from_lane(found, lane_index() / kVectors * kVectors + i);
       if (kAtOnce > kCount && row >= kCount) continue;
-      copy_async(tile + row * kStride + channel, head + channel,
-                 row < count && channel < op_.shape.head_size);
+      copies.start(i, tile + shared_offset(row, channel, kStride), head + channel,
+                   row < count && channel < op_.shape.head_size);
     }
   }
 
-  TERCEL_DEVICE void fetch_cache(const Heads& cache, const Run& run, T* tile) const {
+  TERCEL_DEVICE void fetch_cache(CacheCopies& copies, const Heads& cache, const Run& run, T* tile) const {
     const auto head_at = [&](Place place) {
       return static_cast<const T*>(cache.data) + offset_in(cache, place.outer, place.token, kv_head_);
     };
     const int count = std::min(run.keys.size(), kKeyTiles * kTile);
     if (count > 0 && kIsInOnePage) {
-      fetch_strided(tile, count, head_at(run.place), cache.token);
+      fetch_strided(copies, tile, count, head_at(run.place), cache.token);
     } else if (count > 0) {
-      fetch<kKeyTiles * kTile, kSplitKeys ? kLanes : kThreads>(
-          tile, count, [&](int key) { return head_at(sequence_.key_place(op_, run.keys.begin + key)); });
+      fetch<kKeyTiles * kTile, kSplitKeys ? kLanes : kThreads>(copies, tile, count, [&](int key) {
+        return head_at(sequence_.key_place(op_, run.keys.begin + key));
+      });
     }
     commit_copies();
   }
 
   /// `fetch` for one warp, of heads that are evenly spaced.
-  TERCEL_DEVICE void fetch_strided(T* tile, int count, const T* head, int64_t stride) const {
+  TERCEL_DEVICE void fetch_strided(CacheCopies& copies, T* tile, int count, const T* head,
+                                   int64_t stride) const {
     constexpr int kVectors = kHead / kVector;
     constexpr int kAtOnce = kLanes / kVectors;
     const int first = lane_index() / kVectors;
@@ -190,7 +223,7 @@ class AttentionBlock {
     head += first * stride + channel;
     TERCEL_UNROLL
     for (int row = 0; row < kTile; row += kAtOnce, head += kAtOnce * stride)
-      stream_async(tile + (first + row) * kStride + channel, head, row < left);
+      copies.stream(row / kAtOnce, tile + shared_offset(first + row, channel, kStride), head, row < left);
   }
 
   const Attention& op_;

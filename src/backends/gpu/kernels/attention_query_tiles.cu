@@ -11,25 +11,28 @@ struct QueryTiles {
   using Params = AttentionParams;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kBlocksPerProcessor = kHead == 256 || kGeneral ? 2 : 3;
+  static constexpr int kSharedBytes = Block::shape().shared_bytes();
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
-    const Block block(params, block_index());
+    const Block block(params, block_in_order());
     if (block.rows() <= 0) return;
     OnlineSoftmax softmax;
     typename Block::Output output = {};
     const Range keys = block.keys();
     if (keys.size() > 0) block.fetch_queries();
-    block.fetch_keys({keys});
+    typename Block::CacheCopies next_keys;
+    block.fetch_keys(next_keys, {keys});
     for (int first = keys.begin; first < keys.end; first += Block::kKeys) {
-      await_copies<0>();
+      await_copies<0>(next_keys);
       sync_block();
-      block.fetch_values({{first, keys.end}});
+      typename Block::CacheCopies values;
+      block.fetch_values(values, {{first, keys.end}});
       typename Block::Scores scores = {};
       block.score(scores);
-      await_copies<0>();
+      await_copies<0>(values);
       sync_block();
-      block.fetch_keys({{first + Block::kKeys, keys.end}});
+      block.fetch_keys(next_keys, {{first + Block::kKeys, keys.end}});
       block.accumulate(scores, first, softmax, output);
     }
 
@@ -40,8 +43,8 @@ struct QueryTiles {
       if (row >= block.rows()) continue;
       const float factor = block.conclude(row, softmax.largest[slot], total, lane_column() == 0);
       T* head = block.head_of(params.op.output, row);
-      for_row(output, slot, [&](const float& sum, int column) {
-        if (column % 2 == 0) block.write_pair(head, lane_column() + column, sum * factor, (&sum)[1] * factor);
+      Block::for_each_pair(output, slot, [&](int channel, float first, float second) {
+        block.write_pair(head, channel, first * factor, second * factor);
       });
     }
   }

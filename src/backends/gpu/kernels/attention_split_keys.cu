@@ -14,12 +14,13 @@ class SplitKeys {
   using Params = AttentionParams;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kBlocksPerProcessor = kGeneral ? 1 : 2;
+  static constexpr int kSharedBytes = Block::shape().shared_bytes();
 
   TERCEL_DEVICE static void run(const Params& params) {
     const SplitSpace& space = params.split;
     const int tile = block_index() / params.splits;
     const int split = block_index() % params.splits;
-    const bool starts_early = params.op.follows_append;
+    const bool starts_early = kStartsEarly && params.op.follows_append;
     if (!starts_early) await_with_pages(params.op, tile / params.row_tiles / params.kv_heads);
     const Block block(params, tile);
 
@@ -45,8 +46,10 @@ class SplitKeys {
     auto settled = opening;
     if (starts_early) settled.keys.end = std::min(mine.end, block.first_new_key());
     if (!starts_early) block.fetch_queries();
-    block.fetch_keys(settled);
-    block.fetch_values(settled);
+    typename Block::CacheCopies key_copies;
+    typename Block::CacheCopies value_copies;
+    block.fetch_keys(key_copies, settled);
+    block.fetch_values(value_copies, settled);
     const int used = ceil_div(rounds, share);
     if (starts_early) {
       await_copies<0>();
@@ -54,8 +57,8 @@ class SplitKeys {
       block.fetch_queries();
       const bool lacks_keys = settled.keys.end < std::min(mine.begin + kTile, mine.end);
       const auto rest = lacks_keys ? opening : decltype(opening){};
-      block.fetch_keys(rest);
-      block.fetch_values(rest);
+      block.fetch_keys(key_copies, rest);
+      block.fetch_values(value_copies, rest);
     }
     await_copies<2>();
     sync_block();
@@ -66,16 +69,16 @@ class SplitKeys {
     for (int round = 1, first = mine.begin; first < mine.end; ++round, first += Block::kKeys) {
       const auto next = run_of(round);
       typename Block::Scores scores = {};
-      await_copies<1>();
+      await_copies<1>(key_copies);
       sync_warp();
       block.score(scores);
       sync_warp();
-      block.fetch_keys(next);
-      await_copies<1>();
+      block.fetch_keys(key_copies, next);
+      await_copies<1>(value_copies);
       sync_warp();
       block.accumulate(scores, first, softmax, output);
       sync_warp();
-      block.fetch_values(next);
+      block.fetch_values(value_copies, next);
     }
     auto* shared = reinterpret_cast<float*>(shared_memory());
     sync_block();
@@ -107,7 +110,7 @@ class SplitKeys {
   static constexpr int kRow = kHead + AttentionShape::kPartialExtra;
   static constexpr int kPart = Block::kRows * kRow;
   static_assert(kPart <= kMaxPartialFloats);
-  static_assert(Block::kWarps * kPart * 4 <= AttentionShape(kHead, true).shared_bytes());
+  static_assert(Block::kWarps * kPart * 4 <= kSharedBytes);
 
   /// Has the page numbers arrive together with the length, which says which of them are needed.
   TERCEL_DEVICE static void await_with_pages(const Attention& op, int sequence) {
@@ -124,16 +127,13 @@ class SplitKeys {
   TERCEL_DEVICE static void store_warp(const OnlineSoftmax& softmax, const typename Block::Output& output,
                                        int rows, float* part) {
     TERCEL_UNROLL
-    for (int c = 0; c < kHead / kTile; ++c) {
-      for_each_sum(output[c], [&](int row, int channel, float sum) {
-        if (row < rows) part[row * kRow + c * kTile + channel] = sum;
-      });
-    }
-    TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {
+      const int row = Block::row_in(slot);
+      Block::for_each_pair(output, slot, [&](int channel, float first, float second) {
+        if (row < rows) *reinterpret_cast<Packet<float, 2>*>(part + row * kRow + channel) = {{first, second}};
+      });
       const Packet<float, 2> state{{softmax.largest[slot], softmax.total(slot)}};
-      if (lane_column() == 0)
-        *reinterpret_cast<Packet<float, 2>*>(part + Block::row_in(slot) * kRow + kHead) = state;
+      if (lane_column() == 0) *reinterpret_cast<Packet<float, 2>*>(part + row * kRow + kHead) = state;
     }
   }
 

@@ -71,6 +71,13 @@ TERCEL_DEVICE bool is_last_to_arrive(int32_t* counter, int blocks, int32_t* flag
   return *flag != 0;
 }
 
+/// Blocks until these have arrived, given that `kPending` groups of copies were committed after them.
+template <int kPending, int kCount, int kMostHeld>
+TERCEL_DEVICE void await_copies(Copies<kCount, kMostHeld>& copies) {
+  copies.land();
+  await_copies<kPending>();
+}
+
 /// The column of this lane's first value in a tile.
 TERCEL_DEVICE int lane_column() { return Lanes::column(lane_index(), 0); }
 

@@ -1,6 +1,6 @@
 // How the products fetch a weight's records and turn them into operands. The weight is always X: its
 // outputs are the rows of a tile. Each format has
-//   Stream(weight, strip, chunk)   whose `fetch_if` has a warp copy the next record to shared memory, and
+//   Stream(weight, strip, chunk)   whose `fetch_if` has a warp start `kCopies` of the next record, and
 //   Reader(weight, record)         whose `step(s)`, for each s in turn, is the record's next 16 inputs.
 // A *span* is the steps that share their scales and zeros. With few sums, it is cheaper to multiply by each
 // `raw` step, and then to `correct` the span's sums.
@@ -17,7 +17,8 @@ struct DenseFormat {
   using Value = T;
   static constexpr Format kFormat = Format::dense;
   static constexpr int kDepth = depth_of(kFormat);
-  static constexpr int kStride = kDepth + kVector;
+  static constexpr int kStride = shared_stride(kDepth, kFamily);
+  static constexpr int kCopies = kTile * kDepth / kVector / kLanes;
 
   class Stream {
    public:
@@ -27,12 +28,16 @@ struct DenseFormat {
                 (int64_t{strip} * kTile + row()) * weight.padded_inputs() + chunk * kDepth + column()),
           chunk_(chunk) {}
 
-    TERCEL_DEVICE void fetch_if(bool wanted, const PackedWeight& weight, std::byte* record) {
+    template <class Mine>
+    TERCEL_DEVICE void fetch_if(bool wanted, Mine& copies, int first_copy, const PackedWeight& weight,
+                                std::byte* record) {
       const int stride = weight.padded_inputs();
       TERCEL_UNROLL
-      for (int i = 0; i < kTile; i += kLanes / kVectors) {
-        stream_async_if(wanted, reinterpret_cast<T*>(record) + (row() + i) * kStride + column(),
-                        from_ + i * stride);
+      for (int i = 0; i < kCopies; ++i) {
+        const int down = i * kLanes / kVectors;
+        copies.stream_if(wanted, first_copy + i,
+                         reinterpret_cast<T*>(record) + shared_offset(row() + down, column(), kStride),
+                         from_ + down * stride);
       }
       from_ += kDepth;
       if (++chunk_ == weight.chunks) {
@@ -58,7 +63,7 @@ struct DenseFormat {
     TERCEL_DEVICE Reader(const PackedWeight&, const std::byte* record)
         : tile_(reinterpret_cast<const T*>(record)) {}
 
-    TERCEL_DEVICE Operand<T> step(int step) const { return load_x(tile_ + step * kTile, kStride); }
+    TERCEL_DEVICE Operand<T> step(int step) const { return load_x(tile_, kStride, step * kTile); }
     TERCEL_DEVICE Operand<T> raw(int index) const { return step(index); }
     TERCEL_DEVICE static float correct(int /*slot*/, float sum, float /*inputs*/, float total) {
       return total + sum;
@@ -96,7 +101,7 @@ struct CodeOrder {
     const int pair = word % kWordsInPacket * kPairsInWord + nibble % kPairsInWord;
     const int step = packet / kLanes * kStepsInPacket + pair / kPairsInStep;
     const int value = pair % kPairsInStep * 2 + nibble / kPairsInWord;
-    return {Lanes::row(lane, Lanes::row_slot(value)), step * kTile + Lanes::column(lane, value)};
+    return {Lanes::row(lane, Lanes::row_slot(value)), Lanes::depth(step, lane, value)};
   }
 };
 
@@ -105,6 +110,7 @@ struct Int4Format {
   using Value = T;
   static constexpr Format kFormat = Format::int4;
   static constexpr int kDepth = depth_of(kFormat);
+  static constexpr int kCopies = PackedWeight::kCodeBytes / (kLanes * 16) + 1;  // the last is of the scales
 
   class Stream {
    public:
@@ -112,12 +118,15 @@ struct Int4Format {
     TERCEL_DEVICE Stream(const PackedWeight& weight, int strip, int chunk)
         : from_(weight.data + (int64_t{strip} * weight.chunks + chunk) * weight.record_bytes + mine()) {}
 
-    TERCEL_DEVICE void fetch_if(bool wanted, const PackedWeight& weight, std::byte* record) {
-      constexpr int kCodes = PackedWeight::kCodeBytes;
+    template <class Mine>
+    TERCEL_DEVICE void fetch_if(bool wanted, Mine& copies, int first_copy, const PackedWeight& weight,
+                                std::byte* record) {
       TERCEL_UNROLL
-      for (int i = 0; i < kCodes; i += kLanes * 16) stream_async_if(wanted, record + mine() + i, from_ + i);
-      stream_async_if(wanted && kCodes + mine() < weight.record_bytes, record + mine() + kCodes,
-                      from_ + kCodes);
+      for (int i = 0; i < kCopies; ++i) {
+        const int offset = i * kLanes * 16;
+        const bool exists = i + 1 < kCopies || offset + mine() < weight.record_bytes;
+        copies.stream_if(wanted && exists, first_copy + i, record + mine() + offset, from_ + offset);
+      }
       skip(weight, 1);
     }
 
@@ -187,7 +196,7 @@ struct Int4Format {
     TERCEL_DEVICE Operand<T> expand(int step, const Convert& convert) {
       if (step % CodeOrder::kStepsInPacket == 0) {
         const int packet = step / CodeOrder::kStepsInPacket * kLanes + lane_index();
-        codes_ = reinterpret_cast<const Packet<uint32_t>*>(record_)[packet];
+        codes_ = read_shared<Packet<uint32_t>>(record_ + packet * sizeof codes_);
       }
       if (step % kSpan == 0) start_group(step * groups_ / (kDepth / kTile));
 
@@ -203,10 +212,10 @@ struct Int4Format {
     TERCEL_DEVICE void start_group(int group) {
       const T* mine = reinterpret_cast<const T*>(record_ + PackedWeight::kCodeBytes) + group * kTile +
                       CodeOrder::entry_of(Lanes::row(lane_index(), 0));
-      scales_ = *reinterpret_cast<const Entries*>(mine);
+      scales_ = read_shared<Entries>(mine);
       TERCEL_UNROLL
       for (T& zero : zeros_.at) zero.bits = kEight;
-      if (has_zeros_) zeros_ = *reinterpret_cast<const Entries*>(mine + groups_ * kTile);
+      if (has_zeros_) zeros_ = read_shared<Entries>(mine + groups_ * kTile);
     }
 
     const std::byte* record_;

@@ -16,7 +16,8 @@ class FewRows {
   using Params = ProductParams;
   static constexpr int kWarps = FewRowsShape::kWarps;
   static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kBlocksPerProcessor = 2;  // its own, and the next kernel's
+  static constexpr int kBlocksPerProcessor = 2;                        // its own, and the next kernel's
+  static constexpr int kSharedBytes = portable_shared_bytes(kFamily);  // but for Hopper's plans
 
   TERCEL_DEVICE static void run(const Params& params) {
     FewRows block(params);
@@ -81,7 +82,7 @@ class FewRows {
   TERCEL_DEVICE bool takes_turns() const { return params_.tiling.ring.turns > 1; }
 
   TERCEL_DEVICE static T* input() { return reinterpret_cast<T*>(shared_memory()); }
-  TERCEL_DEVICE int input_stride() const { return FewRowsShape::input_stride(weight_); }
+  TERCEL_DEVICE int input_stride() const { return shared_stride(weight_.padded_inputs(), kFamily); }
   TERCEL_DEVICE Team whole_block() const { return {kWarps, sums(0, 0)}; }
 
   /// A warp's sums for a strip, [rows, 16]. In runs, strips and warps both only advance, so no two meet in
@@ -100,7 +101,8 @@ class FewRows {
         const T* from = static_cast<const T*>(op.input.data) + row * op.input.stride;
         TERCEL_LOOP
         for (int k = thread_index() * kVector; k < width; k += kThreads * kVector) {
-          copy_async(input() + row * input_stride() + k, from + k, k < op.input.columns);
+          Copies<1, 0>().start(0, input() + shared_offset(row, k, input_stride()), from + k,
+                               k < op.input.columns);
         }
       }
       commit_copies();
@@ -156,8 +158,8 @@ class FewRows {
       Sums inputs{};
       TERCEL_UNROLL
       for (int step = first; step < first + Reader::kSpan; step += 2) {
-        Operand<T> rows[2];
-        operands_.load(chunk * Weights::kDepth + step * kTile, rows);
+        OperandY<T> rows[2];
+        operands_.load(chunk * Weights::kDepth, step * kTile, rows);
         TERCEL_UNROLL
         for (int i = 0; i < 2; ++i) {
           multiply_few(products, reader.raw(step + i), rows[i]);

@@ -9,7 +9,7 @@ namespace {
 
 template <class Weights, bool kTall>
 class Tiled {
-  static constexpr TiledShape shape() { return kTall ? TiledShape{kTallTile} : TiledShape{kShortTile}; }
+  static constexpr TiledShape shape() { return tiled_shape(kTall, kFamily); }
   static constexpr int kRows = shape().rows;
   static constexpr int kWarps = shape().warps;
   static constexpr int kStages = shape().stages;
@@ -18,6 +18,8 @@ class Tiled {
   using Params = ProductParams;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kBlocksPerProcessor = kTall ? 2 : 4;
+  static constexpr int kSharedBytes =
+      shape().shared_bytes(PackedWeight::layout(Weights::kFormat, {}, 1, 1, 4, true));
 
   TERCEL_DEVICE static void run(const Params& params) {
     Tiled block(params);
@@ -28,7 +30,8 @@ class Tiled {
     Sums sums[kWarpStrips][kRows / kTile] = {};
     Weights::with_reader(params.weight, [&]<class Reader>(Reader) {
       for (int i = 0; i < block.chunks_; ++i) {
-        await_copies<kStages - 2>();
+        block.weight_copies_.land();
+        await_copies<kStages - 2>(block.input_copies_);
         sync_block();
         block.fetch_weights(i + kStages - 1);
         block.fetch_input(i + kStages - 1);
@@ -43,19 +46,21 @@ class Tiled {
   using T = typename Weights::Value;
   using WarpSums = Sums[TiledShape::kStrips / kWarps][kRows / kTile];
   static constexpr int kWarpStrips = TiledShape::kStrips / kWarps;
-  static constexpr int kInputStride = Weights::kDepth + kVector;
+  static constexpr int kInputStride = shared_stride(Weights::kDepth, kFamily);
+  static constexpr int kVectors = Weights::kDepth / kVector;
+  static constexpr int kRowsAtOnce = kThreads / kVectors;
   static constexpr int kOutputs = TiledShape::kOutputs;
 
   TERCEL_DEVICE explicit Tiled(const Params& params) : params_(params), weight_(params.weight) {
     const int splits = params.split.splits;
-    const int split = block_index() % splits;
+    split_ = block_in_order() % splits;
     const int row_tiles = ceil_div(static_cast<int>(params.op.output.rows), kRows);
-    tile_ = block_index() / splits;
+    tile_ = block_in_order() / splits;
     first_row_ = tile_ % row_tiles * kRows;  // neighbouring blocks share their weights
     first_output_ = tile_ / row_tiles * kOutputs;
     rows_ = std::min(static_cast<int>(params.op.output.rows) - first_row_, int{kRows});
-    first_chunk_ = split * weight_.chunks / splits;
-    chunks_ = (split + 1) * weight_.chunks / splits - first_chunk_;
+    first_chunk_ = split_ * weight_.chunks / splits;
+    chunks_ = (split_ + 1) * weight_.chunks / splits - first_chunk_;
     TERCEL_UNROLL
     for (int s = 0; s < kWarpStrips; ++s) {
       streams_[s] = {weight_, std::min(first_output_ / kTile + strip(s), weight_.strips - 1), first_chunk_};
@@ -66,7 +71,7 @@ class Tiled {
 
   /// A stage of the ring holds a record for each strip, and then the input.
   TERCEL_DEVICE std::byte* record(int chunk, int strip) const {
-    const int stage_bytes = TiledShape{kRows, kWarps, kStages}.stage_bytes(weight_);
+    const int stage_bytes = shape().stage_bytes(weight_);
     return shared_memory() + chunk % kStages * stage_bytes + strip * weight_.record_bytes;
   }
   TERCEL_DEVICE T* input(int chunk) const { return reinterpret_cast<T*>(record(chunk, TiledShape::kStrips)); }
@@ -74,12 +79,11 @@ class Tiled {
   TERCEL_DEVICE void fetch_weights(int chunk) {
     TERCEL_UNROLL
     for (int s = 0; s < kWarpStrips; ++s)
-      streams_[s].fetch_if(chunk < chunks_, weight_, record(chunk, strip(s)));
+      streams_[s].fetch_if(chunk < chunks_, weight_copies_, s * Weights::kCopies, weight_,
+                           record(chunk, strip(s)));
   }
 
-  TERCEL_DEVICE void fetch_input(int chunk) const {
-    constexpr int kVectors = Weights::kDepth / kVector;
-    constexpr int kRowsAtOnce = kThreads / kVectors;
+  TERCEL_DEVICE void fetch_input(int chunk) {
     const Matrix& matrix = params_.op.input;
     const int column = thread_index() % kVectors * kVector;
     const int k = (first_chunk_ + chunk) * Weights::kDepth + column;
@@ -88,7 +92,8 @@ class Tiled {
       const int row = i + thread_index() / kVectors;
       if (chunk >= chunks_ || (kRowsAtOnce > kRows && row >= kRows)) continue;
       const T* from = static_cast<const T*>(matrix.data) + (first_row_ + row) * matrix.stride + k;
-      copy_async(input(chunk) + row * kInputStride + column, from, row < rows_ && k < matrix.columns);
+      input_copies_.start(i / kRowsAtOnce, input(chunk) + shared_offset(row, column, kInputStride), from,
+                          row < rows_ && k < matrix.columns);
     }
     commit_copies();
   }
@@ -106,7 +111,7 @@ class Tiled {
       for (int s = 0; s < kWarpStrips; ++s) weights[s] = readers[s].step(step);
       TERCEL_UNROLL
       for (int r = 0; r < kRows / kTile; ++r) {
-        const Operand<T> rows = load_y(inputs + r * kTile * kInputStride + step * kTile, kInputStride);
+        const OperandY<T> rows = load_y(inputs + r * kTile * kInputStride, kInputStride, step * kTile);
         TERCEL_UNROLL
         for (int s = 0; s < kWarpStrips; ++s) multiply(sums[s][r], weights[s], rows);
       }
@@ -132,7 +137,7 @@ class Tiled {
     float* parts =
         is_whole ? reinterpret_cast<float*>(shared_memory()) : split.partials + tile_ * split.splits * kPart;
     const int stride = is_whole ? TiledShape::kSumStride : kOutputs;
-    store(sums, parts + block_index() % split.splits * kPart, stride);
+    store(sums, parts + split_ * kPart, stride);
     sync_block();
     if (!is_whole &&
         !is_last_to_arrive(split.arrivals + tile_, split.splits, reinterpret_cast<int32_t*>(shared_memory())))
@@ -148,12 +153,15 @@ class Tiled {
   const Params& params_;
   const PackedWeight& weight_;
   int tile_;
+  int split_;
   int first_row_;
   int rows_;
   int first_output_;
   int first_chunk_;
   int chunks_;
   typename Weights::Stream streams_[kWarpStrips];
+  Copies<kWarpStrips * Weights::kCopies> weight_copies_;
+  Copies<ceil_div(kRows, kRowsAtOnce)> input_copies_;
 };
 
 }  // namespace

@@ -10,6 +10,7 @@ struct PoolSlab {
   using Params = Pool;
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kSharedBytes = kThreads * sizeof(Vector<>);
   static constexpr int kAcross = 4;  // threads
   static constexpr int kDown = kThreads / kAcross;
   static constexpr int kColumns = kAcross * kVector;
@@ -45,9 +46,8 @@ struct PoolSlab {
 }  // namespace
 
 void launch_pool(Stream* stream, const Pool& op) {
-  launch<PoolSlab>({stream, op.output.rows * ceil_div(op.output.columns, PoolSlab::kColumns),
-                    PoolSlab::kThreads * sizeof(Vector<>)},
-                   op);
+  launch<PoolSlab>(
+      {stream, op.output.rows * ceil_div(op.output.columns, PoolSlab::kColumns), PoolSlab::kSharedBytes}, op);
 }
 
 }  // namespace tercel::gpu

@@ -35,7 +35,8 @@ class RecordRing {
     if constexpr (kIsBulk) {
       copy_->await(parity_);
     } else {
-      await_copies<RingShape::kLeastStages - 1>();
+      await_copies<RingShape::kLeastStages - 1>(copies_);
+      if constexpr (kHoldsCopies) fill();  // into the registers that are now free
       sync_warp();
     }
     return buffer_;
@@ -43,7 +44,7 @@ class RecordRing {
 
   TERCEL_DEVICE void release() {
     sync_warp();
-    fill();
+    if constexpr (!kHoldsCopies) fill();
   }
 
   /// Hints at the stages that follow those in the ring.
@@ -70,7 +71,8 @@ class RecordRing {
     } else {
       TERCEL_UNROLL
       for (int i = 0; i < kRecords; ++i)
-        source_.fetch_if(i < unfetched_, weight_, buffer_ + i * weight_.record_bytes);
+        source_.fetch_if(i < unfetched_, copies_, i * Weights::kCopies, weight_,
+                         buffer_ + i * weight_.record_bytes);
       if constexpr (Weights::kFormat == Format::int4) source_.skip(weight_, advance() - kRecords);
       commit_copies();
     }
@@ -88,6 +90,7 @@ class RecordRing {
 
   int unfetched_;
   std::conditional_t<kIsBulk, const std::byte*, typename Weights::Stream> source_;
+  Copies<kRecords * Weights::kCopies> copies_;
 
   std::byte* buffer_;
   const std::byte* end_;

@@ -11,6 +11,7 @@ template <int kValuesInLane>
 struct RowTeams {
   static constexpr int kWarps = 8;
   static constexpr int kThreads = kWarps * kLanes;
+  static constexpr int kSharedBytes = Moments::kScratchBytes;
 
   static constexpr int warps_for(const Matrix& output) {
     int warps = 1;
@@ -23,7 +24,7 @@ struct RowTeams {
   }
 
   static Grid grid(Stream* stream, const Matrix& output) {
-    return {stream, ceil_div(output.rows, kWarps / warps_for(output)), Moments::kScratchBytes};
+    return {stream, ceil_div(output.rows, kWarps / warps_for(output)), kSharedBytes};
   }
 };
 
@@ -118,6 +119,7 @@ struct NormalizeShortRows {
   using Params = NormalizeParams;
   static constexpr int kThreads = ShortRowsShape::kWarps * kLanes;
   static constexpr int kBlocksPerProcessor = ShortRowsShape::kBlocksPerProcessor;
+  static constexpr int kSharedBytes = Moments::kScratchBytes;
   static constexpr int kStep = kLanes * kVector;
   static constexpr int kHeld = ShortRowsShape::kMostColumns / kStep;
   static constexpr DType kType = dtype_of<T>();

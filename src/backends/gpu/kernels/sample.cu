@@ -75,6 +75,7 @@ struct Choose {
   using Params = SampleParams;
   static constexpr int kThreads = ScorePasses::kThreads;
   static constexpr int kBlocksPerProcessor = 1;
+  static constexpr int kSharedBytes = sizeof(ScorePasses::Shared);
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
@@ -128,7 +129,7 @@ struct Choose {
 void launch_sample(Stream* stream, const SampleParams& params) {
   const int64_t rows = params.op.logits.rows;
   launch<Summarize>({stream, rows * ceil_div(params.segments, Summarize::kWarps)}, params);
-  launch<Choose>({stream, rows, sizeof(ScorePasses::Shared)}, params);
+  launch<Choose>({stream, rows, Choose::kSharedBytes}, params);
 }
 
 }  // namespace tercel::gpu

@@ -1,0 +1,82 @@
+// Finding an NVIDIA GPU, and launching on it.
+#include <array>
+#include <limits>
+#include <vector>
+
+#include "backends/gpu/arch/cuda_launch.h"
+#include "backends/gpu/arch/vendor_api.h"
+#include "core/check.h"
+
+namespace tercel::gpu {
+namespace {
+
+std::vector<const void*>& entry_points() {
+  static std::vector<const void*> all;
+  return all;
+}
+
+}  // namespace
+
+Device open_device() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  require<DeviceError>(driver != 0, "no NVIDIA driver is installed");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "looking for a GPU");
+  require<DeviceError>(properties.major >= 8,
+                       "{} has compute capability {}.{}, and Tercel needs 8.0 (Ampere) or later",
+                       properties.name, properties.major, properties.minor);
+  int kilohertz = 0;
+  check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0), "looking for a GPU");
+  const double bandwidth = 2e3 * kilohertz * properties.memoryBusWidth / 8;  // two transfers a cycle
+  return {"cuda", properties.name, properties.multiProcessorCount, bandwidth, properties.major == 9};
+}
+
+void load_device_kernels() {
+  cudaFuncAttributes attributes{};
+  for (const void* entry : entry_points()) cudaFuncGetAttributes(&attributes, entry);
+  cudaGetLastError();  // other cards have no code for Hopper's kernels
+}
+
+bool CudaKernel::enlist(const void* entry) {
+  entry_points().push_back(entry);
+  return true;
+}
+
+CudaKernel::CudaKernel(const void* entry, int threads) : entry_(entry), threads_(threads) {
+  int most = 0;
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, 0), "loading a kernel");
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "loading a kernel");
+  // Kernels can share a multiprocessor only if they divide its memory alike.
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
+        "loading a kernel");
+  // A newer card may be running Ampere's PTX, in which `await_predecessor` does nothing.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, entry), "loading a kernel");
+  starts_early_ = attributes.ptxVersion >= 90;
+}
+
+void CudaKernel::launch(const Grid& grid, const void* params) const {
+  require(grid.blocks <= std::numeric_limits<int32_t>::max(),
+          "the op needs {} blocks, too many for one launch", grid.blocks);
+
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                            .blockDim = dim3(grid.threads > 0 ? grid.threads : threads_),
+                            .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                            .stream = handle_of(grid.stream),
+                            .attrs = attributes.data()};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (starts_early_)
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (grid.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  void* arguments[] = {const_cast<void*>(params)};
+  check(cudaLaunchKernelExC(&config, entry_, arguments), "launching a kernel");
+}
+
+}  // namespace tercel::gpu
