@@ -1,4 +1,3 @@
-
 import pytest
 import servers
 from conftest import EMULATORS

@@ -30,6 +30,8 @@ constexpr int shared_offset(int row, int column, int stride) {
 template <int kCount, int kMostHeld = kCount>
 class Copies {
  public:
+  static constexpr bool kAreAllHeld = kCount <= kMostHeld;
+
   TERCEL_DEVICE void start(int index, void* to, const void* from, bool valid) {
     fetch(index, to, from, valid, true);
   }

@@ -26,6 +26,8 @@ TERCEL_DEVICE P read_shared(const void* from) {
 /// the last `kMostHeld` do so only when they `land`.
 template <int kCount, int kMostHeld = kCount>
 struct Copies {
+  static constexpr bool kAreAllHeld = false;
+
   /// Zeros, unless it is `valid`.
   TERCEL_DEVICE void start(int /*index*/, void* to, const void* from, bool valid) {
     copy_async(to, from, valid);

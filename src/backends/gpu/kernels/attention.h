@@ -24,7 +24,7 @@ class AttentionBlock {
 
   /// Of a tile of keys or of values. Beside a wide head's sums, RDNA has the registers to hold only a part.
   using CacheCopies = Copies<ceil_div(kKeyTiles* kTile* kHead / kVector, kSplitKeys ? kLanes : kThreads),
-                             kFamily == Family::rdna ? 512 / kHead : 8>;
+                             kFamily == Family::rdna && kSplitKeys ? 512 / kHead : 8>;
 
   /// Calls `f(channel, first, second)` for each pair of channels that this lane has of one of its rows.
   template <class F>

@@ -70,15 +70,22 @@ class SplitKeys {
       const auto next = run_of(round);
       typename Block::Scores scores = {};
       await_copies<1>(key_copies);
+      if constexpr (kFetchesAhead) {
+        value_copies.land();
+        block.fetch_keys(key_copies, next);
+        block.fetch_values(value_copies, next);
+      }
       sync_warp();
       block.score(scores);
       sync_warp();
-      block.fetch_keys(key_copies, next);
-      await_copies<1>(value_copies);
-      sync_warp();
+      if constexpr (!kFetchesAhead) {
+        block.fetch_keys(key_copies, next);
+        await_copies<1>(value_copies);
+        sync_warp();
+      }
       block.accumulate(scores, first, softmax, output);
       sync_warp();
-      block.fetch_values(value_copies, next);
+      if constexpr (!kFetchesAhead) block.fetch_values(value_copies, next);
     }
     auto* shared = reinterpret_cast<float*>(shared_memory());
     sync_block();
@@ -107,6 +114,8 @@ class SplitKeys {
   }
 
  private:
+  /// Copies that wait in registers need not wait for their tile to be free.
+  static constexpr bool kFetchesAhead = Block::CacheCopies::kAreAllHeld && !kGeneral;
   static constexpr int kRow = kHead + AttentionShape::kPartialExtra;
   static constexpr int kPart = Block::kRows * kRow;
   static_assert(kPart <= kMaxPartialFloats);
