@@ -214,14 +214,7 @@ TEST_P(LinearTest, RefusesShapesThatDisagree) {
   EXPECT_THAT([&] { device.pack(all_ones(16, 128, 48)); }, refuses("groups of 48"));
 }
 
-/// One kernel takes only dense weights, and has tests of its own.
-std::vector<Target> general_targets() {
-  std::vector<Target> all = targets("linear");
-  std::erase_if(all, [](const Target& target) { return target.kernel == "linear/dense-tiles"; });
-  return all;
-}
-
-INSTANTIATE_TEST_SUITE_P(On, LinearTest, ::testing::ValuesIn(general_targets()), name_of_target);
+INSTANTIATE_TEST_SUITE_P(On, LinearTest, ::testing::ValuesIn(targets("linear")), name_of_target);
 
 }  // namespace
 }  // namespace tercel::testing

@@ -37,7 +37,8 @@ std::vector<Target> targets(std::string_view op) {
       if (dtype == DType::float32 && !backend->info().is_host) continue;
       all.push_back({name, dtype});
       for (const std::string& kernel : backend->kernels()) {
-        if (kernel.starts_with(op)) all.push_back({name, dtype, kernel});
+        if (kernel == op || (kernel.starts_with(op) && kernel != "linear/dense-tiles"))
+          all.push_back({name, dtype, kernel});
       }
     }
   }

@@ -21,7 +21,8 @@ struct Target {
   std::string kernel;  ///< empty for the usual choice
 };
 
-/// Each device and type, with the usual choice of kernel and with each of `op`'s kernels forced.
+/// Each device and type, with the usual choice of kernel and with each of `op`'s kernels forced. The one that
+/// takes only dense weights must be named in full.
 std::vector<Target> targets(std::string_view op = "no op");
 std::string as_identifier(std::string name);
 std::string name_of_target(const ::testing::TestParamInfo<Target>& info);
