@@ -42,7 +42,7 @@ struct BatchSize {
             std::max(32, to_power(longest))};
   }
 
-  auto operator<=>(const BatchSize&) const = default;
+  auto operator<=>(const BatchSize&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 EncoderInfo describe(const EncoderArchitecture& architecture, const DeviceInfo& device,

@@ -18,7 +18,7 @@ struct PageContents {
   std::string salt;           ///< of a first page
   std::vector<int32_t> tokens;
 
-  auto operator<=>(const PageContents&) const = default;
+  auto operator<=>(const PageContents&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 /// Hands out the cache's pages, and is its prefix cache: a page that was published can be found by its

@@ -87,7 +87,7 @@ TEST(AmdMapTest, AWrongMapFailsTheProbeAndTheOps) {
     if (!is_built(name)) continue;
     Device device({name, DType::float16});
     for (const std::string wrong : {"A", "B", "D", ""}) {
-      SCOPED_TRACE(name + " " + wrong);
+      SCOPED_TRACE(fmt::format("{} {}", name, wrong));
       setenv("TERCEL_EMULATED_WRONG_MAP", wrong.c_str(), 1);
       EXPECT_EQ(dynamic_cast<LaneProbe&>(*device.operator->()).probe_lanes(DType::float16).empty(),
                 wrong.empty());

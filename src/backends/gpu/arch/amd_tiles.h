@@ -51,7 +51,7 @@ class Copies {
   }
 
  private:
-  static constexpr int kHeld = kMostHeld < kCount ? kMostHeld : kCount;
+  static constexpr int kHeld = std::min(kMostHeld, kCount);
 
   TERCEL_DEVICE void fetch(int index, void* to, const void* from, bool valid, bool wanted) {
     const Words<4> words = valid ? read_global(from) : Words<4>{};
@@ -84,7 +84,7 @@ TERCEL_DEVICE OperandOf<T, kValues> load_operand(int column, const Locate& locat
   for (int run = 0; run < ceil_div(kValues, kVector); ++run) {
     const auto words = read_shared<Words<4>>(locate(first + run * kVector));
     TERCEL_UNROLL
-    for (int i = 0; i < 4 && i < kValues / 2; ++i)
+    for (int i = 0; i < std::min(4, kValues / 2); ++i)
       operand.pairs[4 * run + i] = skipped > 0 ? words.at[(i + 2) % 4] : words.at[i];
   }
   return operand;
