@@ -111,6 +111,7 @@ class Backend {
   void embed(const Context& context, const Embed& op);
   void normalize(const Context& context, const Normalize& op);
   void linear(const Context& context, const Linear& op);
+  void combine(const Context& context, const Combine& op);
   void quantize(const Context& context, const Quantize& op);
   void dequantize(const Context& context, const Dequantize& op);
   void rotary_append(const Context& context, const RotaryAppend& op);
@@ -130,6 +131,7 @@ class Backend {
   virtual void run(const Context& context, const Embed& op) = 0;
   virtual void run(const Context& context, const Normalize& op) = 0;
   virtual void run(const Context& context, const Linear& op) = 0;
+  virtual void run(const Context& context, const Combine& op) = 0;
   virtual void run(const Context& context, const Quantize& op) = 0;
   virtual void run(const Context& context, const Dequantize& op) = 0;
   virtual void run(const Context& context, const RotaryAppend& op) = 0;

@@ -37,7 +37,7 @@ struct Normalize {
   Matrix output;
 };
 
-enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, tanh };
+enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, tanh, sigmoid };
 
 /// output[i] = activation(weight * norm(input[rows[i]]) + bias)
 struct Linear {
@@ -52,6 +52,17 @@ struct Linear {
   Matrix output;
   const Weight* next_weight =
       nullptr;  ///< optional: of the next product, which a GPU may fetch into its cache
+};
+
+/// output = activation(left + right + bias), value by value. An operand with a stride of 0 repeats its row,
+/// and one with a single column repeats that. The output may be an operand that does neither.
+struct Combine {
+  Matrix left;
+  Matrix right;                 ///< optional
+  bool multiplies = false;      ///< left * right, rather than their sum
+  const float* bias = nullptr;  ///< optional
+  Activation activation = Activation::none;
+  Matrix output;
 };
 
 /// A matrix of [outputs, inputs] in 4 bits, laid out as in an `Int4Matrix`, but on the device.

@@ -115,6 +115,22 @@ void Backend::linear(const Context& context, const Linear& op) {
   if (op.output.rows > 0) run(context, op);
 }
 
+void Backend::combine(const Context& context, const Combine& op) {
+  const Matrix& output = op.output;
+  check("combine: the output", output, output.columns);
+  if (output.rows == 0 || output.columns <= 0) return;
+  require(output.columns < kUnbounded, "combine: the output has {} columns, expected under 2^30",
+          output.columns);
+  require(op.left.data != nullptr, "combine: the left operand is null");
+  for (const Matrix& operand : {op.left, op.right}) {
+    require(!operand.data || ((operand.columns == output.columns || operand.columns == 1) &&
+                              (operand.rows == output.rows || operand.stride == 0)),
+            "combine: an operand is {} by {}, and the output {} by {}", operand.rows, operand.columns,
+            output.rows, output.columns);
+  }
+  run(context, op);
+}
+
 void Backend::quantize(const Context& context, const Quantize& op) {
   if (check(op.weights, op.quantized)) run(context, op);
 }

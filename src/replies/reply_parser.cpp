@@ -17,7 +17,7 @@ using Thinking = ReplyFormat::Thinking;
 
 }  // namespace
 
-ReplyParser::ReplyParser(ReplyFormat format) : format_(std::move(format)), state_(State::between) {
+ReplyParser::ReplyParser(ReplyFormat format) : format_(std::move(format)) {
   if (format_.thinking == Thinking::optional) state_ = State::opening;
   if (format_.thinking == Thinking::begun) enter(State::reasoning);
 }

@@ -67,7 +67,7 @@ class ReplyParser {
   void emit(Kind kind, std::string_view text);
 
   ReplyFormat format_;
-  State state_;        // NOLINT(modernize-use-default-member-init): the format decides it
+  State state_ = State::between;
   std::string held_;   ///< what may yet prove to be content
   size_t spaces_ = 0;  ///< so much of it is white space, and the rest is the start of a tag
   bool follows_tag_ = false;

@@ -102,6 +102,7 @@ class CpuBackend final : public HostBackend {
     });
   }
 
+  void run(const Context&, const Combine& op) override { cpu::combine(pool_, op); }
   void run(const Context&, const Pool& op) override { cpu::pool_rows(pool_, op); }
   void run(const Context&, const RotaryAppend& op) override { cpu::rotary_append(pool_, op); }
   void run(const Context&, const Attention& op) override { cpu::attention(pool_, op); }

@@ -17,6 +17,8 @@ void rotary_append(ThreadPool& pool, const RotaryAppend& op);
 /// The op's own input is ignored for `input`: float32 rows, normed, and padded with zeros to `kInputStep`.
 void linear(ThreadPool& pool, const Linear& op, const Matrix& input);
 
+void combine(ThreadPool& pool, const Combine& op);
+
 void attention(ThreadPool& pool, const Attention& op);
 
 /// `scratch` has room for twice the logits.

@@ -1,19 +1,16 @@
 // Matrix products. Every output is one chain of fused multiply-adds in the order of its inputs, whichever
 // path computes it, and that is what makes a row's bits independent of the batch.
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
 #include "core/arithmetic.h"
-#include "core/op_rules.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/linear.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/activation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
@@ -125,34 +122,6 @@ void multiply_panel(Rows rows, const Int4Panels& weight, int64_t panel) {
     const uint32_t* codes =
         weight.codes.data<uint32_t>() + (panel * weight.depth + k) / kInputStep * kPanelWidth;
     multiply(rows, Int4Slice{codes, groups + k / weight.group_size}, std::min(depth, weight.depth - k));
-  }
-}
-
-HWY_INLINE Vec times_sigmoid(Vec x, Vec of) { return hn::Div(x, hn::Add(splat(1), exp_of(hn::Neg(of)))); }
-
-HWY_INLINE Vec gelu(Vec x) {
-  constexpr GeluCurve kCurve = GeluCurve::exact();
-  Vec power = splat(kCurve.coefficients[0]);
-  for (int i = 1; i <= GeluCurve::kDegree; ++i)
-    power = hn::MulAdd(power, hn::Abs(x), splat(kCurve.coefficients[i]));
-  return hn::NegMulAdd(hn::Abs(x), exp_of(hn::Mul(power, splat(std::numbers::ln2_v<float>))),
-                       hn::ZeroIfNegative(x));
-}
-
-void activate(Activation activation, float* values, int64_t count) {
-  constexpr float kTanhFactor = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  if (activation == Activation::silu || activation == Activation::gelu_tanh) {
-    for (int64_t i = 0; i < count; i += kLanes) {
-      const Vec x = load(values + i);
-      const Vec factor = hn::MulAdd(hn::Mul(x, x), splat(0.044715F * kTanhFactor), splat(kTanhFactor));
-      store(times_sigmoid(x, activation == Activation::silu ? x : hn::Mul(x, factor)), values + i);
-    }
-  } else if (activation == Activation::gelu) {
-    for (int64_t i = 0; i < count; i += kLanes) store(gelu(load(values + i)), values + i);
-  } else if (activation == Activation::tanh) {
-    for (float& x : std::span(values, count)) x = std::tanh(x);
-  } else if (activation == Activation::relu) {
-    for (float& x : std::span(values, count)) x = std::max(x, 0.0F);
   }
 }
 

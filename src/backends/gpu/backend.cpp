@@ -130,6 +130,7 @@ class GpuBackend final : public Backend, public LaneProbe {
   void run(const Context& context, const Normalize& op) override {
     launch_normalize(context.stream, params_of(device_, op));
   }
+  void run(const Context& context, const Combine& op) override { launch_combine(context.stream, op); }
   void run(const Context& context, const Pool& op) override { launch_pool(context.stream, op); }
   void run(const Context& context, const RotaryAppend& op) override {
     launch_rotary_append(context.stream, op);

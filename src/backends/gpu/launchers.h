@@ -105,6 +105,7 @@ void launch_padding(Stream* stream, const RemovePadding& op);
 void launch_padding(Stream* stream, const RestorePadding& op);
 void launch_embed(Stream* stream, const EmbedParams& params);
 void launch_normalize(Stream* stream, const NormalizeParams& params);
+void launch_combine(Stream* stream, const Combine& op);
 void launch_pool(Stream* stream, const Pool& op);
 void launch_rotary_append(Stream* stream, const RotaryAppend& op);
 void launch_sample(Stream* stream, const SampleParams& params);

@@ -27,6 +27,7 @@ double activated(double x, Activation activation) {
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::relu: return std::max(x, 0.0);
     case Activation::tanh: return std::tanh(x);
+    case Activation::sigmoid: return 1 / (1 + std::exp(-x));
     case Activation::none: break;
   }
   return x;
@@ -119,6 +120,20 @@ class ReferenceBackend final : public HostBackend {
       for (int64_t j = 0; j < op.output.columns; ++j) {
         y[j] += op.gated ? activated(product(2 * j), op.activation) * product(2 * j + 1)
                          : activated(product(j), op.activation);
+      }
+      write_row(y, op.output, i);
+    }
+  }
+
+  void run(const Context&, const Combine& op) override {
+    for (int64_t i = 0; i < op.output.rows; ++i) {
+      const Vector left = read_row(op.left, i);
+      const Vector right = op.right.data ? read_row(op.right, i) : Vector{op.multiplies ? 1.0 : 0.0};
+      Vector y(op.output.columns);
+      for (size_t j = 0; j < y.size(); ++j) {
+        const double a = left[j % left.size()];
+        const double b = right[j % right.size()];
+        y[j] = activated((op.multiplies ? a * b : a + b) + (op.bias ? op.bias[j] : 0), op.activation);
       }
       write_row(y, op.output, i);
     }

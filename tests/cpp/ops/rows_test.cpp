@@ -55,6 +55,28 @@ TEST_P(RowsTest, NormsInPlace) {
   }
 }
 
+TEST_P(RowsTest, CombinesValueByValue) {
+  using enum Activation;
+  int form = 0;
+  for (const Activation activation : {none, silu, gelu, gelu_tanh, relu, tanh, sigmoid}) {
+    for (const int64_t width : {1, 13, 1040}) {
+      ++form;
+      EXPECT_TRUE(matches_reference([&](Device& on) {
+        const Matrix rights[] = {{},
+                                 on.matrix(random_floats(3 * width, 2), width, dtype),
+                                 on.matrix(random_floats(3, 2), 1, DType::float32),
+                                 {on.put(random_floats(width, 2), dtype), dtype, 1, width, 0}};
+        const Matrix left = on.matrix(random_floats(3 * width, 1), width, dtype);
+        on->combine(on.context(),
+                    {left, rights[form % 4], form % 5 < 2,
+                     form % 7 < 4 ? on.put(random_floats(width, 3)) : nullptr, activation, left});
+        return on.fetch(left);
+      })) << "form "
+          << form;
+    }
+  }
+}
+
 TEST_P(RowsTest, PoolsEachWay) {
   using enum Pooling;
   const Matrix input = device.matrix(repeat_each({9, -2, -8, -1, -5, 7}, 37), 37, dtype);

@@ -29,9 +29,11 @@ TERCEL_DEVICE void activate(Vector<kCount>& values, Activation activation) {
   TERCEL_LOOP
   for (int i = 0; i < kCount; ++i) {
     const float x = values.at[0];
-    values.shift(activation == Activation::gelu   ? gelu(x, GeluCurve::exact())
-                 : activation == Activation::relu ? (x < 0 ? 0 : x)
-                                                  : 1 - 2 * fast_reciprocal(1 + fast_exp2(2 * kLog2E * x)));
+    const float twice = activation == Activation::tanh ? 2 : 1;  // tanh(x) = 2 sigmoid(2 x) - 1
+    values.shift(activation == Activation::gelu ? gelu(x, GeluCurve::exact())
+                 : activation == Activation::relu
+                     ? (x < 0 ? 0 : x)
+                     : twice * fast_reciprocal(1 + fast_exp2(-twice * kLog2E * x)) - (twice - 1));
   }
 }
 
