@@ -15,6 +15,7 @@ set(TERCEL_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as addre
 include(cmake/settings.cmake)
 include(cmake/rocm.cmake)
 add_subdirectory(src)
+add_subdirectory(plugins/onnxruntime)
 if(TERCEL_PYTHON)
   add_subdirectory(python)
 endif()

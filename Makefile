@@ -12,7 +12,7 @@ CMAKE_OPTIONS ?=
 export PROMPT
 BIN := .venv/bin
 PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libhwy-dev nlohmann-json3-dev
-NATIVE := $(shell find CMakeLists.txt cmake include src python/CMakeLists.txt python/binding)
+NATIVE := $(shell find CMakeLists.txt cmake include src plugins python/CMakeLists.txt python/binding)
 INSTALLED := .venv/installed-with-cuda-$(CUDA)-rocm-$(ROCM)
 
 .PHONY: run install test test-cpp test-python rocm-check clean
@@ -31,7 +31,7 @@ test-cpp:
 	ctest --test-dir build/test --parallel $$(nproc) --verbose
 
 test-python: install
-	$(BIN)/pip install --quiet pytest safetensors openai playwright
+	$(BIN)/pip install --quiet pytest safetensors openai playwright $(if $(ONNXRUNTIME_ROOT),onnxruntime 'onnx==1.22.*')
 	$(BIN)/pytest
 
 # Compiles the ROCm back end and checks its machine code. That needs no GPU, and without ROCm it fetches a compiler.

@@ -1,5 +1,6 @@
 """Tercel runs Hugging Face transformer checkpoints on its own fused attention and int4 kernels."""
 
+from tercel import onnxruntime
 from tercel.completion import Completion, Stream, TokenLogprobs
 from tercel.encoder import Encoder
 from tercel.errors import CheckpointError, DeviceError, Error, InvalidArgument, OutOfMemory, TruncationWarning
@@ -24,4 +25,5 @@ __all__ = [
     "Stream",
     "TokenLogprobs",
     "TruncationWarning",
+    "onnxruntime",
 ]

@@ -116,6 +116,14 @@ def encode(
 
 
 @app.command()
+def onnxruntime(as_json: AsJson = False, device: models.Device = "auto") -> None:
+    """Time ONNX Runtime sessions with Tercel's plugin: on a CPU, beside its own provider."""
+    from tercel.bench import onnx_sessions
+
+    _show(onnx_sessions.run(device, say=note), as_json)
+
+
+@app.command()
 def serve(
     url: Annotated[str, Argument(help="Of any server with OpenAI's API.")] = "http://127.0.0.1:8000",
     *,

@@ -1,0 +1,56 @@
+"""Tercel's kernels inside stock ONNX Runtime, as a plugin execution provider."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from tercel import _native
+from tercel.errors import Error
+
+_registering = threading.Lock()
+
+
+def session(model: str | os.PathLike[str] | bytes, device: str = "cpu", options: Any = None) -> Any:
+    """An `onnxruntime.InferenceSession` that offers each node to Tercel first, and then to the CPU.
+
+    Tercel's provider is added to `options`, so each session needs its own.
+    """
+    import onnxruntime
+
+    options = options or onnxruntime.SessionOptions()
+    options.add_provider_for_devices([_register(device)], {})
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+def to_device(array: Any, device: str = "cpu") -> Any:
+    """A copy of a NumPy array as an `onnxruntime.OrtValue` on the device, for a session's I/O binding."""
+    import onnxruntime
+
+    if device == "cpu" or _native.open_backend(device).info.is_host:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy())
+    memory = _register(device).memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
+    return onnxruntime.OrtValue.ortvalue_from_numpy(
+        array.copy(), "gpu", memory.device_id, memory.device_vendor_id
+    )
+
+
+def _register(device: str) -> Any:
+    import onnxruntime
+
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24):
+        raise Error(f"onnxruntime is {onnxruntime.__version__}, and Tercel needs 1.24 or later")
+    name = f"Tercel-{_native.open_backend(device).info.backend}"
+    with _registering:
+        if not any(each.ep_name == name for each in onnxruntime.get_ep_devices()):
+            onnxruntime.register_execution_provider_library(name, str(_library()))
+    return next(each for each in onnxruntime.get_ep_devices() if each.ep_name == name)
+
+
+def _library() -> Path:
+    path = Path(_native.__file__).with_name("libtercel_onnxruntime.so")
+    if not path.exists():
+        raise Error(
+            "this build has no ONNX Runtime plugin: install again, with its headers at ONNXRUNTIME_ROOT"
+        )
+    return path
