@@ -49,7 +49,7 @@ Tensor Call::input(size_t index, const char* name) const {
 
 Tensor Call::output(size_t index, const Shape& shape) const {
   if (index >= context_.GetOutputCount()) return {};
-  const Tensor tensor(Ort::ConstValue(context_.GetOutput(index, shape)), "an output");
+  Tensor tensor(Ort::ConstValue(context_.GetOutput(index, shape)), "an output");
   if (tensor && !tensor.data && tensor.count() > 0) {
     device_.stream().synchronize();  // the allocator cannot say why it failed, and a fault shows here
     throw OutOfMemory(fmt::format("the device has no room for an output of shape {}", shape));

@@ -11,7 +11,7 @@ struct Transfer : OrtDataTransferImpl {
     Release = [](OrtDataTransferImpl* self) noexcept { delete static_cast<Transfer*>(self); };
     CanCopy = [](const OrtDataTransferImpl* self, const OrtMemoryDevice* from,
                  const OrtMemoryDevice* to) noexcept {
-      const OrtEpApi& api = Ort::GetEpApi();
+      const OrtEpApi& api = *Ort::GetApi().GetEpApi();
       const auto is_ours = [&](const OrtMemoryDevice* end) {
         return api.MemoryDevice_AreEqual(end, static_cast<const Transfer*>(self)->memory);
       };
@@ -65,7 +65,9 @@ struct SharedStream : OrtSyncStreamImpl {
     Release = [](OrtSyncStreamImpl* self) noexcept { delete static_cast<SharedStream*>(self); };
     GetHandle = [](OrtSyncStreamImpl*) noexcept -> void* { return nullptr; };
     CreateNotification = [](OrtSyncStreamImpl* self, OrtSyncNotificationImpl** created) noexcept {
-      return guarded([&] { *created = new Notification(static_cast<SharedStream*>(self)->stream); });
+      return guarded([&] {
+        *created = std::make_unique<Notification>(static_cast<SharedStream*>(self)->stream).release();
+      });
     };
     Flush = [](OrtSyncStreamImpl* self) noexcept {
       return guarded([&] { static_cast<SharedStream*>(self)->stream.synchronize(); });

@@ -31,7 +31,8 @@ class Factory : public OrtEpFactory {
     };
     CreateEp = [](OrtEpFactory* self, const OrtHardwareDevice* const*, const OrtKeyValuePairs* const*, size_t,
                   const OrtSessionOptions*, const OrtLogger*, OrtEp** provider) noexcept {
-      return guarded([&] { *provider = new Provider(of(self).name_, of(self).device_); });
+      return guarded(
+          [&] { *provider = std::make_unique<Provider>(of(self).name_, of(self).device_).release(); });
     };
     ReleaseEp = [](OrtEpFactory*, OrtEp* provider) noexcept { delete static_cast<Provider*>(provider); };
     serve_memory();

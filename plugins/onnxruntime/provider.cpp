@@ -108,7 +108,8 @@ Provider::Provider(std::string name, Device& device)
     return guarded([&] {
       Device& device = static_cast<const Provider*>(Ort::ConstKernelInfo(info).GetEp())->device_;
       const auto lock = device.lock();
-      *kernel = new Kernel(*static_cast<const Definition*>(definition), {info, device});
+      *kernel = std::make_unique<Kernel>(*static_cast<const Definition*>(definition), Setup(info, device))
+                    .release();
     });
   };
   for (const Definition& definition : definitions(device.is_host())) {

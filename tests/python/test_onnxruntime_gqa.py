@@ -165,4 +165,6 @@ def test_bad_lengths_are_errors_and_the_session_lives_on(target, dtype):
 @pytest.mark.parametrize("changes", [{"window": 0}, {"size": 512}, {"qk_output": 1}])
 def test_what_we_cannot_honour_is_left_alone(changes):
     node, feeds = problem("float16", **changes)
+    if "qk_output" in changes:
+        node.output.append("scores")
     assert not graphs.is_ours(graphs.model_of([node], feeds, OUTPUTS), graphs.DEVICES[0])

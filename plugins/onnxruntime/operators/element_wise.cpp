@@ -31,14 +31,14 @@ class ElementWise final : public Operator {
 
 template <Activation kActivation, bool kMultiplies = false>
 Definition define(const char* domain, const char* name, std::pair<int, int> versions,
-                  std::vector<std::string_view> attributes = {}) {
+                  std::initializer_list<std::string_view> attributes = {}) {
   using Kind = ElementWise<kActivation, kMultiplies>;
   return {.domain = domain,
           .name = name,
           .versions = versions,
           .inputs = 2,
           .outputs = 1,
-          .attributes = std::move(attributes),
+          .attributes = attributes,
           .accepts = Kind::accepts,
           .create = create<Kind>};
 }

@@ -23,7 +23,8 @@ struct RemovePaddingOperator final : Operator {
 
     std::vector<int32_t> origins(int64_t{batch} * width);
     std::iota(origins.begin(), origins.end(), 0);
-    std::ranges::stable_partition(origins, [&](int32_t row) { return row % width < lengths[row / width]; });
+    std::stable_partition(origins.begin(), origins.end(),
+                          [&](int32_t row) { return row % width < lengths[row / width]; });
     std::vector<int32_t> starts(batch + 1);
     std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
 
