@@ -14,3 +14,11 @@ foreach(shard RANGE 1 ${shards})
   add_test(NAME shard-${shard} COMMAND tercel_tests --gtest_brief=1)
   set_tests_properties(shard-${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=${shards};GTEST_SHARD_INDEX=${index}")
 endforeach()
+
+# The CPU's kernels again, as lesser processors run them.
+if(TERCEL_CPU)
+  foreach(without dot avx512 avx512,dot)
+    add_test(NAME cpu-without-${without} COMMAND tercel_tests --gtest_brief=1 --gtest_filter=*/cpu*:Cpu*)
+    set_tests_properties(cpu-without-${without} PROPERTIES ENVIRONMENT TERCEL_CPU_WITHOUT=${without})
+  endforeach()
+endif()

@@ -145,6 +145,8 @@ class Backend {
 
 struct BackendOptions {
   int threads = 0;  ///< for the CPU; 0 takes as many as the process may use
+  /// Lets the CPU round the input of an int4 product to 8 bits, with a scale for each 64 values of a row.
+  bool quantize_activations = false;
 };
 
 /// Opens "cpu", "cuda", "rocm" or "reference" (plain fp64 loops). "auto" takes a GPU if one works.

@@ -73,7 +73,7 @@ std::shared_ptr<Backend> open_backend(std::string_view name, const BackendOption
     return open_module(name);
   }
 #if TERCEL_WITH_CPU
-  return cpu::create_backend(options.threads);
+  return cpu::create_backend(options);
 #else
   fail<DeviceError>("this build of Tercel has no cpu back end{}", name == "auto" ? ", and no GPU works" : "");
 #endif

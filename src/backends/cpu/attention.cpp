@@ -1,9 +1,12 @@
 // Attention by tiles of keys, with an online softmax. A task takes some query rows of one KV head through
-// each tile while it is in the first-level cache. Tiles start at multiples of their size and a row touches
-// only the keys that it sees, so its bits do not depend on how a prompt was cut into chunks.
+// each tile, so a whole group of query heads reads K and V once. In the scores, a vector's lanes are
+// different rows, so nothing is ever summed across lanes. Tiles start at multiples of their size, and a key
+// that a row does not see adds exactly zero: a row's bits do not depend on the other rows, or on how a prompt
+// was cut into chunks.
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include "backends/cpu/kernels.h"
 #include "core/arithmetic.h"
@@ -13,169 +16,187 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int32_t kTileKeys = 32;
-constexpr int32_t kTaskRows = 16;
+constexpr int32_t kTileKeys = 64;
+constexpr int32_t kTaskRows = 48;
 
-/// One query head's progress through its keys.
-struct Row {
-  HWY_ALIGN float query[Attention::kMaxHeadSize];
-  HWY_ALIGN float output[Attention::kMaxHeadSize];
-  int32_t query_index;
-  int32_t head;
-  Range visible;
-  float largest;
-  float total;
-};
+/// Some rows of one KV head. Its rows are its query heads for the first query, then those for the second, and
+/// so on.
+class Task {
+ public:
+  Task(const Attention& op, const AttentionSequence& sequence, int32_t kv_head, int64_t first_row,
+       int32_t rows)
+      : op_(op),
+        sequence_(sequence),
+        kv_head_(kv_head),
+        row_count_(rows),
+        padded_rows_(round_up(rows, kLanes)),
+        size_(op.shape.head_size),
+        padded_size_(round_up(size_, kLanes)) {
+    const int32_t group = op.shape.query_heads / op.shape.kv_heads;
+    for (int32_t i = 0; i < padded_rows_; ++i) {
+      const int64_t row = first_row + std::min(i, rows - 1);  // the last row fills the spare lanes
+      rows_[i] = {static_cast<int32_t>(row / group), kv_head * group + static_cast<int32_t>(row % group)};
+      start(i);
+    }
+    std::fill_n(outputs_, rows * padded_size_, 0.0F);
+  }
 
-template <class T>
-struct Tile {
-  int32_t first;
-  const T* keys[kTileKeys];
-  const T* values[kTileKeys];
-};
+  void run() {
+    const int32_t end = ends_[row_count_ - 1];
+    for (int32_t first = begins_[0]; first < end; first = round_up(first + 1, kTileKeys))
+      absorb({first, std::min<int32_t>(round_up(first + 1, kTileKeys), end)});
+    for (int32_t i = 0; i < row_count_; ++i) finish(i);
+  }
 
-template <class T>
-HWY_INLINE float dot(const float* query, const T* key, int64_t size) {
-  Vec sums = splat(0);
-  int64_t c = 0;
-  for (; c + kLanes <= size; c += kLanes) sums = hn::MulAdd(load(query + c), load(key + c), sums);
-  float sum = sum_of(sums);
-  for (; c < size; ++c) sum += query[c] * static_cast<float>(key[c]);
-  return sum;
-}
+ private:
+  struct Row {
+    int32_t query;
+    int32_t head;
+  };
 
-/// output = output * decay + the weighted values, for the channels from `c` on.
-template <int64_t kVectors = 4, class T>
-HWY_INLINE void accumulate(float* output, float decay, const float* weights, const Tile<T>& tile, Range keys,
-                           int64_t c, int64_t size) {
-  for (; c + kVectors * kLanes <= size; c += kVectors * kLanes) {
-    Vec sums[kVectors];
-    for (int64_t v = 0; v < kVectors; ++v) sums[v] = hn::Mul(load(output + c + v * kLanes), splat(decay));
-    for (int32_t j = keys.begin; j < keys.end; ++j) {
-      for (int64_t v = 0; v < kVectors; ++v) {
-        sums[v] = hn::MulAdd(splat(weights[j]), load(tile.values[j] + c + v * kLanes), sums[v]);
+  int64_t place(const Heads& heads, int32_t i) const {
+    return sequence_.query_offset(heads, rows_[i].query, rows_[i].head);
+  }
+
+  void start(int32_t i) {
+    read_floats(op_.queries.data, op_.queries.dtype, place(op_.queries, i), size_, tile_);
+    for (int32_t c = 0; c < size_; ++c) queries_[c * padded_rows_ + i] = tile_[c] * op_.scale;
+    const Range visible = sequence_.visible(op_.window, rows_[i].query);
+    begins_[i] = visible.begin;
+    ends_[i] = visible.end;
+    // A sink is the first key. The largest score stays finite, so that a row with no key makes no NaN.
+    const float sink = op_.sinks ? op_.sinks[rows_[i].head] : -INFINITY;
+    largest_[i] = std::max(sink, std::numeric_limits<float>::lowest());
+    totals_[i] = sink == -INFINITY ? 0 : 1;
+  }
+
+  void absorb(Range keys) {
+    Place places[kTileKeys];
+    for (int32_t j = 0; j < keys.size(); ++j) places[j] = sequence_.key_place(op_, keys.begin + j);
+
+    fetch(op_.keys, std::span(places, keys.size()));
+    multiply({tile_, padded_size_, 1, queries_, scores_, padded_rows_, size_}, keys.size(), padded_rows_);
+    for (int32_t i = 0; op_.changes.any() && i < row_count_; ++i) change(i, keys);
+    if (begins_[row_count_ - 1] > keys.begin || ends_[0] < keys.end) hide_unseen(keys);
+    for (int32_t i = 0; i < padded_rows_; i += kLanes) weigh(i, keys.size());
+
+    fetch(op_.values, std::span(places, keys.size()));
+    multiply({scores_, 1, padded_rows_, tile_, outputs_, padded_size_, keys.size(), decays_}, row_count_,
+             padded_size_);
+  }
+
+  /// Gathers the tile, whatever its type, pages and strides.
+  void fetch(const Heads& heads, std::span<const Place> places) {
+    float* to = tile_;
+    for (const auto [outer, token] : places) {
+      read_floats(heads.data, heads.dtype, offset_in(heads, outer, token, kv_head_), size_, to);
+      std::fill(to + size_, to + padded_size_, 0.0F);
+      to += padded_size_;
+    }
+  }
+
+  void change(int32_t i, Range keys) {
+    const Range seen{std::max(keys.begin, begins_[i]), std::min(keys.end, ends_[i])};
+    if (seen.size() <= 0) return;
+    const ScoreChanges& changes = op_.changes;
+    const auto [query, head] = rows_[i];
+    const auto entry = [&, row = rows_[i]](const ScoreStrides& strides) {
+      return offset_in(strides, sequence_.index, row.head, row.query) + seen.begin;
+    };
+    const int32_t distance = sequence_.first_position + query - seen.begin;
+    const float slope =
+        changes.alibi_slopes ? changes.alibi_slopes[sequence_.index * changes.alibi_stride + head] : 0;
+    const uint8_t* mask = changes.mask ? changes.mask + entry(changes.mask_strides) : nullptr;
+    float biases[kTileKeys] = {};
+    if (changes.bias)
+      read_floats(changes.bias, changes.bias_dtype, entry(changes.bias_strides), seen.size(), biases);
+    for (int32_t j = 0; j < seen.size(); ++j) {
+      float& score = scores_[(seen.begin - keys.begin + j) * padded_rows_ + i];
+      if (changes.softcap > 0) score = changes.softcap * std::tanh(score / changes.softcap);
+      score += biases[j] - slope * static_cast<float>(std::abs(distance - j));
+      if (mask && mask[j] == 0) score = -INFINITY;
+    }
+  }
+
+  void hide_unseen(Range keys) {
+    for (int32_t j = 0; j < keys.size(); ++j) {
+      const auto key = hn::Set(kInts, keys.begin + j);
+      for (int32_t i = 0; i < padded_rows_; i += kLanes) {
+        const auto seen =
+            hn::AndNot(hn::Lt(key, hn::LoadU(kInts, begins_ + i)), hn::Lt(key, hn::LoadU(kInts, ends_ + i)));
+        float* scores = scores_ + j * padded_rows_ + i;
+        store(hn::IfThenElse(hn::RebindMask(kFloats, seen), load(scores), splat(-INFINITY)), scores);
       }
     }
-    for (int64_t v = 0; v < kVectors; ++v) store(sums[v], output + c + v * kLanes);
-  }
-  if constexpr (kVectors > 1) return accumulate<1>(output, decay, weights, tile, keys, c, size);
-  for (; c < size; ++c) {
-    output[c] *= decay;
-    for (int32_t j = keys.begin; j < keys.end; ++j)
-      output[c] += weights[j] * static_cast<float>(tile.values[j][c]);
-  }
-}
-
-/// `scores` begins at the key `first`, and `keys` counts from there.
-void change(float* scores, int32_t first, Range keys, const Row& row, const AttentionSequence& sequence,
-            const ScoreChanges& changes) {
-  const int32_t position = sequence.first_position + row.query_index;
-  const float slope =
-      changes.alibi_slopes ? changes.alibi_slopes[sequence.index * changes.alibi_stride + row.head] : 0;
-  const auto entry = [&](const ScoreStrides& strides) {
-    return offset_in(strides, sequence.index, row.head, row.query_index) + first;
-  };
-  float biases[kTileKeys] = {};
-  if (changes.bias)
-    widen(changes.bias, changes.bias_dtype, entry(changes.bias_strides) + keys.begin, keys.size(),
-          biases + keys.begin);
-  for (int32_t j = keys.begin; j < keys.end; ++j) {
-    if (changes.softcap > 0) scores[j] = changes.softcap * std::tanh(scores[j] / changes.softcap);
-    scores[j] += biases[j] - slope * static_cast<float>(std::abs(position - first - j));
-    if (changes.mask && changes.mask[entry(changes.mask_strides) + j] == 0) scores[j] = -INFINITY;
-  }
-}
-
-template <class T>
-void absorb(Row& row, const Tile<T>& tile, Range keys, const AttentionSequence& sequence,
-            const Attention& op) {
-  HWY_ALIGN float weights[kTileKeys];
-  std::fill_n(weights, kTileKeys, -INFINITY);
-  for (int32_t j = keys.begin; j < keys.end; ++j)
-    weights[j] = op.scale * dot(row.query, tile.keys[j], op.shape.head_size);
-  if (op.changes.any()) change(weights, tile.first, keys, row, sequence, op.changes);
-  float largest = row.largest;
-  for (int32_t j = keys.begin; j < keys.end; ++j) largest = std::max(largest, weights[j]);
-
-  Vec total = splat(0);
-  for (int64_t j = 0; j < kTileKeys; j += kLanes) {
-    const Vec weight = exp_of(hn::Sub(load(weights + j), splat(largest)));
-    store(weight, weights + j);
-    total = hn::Add(total, weight);
-  }
-  const float decay = std::exp(row.largest - largest);
-  row.largest = largest;
-  row.total = row.total * decay + sum_of(total);
-  accumulate(row.output, decay, weights, tile, keys, 0, op.shape.head_size);
-}
-
-/// A KV head's rows are its query heads for the first query, then those for the second, and so on.
-template <class T>
-void attend(const Attention& op, const AttentionSequence& sequence, int32_t kv_head, int64_t first_row) {
-  const int32_t size = op.shape.head_size;
-  const int32_t group = op.shape.query_heads / op.shape.kv_heads;
-  const int64_t count = std::min<int64_t>(kTaskRows, int64_t{sequence.queries} * group - first_row);
-  if (count <= 0) return;
-  const auto place = [&](const Heads& heads, const Row& row) {
-    return sequence.query_offset(heads, row.query_index, row.head);
-  };
-
-  Row rows[kTaskRows];
-  for (int64_t i = 0; i < count; ++i) {
-    Row& row = rows[i];
-    row.query_index = static_cast<int32_t>((first_row + i) / group);
-    row.head = kv_head * group + static_cast<int32_t>((first_row + i) % group);
-    widen(op.queries.data, op.queries.dtype, place(op.queries, row), size, row.query);
-    std::fill_n(row.output, size, 0.0F);
-    row.visible = sequence.visible(op.window, row.query_index);
-    // A sink is the first key. The largest score stays finite, so that a row with no key makes no NaN.
-    const float sink = op.sinks ? op.sinks[row.head] : -INFINITY;
-    row.largest = std::max(sink, std::numeric_limits<float>::lowest());
-    row.total = std::exp(sink - row.largest);
   }
 
-  const Range all{rows[0].visible.begin, rows[count - 1].visible.end};
-  for (int32_t first = all.begin / kTileKeys * kTileKeys; first < all.end; first += kTileKeys) {
-    const auto in_tile = [&](Range keys) {
-      return Range{std::max(keys.begin - first, 0), std::min(keys.end - first, kTileKeys)};
-    };
-    Tile<T> tile;
-    tile.first = first;
-    for (int32_t j = in_tile(all).begin; j < in_tile(all).end; ++j) {
-      const auto [outer, token] = sequence.key_place(op, first + j);
-      tile.keys[j] = static_cast<const T*>(op.keys.data) + offset_in(op.keys, outer, token, kv_head);
-      tile.values[j] = static_cast<const T*>(op.values.data) + offset_in(op.values, outer, token, kv_head);
+  /// Turns the scores of a vector of rows into weights.
+  void weigh(int32_t i, int32_t keys) {
+    const int64_t stride = padded_rows_;
+    float* scores = scores_ + i;
+    Vec largest = load(largest_ + i);
+    for (int32_t j = 0; j < keys; ++j) largest = hn::Max(largest, load(scores + j * stride));
+    Vec total = splat(0);
+    for (int32_t j = 0; j < keys; ++j) {
+      const Vec weight = exp_of(hn::Sub(load(scores + j * stride), largest));
+      store(weight, scores + j * stride);
+      total = hn::Add(total, weight);
     }
-    for (Row& row : std::span(rows, count)) {
-      if (const Range keys = in_tile(row.visible); keys.begin < keys.end)
-        absorb(row, tile, keys, sequence, op);
-    }
+    const Vec decay = exp_of(hn::Sub(load(largest_ + i), largest));
+    store(decay, decays_ + i);
+    store(largest, largest_ + i);
+    store(hn::MulAdd(load(totals_ + i), decay, total), totals_ + i);
   }
 
-  for (Row& row : std::span(rows, count)) {
-    for (int32_t c = 0; row.total != 0 && c < size; ++c) row.output[c] /= row.total;
-    narrow(row.output, op.output.data, op.output.dtype, place(op.output, row), size);
-    if (auto* logs = static_cast<float*>(op.log_sum_exp.data))
-      logs[place(op.log_sum_exp, row)] = row.largest + std::log(row.total);
+  void finish(int32_t i) {
+    float* output = outputs_ + i * padded_size_;
+    const Vec total = splat(totals_[i]);
+    for (int32_t c = 0; c < size_; c += kLanes)
+      store(totals_[i] == 0 ? total : hn::Div(load(output + c), total), output + c);
+    write_floats(output, op_.output.data, op_.output.dtype, place(op_.output, i), size_);
+    if (auto* logs = static_cast<float*>(op_.log_sum_exp.data))
+      logs[place(op_.log_sum_exp, i)] = largest_[i] + std::log(totals_[i]);
   }
-}
+
+  HWY_ALIGN float queries_[Attention::kMaxHeadSize * kTaskRows];  // [size, padded rows], scaled
+  HWY_ALIGN float tile_[kTileKeys * Attention::kMaxHeadSize];     // [keys, padded size], of K and then of V
+  HWY_ALIGN float scores_[kTileKeys * kTaskRows];                 // [keys, padded rows]
+  HWY_ALIGN float outputs_[kTaskRows * Attention::kMaxHeadSize];  // [rows, padded size]
+  float largest_[kTaskRows];
+  float totals_[kTaskRows];
+  float decays_[kTaskRows];
+  int32_t begins_[kTaskRows];  // of the keys that each row sees
+  int32_t ends_[kTaskRows];
+  Row rows_[kTaskRows];
+
+  const Attention& op_;
+  const AttentionSequence& sequence_;
+  int32_t kv_head_;
+  int32_t row_count_;
+  int64_t padded_rows_;
+  int32_t size_;
+  int64_t padded_size_;
+};
 
 }  // namespace
 
 void attention_tasks(ThreadPool& pool, const Attention& op) {
   const int64_t kv_heads = op.shape.kv_heads;
-  const int64_t blocks = ceil_div(op.query_extents.max_length * (op.shape.query_heads / kv_heads), kTaskRows);
+  const int64_t group = op.shape.query_heads / kv_heads;
+  const int64_t blocks = ceil_div(op.query_extents.max_length * group, kTaskRows);
   pool.for_each(op.batch * kv_heads * blocks, [&](int64_t task) {
     const AttentionSequence sequence(op, static_cast<int32_t>(task / blocks / kv_heads));
     const auto kv_head = static_cast<int32_t>(task / blocks % kv_heads);
-    const int64_t block = blocks - 1 - task % blocks;  // under a causal mask, the longest first
-    with_type(op.keys.dtype, [&]<class T>(T) { attend<T>(op, sequence, kv_head, block * kTaskRows); });
+    const int64_t first_row =
+        (blocks - 1 - task % blocks) * kTaskRows;  // under a causal mask, the longest first
+    const int64_t rows = std::min<int64_t>(kTaskRows, sequence.queries * group - first_row);
+    if (rows > 0) Task(op, sequence, kv_head, first_row, static_cast<int32_t>(rows)).run();
   });
 }
 

@@ -1,9 +1,8 @@
 #include "backends/cpu/backend.h"
 
-#include <hwy/targets.h>
-
 #include <algorithm>
 
+#include "backends/cpu/instructions.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
 #include "backends/host_backend.h"
@@ -31,20 +30,18 @@ bool is_dense(const Weight* weight) { return dynamic_cast<const DensePanels*>(we
 
 class CpuBackend final : public HostBackend {
  public:
-  explicit CpuBackend(int threads) : pool_(threads > 0 ? threads : available_processors()) {}
+  explicit CpuBackend(const BackendOptions& options)
+      : pool_(options.threads > 0 ? options.threads : available_processors()),
+        quantizes_activations_(options.quantize_activations),
+        description_(fmt::format("{} x {}", pool_.threads(), instructions().name)) {}
 
  private:
   using HostBackend::run;
 
-  DeviceInfo info() const override {
-    const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
-    const int64_t best = usable & -usable;
-    const char* instructions = best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
-    return {.backend = "cpu", .description = fmt::format("{} x {}", pool_.threads(), instructions)};
-  }
+  DeviceInfo info() const override { return {.backend = "cpu", .description = description_}; }
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
-    return sizeof(float) * std::max((limits.rows + 1) * round_up(limits.inputs, kInputStep),
+    return sizeof(float) * std::max(linear_scratch(pool_, limits.rows, limits.inputs),
                                     limits.sampled_rows * 2 * limits.vocabulary);
   }
 
@@ -73,21 +70,10 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Context& context, const Linear& op) override {
-    const auto* int4 = dynamic_cast<const Int4Panels*>(op.weight);
-    require(is_dense(op.weight) || int4 != nullptr, "linear: the weight was packed by another back end");
-    const int64_t inputs = op.input.columns;
-    const int64_t stride = round_up(inputs, kInputStep);
-    const bool is_reordered = int4 && !int4->order.empty();
-    Matrix input = scratch(context, op.output.rows + (is_reordered ? 1 : 0), inputs, stride);
-    input.rows = op.output.rows;
-    cpu::normalize(pool_, {op.input, op.rows, op.norm, input});
-    for (int64_t i = 0; is_reordered && i < input.rows; ++i) {
-      float* spare = row_of(input, input.rows);
-      std::copy_n(row_of(input, i), inputs, spare);
-      std::ranges::transform(int4->order, row_of(input, i), [&](int32_t column) { return spare[column]; });
-    }
-    for (int64_t i = 0; i < input.rows; ++i) std::fill(row_of(input, i) + inputs, row_of(input, i + 1), 0.0F);
-    cpu::linear(pool_, op, input);
+    require(is_dense(op.weight) || dynamic_cast<const Int4Panels*>(op.weight) != nullptr,
+            "linear: the weight was packed by another back end");
+    const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
+    cpu::linear(pool_, op, quantizes_activations_, row_of(scratch(context, 1, floats, floats), 0));
   }
 
   void run(const Context&, const Quantize& op) override { for_each_group(op, quantize_on_host); }
@@ -113,10 +99,14 @@ class CpuBackend final : public HostBackend {
   }
 
   ThreadPool pool_;
+  bool quantizes_activations_;
+  std::string description_;
 };
 
 }  // namespace
 
-std::shared_ptr<Backend> create_backend(int threads) { return std::make_shared<CpuBackend>(threads); }
+std::shared_ptr<Backend> create_backend(const BackendOptions& options) {
+  return std::make_shared<CpuBackend>(options);
+}
 
 }  // namespace tercel::cpu

@@ -18,7 +18,7 @@ void combine_slab(const Combine& op, int64_t row, int64_t first) {
   const int64_t count = std::min(kSlab, op.output.columns - first);
   const auto read = [&](const Matrix& from, float* to) {
     const bool repeats = from.columns == 1;
-    widen(from.data, from.dtype, row * from.stride + (repeats ? 0 : first), repeats ? 1 : count, to);
+    read_floats(from.data, from.dtype, row * from.stride + (repeats ? 0 : first), repeats ? 1 : count, to);
     if (repeats) std::fill_n(to, count, float{to[0]});
   };
   float values[kSlab] = {};
@@ -31,7 +31,7 @@ void combine_slab(const Combine& op, int64_t row, int64_t first) {
   }
   for (int64_t j = 0; op.bias && j < count; ++j) values[j] += op.bias[first + j];
   activate(op.activation, values, count);
-  narrow(values, op.output.data, op.output.dtype, row * op.output.stride + first, count);
+  write_floats(values, op.output.data, op.output.dtype, row * op.output.stride + first, count);
 }
 
 void combine_slabs(ThreadPool& pool, const Combine& op) {

@@ -8,14 +8,16 @@
 
 namespace tercel::cpu {
 
+void apply(const Norm& norm, std::span<float> row);
 void embed(ThreadPool& pool, const Embed& op, float* scratch);
 /// The output must be float32.
 void normalize(ThreadPool& pool, const Normalize& op);
 void pool_rows(ThreadPool& pool, const Pool& op);
 void rotary_append(ThreadPool& pool, const RotaryAppend& op);
 
-/// The op's own input is ignored for `input`: float32 rows, normed, and padded with zeros to `kInputStep`.
-void linear(ThreadPool& pool, const Linear& op, const Matrix& input);
+/// `scratch` has `linear_scratch` floats. With `quantizes_input`, an int4 weight multiplies 8-bit integers.
+void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, float* scratch);
+int64_t linear_scratch(const ThreadPool& pool, int64_t rows, int64_t inputs);
 
 void combine(ThreadPool& pool, const Combine& op);
 

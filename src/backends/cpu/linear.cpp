@@ -1,7 +1,9 @@
-// Matrix products. Every output is one chain of fused multiply-adds in the order of its inputs, whichever
-// path computes it, and that is what makes a row's bits independent of the batch.
+// Matrix products. The input is first staged in blocks of rows, a slice after a slice, so that a task reads
+// one block and one panel of weights, each from end to end. A row's bits do not depend on the other rows.
 #include <algorithm>
+#include <functional>
 
+#include "backends/cpu/instructions.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
 #include "core/arithmetic.h"
@@ -11,165 +13,152 @@
 #include <hwy/foreach_target.h>
 
 #include "backends/cpu/activation-inl.h"
+#include "backends/cpu/byte_tiles-inl.h"
+#include "backends/cpu/float_tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kSumRegisters = HWY_ARCH_X86 && kLanes < 16 ? 12 : 24;
-constexpr int64_t kTileRows = 6;      // rows whose sums are in registers together
-constexpr int64_t kBlockRows = 96;    // rows that share one expansion of the weights
-constexpr int64_t kBlockDepth = 128;  // inputs whose expanded weights fit the first-level cache
-
-// A slice is some consecutive inputs of a panel. `at` gives a vector of outputs for the input k + step.
-template <class T>
-struct DenseSlice {
-  const T* values;
-
-  HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
-    return load(values + (k + step) * kPanelWidth + output);
-  }
-};
-
-struct Int4Slice {
-  const uint32_t* codes;
-  const Int4Panels::Group* group;
-
-  HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
-    const hn::RebindToSigned<Floats> ints;
-    const auto* words = reinterpret_cast<const int32_t*>(codes + k / kInputStep * kPanelWidth + output);
-    const auto code = hn::And(hn::ShiftRightSame(hn::LoadU(ints, words), 4 * step), hn::Set(ints, 15));
-    return hn::MulAdd(hn::ConvertTo(kFloats, code), load(group->scales + output),
-                      load(group->offsets + output));
-  }
-};
-
-/// Some rows of the input, from a slice's first input on, and their running sums for one panel.
-struct Rows {
-  const float* input;
-  int64_t stride;
-  float* sums;
-  int64_t count;
-};
-
-template <int64_t kRows, class Slice>
-HWY_NOINLINE void multiply_tile(const Rows& rows, const Slice slice, int64_t depth) {
-  constexpr auto kFitting = static_cast<int64_t>(std::bit_floor(size_t{kSumRegisters / kRows}));
-  constexpr int64_t kVectors = std::min(kPanelWidth / kLanes, kFitting);
-  for (int64_t first = 0; first < kPanelWidth; first += kVectors * kLanes) {
-    Vec sums[kRows * kVectors];
-    const auto place = [&](int64_t i) {
-      return rows.sums + i / kVectors * kPanelWidth + first + i % kVectors * kLanes;
-    };
-#pragma GCC unroll 24
-    for (int64_t i = 0; i < kRows * kVectors; ++i) sums[i] = load(place(i));
-    for (int64_t k = 0; k < depth; k += kInputStep) {
-#pragma GCC unroll 8
-      for (int step = 0; step < kInputStep; ++step) {
-        Vec weights[kVectors];
-#pragma GCC unroll 16
-        for (int64_t v = 0; v < kVectors; ++v) weights[v] = slice.at(k, step, first + v * kLanes);
-#pragma GCC unroll 24
-        for (int64_t i = 0; i < kRows * kVectors; ++i) {
-          const Vec x = splat(rows.input[i / kVectors * rows.stride + k + step]);
-          sums[i] = hn::MulAdd(x, weights[i % kVectors], sums[i]);
-        }
-      }
-    }
-#pragma GCC unroll 24
-    for (int64_t i = 0; i < kRows * kVectors; ++i) store(sums[i], place(i));
-  }
-}
-
-template <int64_t kRows = kTileRows, class Slice>
-void multiply_rows(Rows rows, const Slice& slice, int64_t depth) {
-  for (; rows.count >= kRows; rows.count -= kRows) {
-    multiply_tile<kRows>(rows, slice, depth);
-    rows.input += kRows * rows.stride;
-    rows.sums += kRows * kPanelWidth;
-  }
-  if constexpr (kRows > 1) multiply_rows<kRows - 1>(rows, slice, depth);
-}
-
-/// A few rows expand the weights in registers. More rows share one expansion in memory.
-template <class Slice>
-void multiply(const Rows& rows, const Slice& slice, int64_t depth) {
-  if (rows.count <= 2 * kTileRows) return multiply_rows(rows, slice, depth);
-  HWY_ALIGN float expanded[kBlockDepth * kPanelWidth];
-  for (int64_t k = 0; k < depth; k += kInputStep) {
-    for (int step = 0; step < kInputStep; ++step) {
-      for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
-        store(slice.at(k, step, n), expanded + (k + step) * kPanelWidth + n);
-      }
-    }
-  }
-  multiply_rows(rows, DenseSlice<float>{expanded}, depth);
-}
-
-void multiply_panel(Rows rows, const DensePanels& weight, int64_t panel) {
-  with_type(weight.dtype, [&]<class T>(T) {
-    for (int64_t k = 0; k < weight.depth; k += kBlockDepth, rows.input += kBlockDepth) {
-      const DenseSlice<T> slice{weight.values.data<T>() + (panel * weight.depth + k) * kPanelWidth};
-      multiply(rows, slice, std::min(kBlockDepth, weight.depth - k));
-    }
-  });
-}
-
-void multiply_panel(Rows rows, const Int4Panels& weight, int64_t panel) {
-  const int64_t depth = std::min(kBlockDepth, weight.group_size);
-  const auto* groups = weight.groups.data<Int4Panels::Group>() + panel * weight.groups_per_panel;
-  for (int64_t k = 0; k < weight.depth; k += depth, rows.input += depth) {
-    const uint32_t* codes =
-        weight.codes.data<uint32_t>() + (panel * weight.depth + k) / kInputStep * kPanelWidth;
-    multiply(rows, Int4Slice{codes, groups + k / weight.group_size}, std::min(depth, weight.depth - k));
-  }
-}
+constexpr int64_t kBlockRows = 144;  // that share one reading of the weights
 
 /// Takes one row's sums for a panel through the bias, the activation and the residual, to the output.
 void finish(const Linear& op, int64_t row, int64_t panel, float* sums) {
   int64_t first = panel * kPanelWidth;
   int64_t width = std::min(kPanelWidth, op.weight->outputs() - first);
-  for (int64_t n = 0; op.bias && n < width; ++n) sums[n] += op.bias[first + n];
+  if (op.bias) std::transform(sums, sums + width, op.bias + first, sums, std::plus{});
 
-  float other[kPanelWidth];
+  HWY_ALIGN float other[kPanelWidth];
   if (op.gated) {
     first /= 2;
     width /= 2;
-    for (int64_t n = 0; n < width; ++n) {
-      other[n] = sums[2 * n + 1];
-      sums[n] = sums[2 * n];
+    for (int64_t n = 0; n < width; n += kLanes) {
+      Vec gates;
+      Vec gated;
+      hn::LoadInterleaved2(kFloats, sums + 2 * n, gates, gated);
+      store(gates, sums + n);
+      store(gated, other + n);
     }
   }
   activate(op.activation, sums, width);
-  for (int64_t n = 0; op.gated && n < width; ++n) sums[n] *= other[n];
+  for (int64_t n = 0; op.gated && n < width; n += kLanes)
+    store(hn::Mul(load(sums + n), load(other + n)), sums + n);
 
   const int64_t place = row * op.output.stride + first;
   if (op.accumulate) {
-    widen(op.output.data, op.output.dtype, place, width, other);
-    for (int64_t n = 0; n < width; ++n) sums[n] += other[n];
+    read_floats(op.output.data, op.output.dtype, place, width, other);
+    std::transform(sums, sums + width, other, sums, std::plus{});
   }
-  narrow(sums, op.output.data, op.output.dtype, place, width);
+  write_floats(sums, op.output.data, op.output.dtype, place, width);
+}
+
+/// A panel's outputs lie a row apart, which no processor foresees.
+void prefetch_output(const Linear& op, int64_t row, int64_t panel) {
+  const int64_t width = op.gated ? kPanelWidth / 2 : kPanelWidth;
+  const auto size = static_cast<int64_t>(size_of(op.output.dtype));
+  const auto* first =
+      static_cast<const std::byte*>(op.output.data) + (row * op.output.stride + panel * width) * size;
+  for (int64_t byte = 0; byte < width * size; byte += kCacheLine) prefetch(first + byte);
+}
+
+template <class Tiles, class Panels>
+class Multiplication {
+ public:
+  Multiplication(const Linear& op, const Panels& weight, float* scratch)
+      : op_(op),
+        weight_(weight),
+        slice_depth_(Tiles::slice_depth(weight)),
+        slices_(ceil_div(weight.depth, slice_depth_)),
+        block_rows_(round_up(ceil_div(op.output.rows, ceil_div(op.output.rows, kBlockRows)), 12)),
+        staged_(reinterpret_cast<Slice*>(scratch)),
+        spare_rows_(scratch + op.output.rows * round_up(weight.depth, kSliceDepth)) {}
+
+  void run(ThreadPool& pool) const {
+    const int64_t rows = op_.output.rows;
+    const int64_t parts = std::min<int64_t>(rows, pool.threads());
+    pool.for_each(parts, [&](int64_t part) {
+      for (int64_t row = rows * part / parts; row < rows * (part + 1) / parts; ++row)
+        stage(row, std::span(spare_rows_ + part * weight_.depth, weight_.inputs()));
+    });
+    const int64_t panels = ceil_div(weight_.outputs(), kPanelWidth);
+    pool.for_each(panels * ceil_div(rows, block_rows_),
+                  [&](int64_t task) { multiply(task / panels * block_rows_, task % panels); });
+  }
+
+ private:
+  using Slice = typename Tiles::Slice;
+  static_assert(sizeof(Slice) <=
+                (std::is_same_v<Tiles, FloatTiles> ? kSliceDepth : kSliceDepth / 2) * sizeof(float));
+
+  /// One slice of each row in the block that starts at `first_row`.
+  std::span<Slice> staged(int64_t first_row, int64_t slice) const {
+    const int64_t rows = std::min(block_rows_, op_.output.rows - first_row);
+    return std::span(staged_ + first_row * slices_ + slice * rows, rows);
+  }
+
+  void stage(int64_t row, std::span<float> spare) const {
+    const Matrix& input = op_.input;
+    const int64_t start = (op_.rows ? op_.rows[row] : row) * input.stride;
+    const float* values = spare.data();
+    if (input.dtype == DType::float32 && op_.norm.kind == Norm::Kind::none) {
+      values = static_cast<const float*>(input.data) + start;
+    } else {
+      read_floats(input.data, input.dtype, start, input.columns, spare.data());
+      apply(op_.norm, spare);
+    }
+    std::span<const int32_t> order;
+    if constexpr (std::is_same_v<Panels, Int4Panels>) order = weight_.order;
+    const int64_t in_block = row % block_rows_;
+    for (int64_t slice = 0, first = 0; slice < slices_; ++slice, first += slice_depth_) {
+      Slice& to = staged(row - in_block, slice)[in_block];
+      const int64_t count = std::min(slice_depth_, input.columns - first);
+      if (count == kSliceDepth && order.empty()) {
+        Tiles::stage(values + first, to);
+        continue;
+      }
+      float gathered[kSliceDepth] = {};
+      for (int64_t k = 0; k < count; ++k) gathered[k] = values[order.empty() ? first + k : order[first + k]];
+      Tiles::stage(gathered, to);
+    }
+  }
+
+  void multiply(int64_t first_row, int64_t panel) const {
+    HWY_ALIGN float sums[kBlockRows * kPanelWidth];
+    const int64_t rows = std::ssize(staged(first_row, 0));
+    std::fill_n(sums, rows * kPanelWidth, 0.0F);
+    for (int64_t slice = 0; slice < slices_; ++slice) {
+      for (int64_t i = slice; i < rows; i += slices_) prefetch_output(op_, first_row + i, panel);
+      Tiles::multiply(staged(first_row, slice), weight_, panel, slice * slice_depth_, sums);
+    }
+    for (int64_t i = 0; i < rows; ++i) finish(op_, first_row + i, panel, sums + i * kPanelWidth);
+  }
+
+  const Linear& op_;
+  const Panels& weight_;
+  int64_t slice_depth_;
+  int64_t slices_;
+  int64_t block_rows_;  // about even, and a whole number of any kind of tile
+  Slice* staged_;
+  float* spare_rows_;  // one for each thread
+};
+
+template <class Tiles, class Panels>
+void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, float* scratch) {
+  Multiplication<Tiles, Panels>(op, weight, scratch).run(pool);
 }
 
 }  // namespace
 
-void linear_block(const Linear& op, const Matrix& input, int64_t first_row, int64_t panel) {
-  HWY_ALIGN float sums[kBlockRows * kPanelWidth];
-  const Rows rows{static_cast<const float*>(input.data) + first_row * input.stride, input.stride, sums,
-                  std::min(kBlockRows, input.rows - first_row)};
-  std::fill_n(sums, rows.count * kPanelWidth, 0.0F);
-  if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight)) {
-    multiply_panel(rows, *dense, panel);
-  } else {
-    multiply_panel(rows, *static_cast<const Int4Panels*>(op.weight), panel);
-  }
-  for (int64_t i = 0; i < rows.count; ++i) finish(op, first_row + i, panel, sums + i * kPanelWidth);
-}
-
-void linear_blocks(ThreadPool& pool, const Linear& op, const Matrix& input) {
-  const int64_t panels = ceil_div(op.weight->outputs(), kPanelWidth);
-  pool.for_each(panels * ceil_div(input.rows, kBlockRows),
-                [&](int64_t task) { linear_block(op, input, task / panels * kBlockRows, task % panels); });
+void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] bool quantizes_input, float* scratch) {
+  if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight))
+    return multiply_with<FloatTiles>(pool, op, *dense, scratch);
+  const auto& int4 = static_cast<const Int4Panels&>(*op.weight);
+#if HWY_TARGET != HWY_SCALAR
+  if (quantizes_input && instructions().has_dot)
+    return multiply_with<ByteTiles<QuadDots>>(pool, op, int4, scratch);
+  if (quantizes_input) return multiply_with<ByteTiles<PairDots>>(pool, op, int4, scratch);
+#endif
+  multiply_with<FloatTiles>(pool, op, int4, scratch);
 }
 
 }  // namespace tercel::cpu::HWY_NAMESPACE
@@ -178,10 +167,14 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace tercel::cpu {
 
-HWY_EXPORT(linear_blocks);
+HWY_EXPORT(choose_tiles);
 
-void linear(ThreadPool& pool, const Linear& op, const Matrix& input) {
-  HWY_DYNAMIC_DISPATCH(linear_blocks)(pool, op, input);
+void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, float* scratch) {
+  HWY_DYNAMIC_DISPATCH(choose_tiles)(pool, op, quantizes_input, scratch);
+}
+
+int64_t linear_scratch(const ThreadPool& pool, int64_t rows, int64_t inputs) {
+  return (rows + std::min<int64_t>(rows, pool.threads())) * round_up(inputs, kSliceDepth);
 }
 
 }  // namespace tercel::cpu

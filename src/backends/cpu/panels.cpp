@@ -26,6 +26,13 @@ void for_each_panel(ThreadPool& pool, int64_t outputs, const Fill& fill) {
   });
 }
 
+uint32_t reorder_codes(uint32_t word) {
+  uint32_t reordered = 0;
+  for (int input = 0; input < kInputStep; ++input)
+    reordered |= (word >> 4 * input & 15) << Int4Panels::shift_of(input);
+  return reordered;
+}
+
 }  // namespace
 
 DensePanels::DensePanels(const DenseMatrix& matrix, ThreadPool& pool)
@@ -61,16 +68,14 @@ Int4Panels::Int4Panels(const Int4Matrix& matrix, ThreadPool& pool)
       groups(allocate_panels(matrix.outputs, groups_per_panel * int64_t{sizeof(Group) / kPanelWidth})) {
   for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {
     for (int64_t word = 0; word < matrix.words(); ++word) {
-      std::copy_n(matrix.codes.get() + word * matrix.outputs + first, width,
-                  codes.data<uint32_t>() + (panel * matrix.words() + word) * kPanelWidth);
+      const uint32_t* from = matrix.codes.get() + word * matrix.outputs + first;
+      std::transform(from, from + width,
+                     codes.data<uint32_t>() + (panel * matrix.words() + word) * kPanelWidth, reorder_codes);
     }
     for (int64_t g = 0; g < groups_per_panel; ++g) {
       Group& group = groups.data<Group>()[panel * groups_per_panel + g];
-      for (int64_t n = 0; n < width; ++n) {
-        const int64_t entry = g * matrix.outputs + first + n;
-        group.scales[n] = matrix.scales[entry];
-        group.offsets[n] = -matrix.scales[entry] * static_cast<float>(matrix.zeros[entry]);
-      }
+      std::copy_n(&matrix.scales[g * matrix.outputs + first], width, group.scales);
+      std::copy_n(&matrix.zeros[g * matrix.outputs + first], width, group.zeros);
     }
   });
 }

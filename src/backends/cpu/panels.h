@@ -14,6 +14,9 @@ constexpr int64_t kPanelWidth = 64;
 /// Inputs are padded with zeros to a multiple of this, which is one word of int4 codes.
 constexpr int64_t kInputStep = Int4Matrix::kCodesPerWord;
 
+/// A product takes this many inputs at a time, whose weights stay in the first-level cache even as float32.
+constexpr int64_t kSliceDepth = 64;
+
 /// Dense weights stay in the type that they were stored in.
 struct DensePanels final : Weight {
   DensePanels(const DenseMatrix& matrix, ThreadPool& pool);
@@ -27,13 +30,25 @@ struct DensePanels final : Weight {
 };
 
 struct Int4Panels final : Weight {
-  /// weight = code * scale + offset
+  static constexpr int32_t kMiddle = 8;  ///< of the codes
+
+  /// weight = (code - zero) * scale
   struct Group {
     float scales[kPanelWidth];
-    float offsets[kPanelWidth];
+    uint8_t zeros[kPanelWidth];
   };
 
   Int4Panels(const Int4Matrix& matrix, ThreadPool& pool);
+
+  /// Where a word keeps the code of one of its eight inputs. One mask then gives four neighbours, as bytes.
+  static constexpr int shift_of(int input) { return input % 4 * 8 + input / 4 * 4; }
+
+  const uint32_t* codes_at(int64_t panel, int64_t input) const {
+    return codes.data<uint32_t>() + (panel * depth + input) / kInputStep * kPanelWidth;
+  }
+  const Group& group_at(int64_t panel, int64_t input) const {
+    return groups.data<Group>()[panel * groups_per_panel + input / group_size];
+  }
 
   int64_t depth;
   int64_t group_size;

@@ -27,15 +27,6 @@ float mean_of(std::span<const float> values, const Term& term) {
   return sum / static_cast<float>(values.size());
 }
 
-void apply(const Norm& norm, std::span<float> row) {
-  if (norm.kind == Norm::Kind::none) return;
-  const float mean = norm.kind == Norm::Kind::layer ? mean_of(row, [](float x) { return x; }) : 0;
-  const float variance = mean_of(row, [&](float x) { return (x - mean) * (x - mean); });
-  const float factor = 1 / std::sqrt(variance + norm.epsilon);
-  for (size_t i = 0; i < row.size(); ++i) row[i] = (row[i] - mean) * factor * norm.weight[i];
-  for (size_t i = 0; norm.bias && i < row.size(); ++i) row[i] += norm.bias[i];
-}
-
 void rotate(const Rotary& rotary, int64_t position, float* head) {
   const int64_t pairs = rotary.size / 2;
   float cosines[Attention::kMaxHeadSize / 2];
@@ -53,6 +44,15 @@ void rotate(const Rotary& rotary, int64_t position, float* head) {
 }
 
 }  // namespace
+
+void apply(const Norm& norm, std::span<float> row) {
+  if (norm.kind == Norm::Kind::none) return;
+  const float mean = norm.kind == Norm::Kind::layer ? mean_of(row, [](float x) { return x; }) : 0;
+  const float variance = mean_of(row, [&](float x) { return (x - mean) * (x - mean); });
+  const float factor = 1 / std::sqrt(variance + norm.epsilon);
+  for (size_t i = 0; i < row.size(); ++i) row[i] = (row[i] - mean) * factor * norm.weight[i];
+  for (size_t i = 0; norm.bias && i < row.size(); ++i) row[i] += norm.bias[i];
+}
 
 void embed(ThreadPool& pool, const Embed& op, float* scratch) {
   const int64_t width = op.output.columns;

@@ -9,6 +9,10 @@
 #include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
+#include <bit>
+
+#include "backends/cpu/panels.h"
 #include "core/float16.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -18,12 +22,28 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 using Floats = hn::ScalableTag<float>;
 using Vec = hn::Vec<Floats>;
+using Ints = hn::RebindToSigned<Floats>;
+using IntVec = hn::Vec<Ints>;
 constexpr Floats kFloats;
+constexpr Ints kInts;
 constexpr int64_t kLanes = hn::MaxLanes(kFloats);
+/// The vectors in which a product can keep its sums, with enough left over for its factors.
+constexpr int64_t kSumRegisters = HWY_ARCH_X86 && kLanes < 16 ? 12 : 24;
+
+/// The most vectors, up to `limit`, that divide a panel evenly.
+constexpr int64_t panel_vectors(int64_t limit) {
+  return std::min(kPanelWidth / kLanes, static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(limit))));
+}
+
+/// Into the second-level cache. The address need not exist.
+HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE void store(Vec vector, float* to) { hn::StoreU(vector, kFloats, to); }
-HWY_INLINE float sum_of(Vec vector) { return hn::GetLane(hn::SumOfLanes(kFloats, vector)); }
+
+HWY_INLINE IntVec load_words(const uint32_t* from) {
+  return hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
+}
 
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(kFloats, from); }
 
@@ -35,6 +55,25 @@ HWY_INLINE Vec load(const Float16* from) {
 HWY_INLINE Vec load(const BFloat16* from) {
   const hn::Rebind<hwy::bfloat16_t, Floats> halves;
   return hn::PromoteTo(kFloats, hn::LoadU(halves, reinterpret_cast<const hwy::bfloat16_t*>(from)));
+}
+
+/// `widen`, in vectors.
+HWY_INLINE void read_floats(const void* data, DType dtype, int64_t first, int64_t count, float* to) {
+  const int64_t whole = count / kLanes * kLanes;
+  const auto copy = [&](const auto* from) {
+    for (int64_t i = 0; i < whole; i += kLanes) store(load(from + first + i), to + i);
+  };
+  if (dtype == DType::float32) copy(static_cast<const float*>(data));
+  if (dtype == DType::float16) copy(static_cast<const Float16*>(data));
+  if (dtype == DType::bfloat16) copy(static_cast<const BFloat16*>(data));
+  if (whole < count) widen(data, dtype, first + whole, count - whole, to + whole);
+}
+
+/// `narrow`, in vectors where there is nothing to round.
+HWY_INLINE void write_floats(const float* from, void* data, DType dtype, int64_t first, int64_t count) {
+  const int64_t whole = dtype == DType::float32 ? count / kLanes * kLanes : 0;
+  for (int64_t i = 0; i < whole; i += kLanes) store(load(from + i), static_cast<float*>(data) + first + i);
+  if (whole < count) narrow(from + whole, data, dtype, first + whole, count - whole);
 }
 
 /// Exactly 0 for minus infinity, and finite however large x is.

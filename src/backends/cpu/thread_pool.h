@@ -8,6 +8,8 @@
 
 namespace tercel::cpu {
 
+constexpr int64_t kCacheLine = 64;
+
 /// Workers for many short parallel loops: they spin between loops that follow closely, and otherwise sleep.
 class ThreadPool {
  public:
@@ -25,7 +27,6 @@ class ThreadPool {
 
  private:
   using Call = void (*)(const void* closure, int64_t index);
-  static constexpr size_t kCacheLine = 64;
 
   void run(int64_t count, const void* closure, Call call);
   void serve();

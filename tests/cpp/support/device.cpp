@@ -57,9 +57,9 @@ std::string name_of_target(const ::testing::TestParamInfo<Target>& info) {
                        kernel.substr(std::min(kernel.find('/'), kernel.size())));
 }
 
-Device::Device(const Target& target)
+Device::Device(const Target& target, const BackendOptions& options)
     : target_(target),
-      backend_(open_backend(target.device)),
+      backend_(open_backend(target.device, options)),
       stream_(backend_->create_stream()),
       workspace_(backend_->allocate(backend_->workspace_bytes(
           {.rows = 1200, .inputs = 8192, .sampled_rows = 64, .vocabulary = 8192}))) {}

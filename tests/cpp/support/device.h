@@ -31,7 +31,7 @@ std::string name_of_target(const ::testing::TestParamInfo<Target>& info);
 /// guard bytes that `fetch` checks.
 class Device {
  public:
-  explicit Device(const Target& target);
+  explicit Device(const Target& target, const BackendOptions& options = {});
 
   Backend* operator->() const { return backend_.get(); }
   Context context() const { return {stream_.get(), workspace_.bytes(), target_.kernel}; }

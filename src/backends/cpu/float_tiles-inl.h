@@ -1,0 +1,155 @@
+// Products in float32. Every output is one chain of fused multiply-adds in the order of its inputs, whichever
+// tile computes it. Highway includes this once for each instruction set.
+#if defined(TERCEL_CPU_FLOAT_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TERCEL_CPU_FLOAT_TILES_INL_H
+#undef TERCEL_CPU_FLOAT_TILES_INL_H
+#else
+#define TERCEL_CPU_FLOAT_TILES_INL_H
+#endif
+
+#include <algorithm>
+#include <span>
+
+#include "backends/cpu/panels.h"
+#include "backends/cpu/simd-inl.h"
+#include "core/arithmetic.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tercel::cpu::HWY_NAMESPACE {
+
+class FloatTiles {
+ public:
+  /// Of one row of the input.
+  struct Slice {
+    float values[kSliceDepth];
+  };
+
+  static int64_t slice_depth(const Weight&) { return kSliceDepth; }
+  static void stage(const float* values, Slice& slice) {
+    for (int64_t k = 0; k < kSliceDepth; k += kLanes) store(load(values + k), slice.values + k);
+  }
+
+  /// Adds the rows' products with a panel's inputs from `first` on to their sums.
+  static void multiply(std::span<const Slice> rows, const DensePanels& weight, int64_t panel, int64_t first,
+                       float* sums) {
+    with_type(weight.dtype, [&]<class T>(T) {
+      const Dense<T> weights{weight.values.data<T>() + (panel * weight.depth + first) * kPanelWidth};
+      multiply_slice(rows[0].values, std::ssize(rows), weights, std::min(kSliceDepth, weight.depth - first),
+                     sums);
+    });
+  }
+
+  static void multiply(std::span<const Slice> rows, const Int4Panels& weight, int64_t panel, int64_t first,
+                       float* sums) {
+    const int64_t end = std::min(first + kSliceDepth, weight.depth);
+    for (int64_t k = first; k < end; k += weight.group_size) {
+      const Int4Panels::Group& group = weight.group_at(panel, k);
+      Int4 weights{weight.codes_at(panel, k), group.scales};
+      for (int64_t n = 0; n < kPanelWidth; ++n)
+        weights.offsets[n] = -group.scales[n] * static_cast<float>(group.zeros[n]);
+      multiply_slice(rows[0].values + k - first, std::ssize(rows), weights,
+                     std::min(weight.group_size, end - k), sums);
+    }
+  }
+
+ private:
+  static constexpr int64_t kTileRows = 6;
+
+  // The weights of a slice. `at` gives a vector of outputs for the input k + step.
+  template <class T>
+  struct Dense {
+    static constexpr int64_t kStepBytes = kInputStep * kPanelWidth * sizeof(T);
+    const T* values;
+
+    HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
+      return load(values + (k + step) * kPanelWidth + output);
+    }
+  };
+
+  struct Int4 {
+    static constexpr int64_t kStepBytes = kPanelWidth * sizeof(uint32_t);
+    const uint32_t* values;
+    const float* scales;
+    float offsets[kPanelWidth];
+
+    HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
+      const IntVec words = load_words(values + k / kInputStep * kPanelWidth + output);
+      const IntVec code = hn::And(hn::ShiftRightSame(words, Int4Panels::shift_of(step)), hn::Set(kInts, 15));
+      return hn::MulAdd(hn::ConvertTo(kFloats, code), load(scales + output), load(offsets + output));
+    }
+  };
+
+  /// Asks for the next slice's weights, a few lines at each step through this one.
+  struct Lookahead {
+    const std::byte* next;
+    int64_t lines;
+
+    HWY_INLINE void step() {
+      for (int64_t i = 0; i < lines; ++i, next += kCacheLine) prefetch(next);
+    }
+  };
+
+  template <int64_t kRows, class Weights>
+  static HWY_NOINLINE Lookahead multiply_tile(const float* input, const Weights& weights, int64_t depth,
+                                              float* totals, Lookahead lookahead) {
+    constexpr int64_t kVectors = panel_vectors(kSumRegisters / kRows);
+    for (int64_t first = 0; first < kPanelWidth; first += kVectors * kLanes) {
+      Vec sums[kRows * kVectors];
+      const auto place = [&](int64_t i) {
+        return totals + i / kVectors * kPanelWidth + first + i % kVectors * kLanes;
+      };
+#pragma GCC unroll 24
+      for (int64_t i = 0; i < kRows * kVectors; ++i) sums[i] = load(place(i));
+      for (int64_t k = 0; k < depth; k += kInputStep) {
+        lookahead.step();
+#pragma GCC unroll 8
+        for (int step = 0; step < kInputStep; ++step) {
+          Vec factors[kVectors];
+#pragma GCC unroll 16
+          for (int64_t v = 0; v < kVectors; ++v) factors[v] = weights.at(k, step, first + v * kLanes);
+#pragma GCC unroll 24
+          for (int64_t i = 0; i < kRows * kVectors; ++i)
+            sums[i] = hn::MulAdd(splat(input[i / kVectors * kSliceDepth + k + step]), factors[i % kVectors],
+                                 sums[i]);
+        }
+      }
+#pragma GCC unroll 24
+      for (int64_t i = 0; i < kRows * kVectors; ++i) store(sums[i], place(i));
+    }
+    return lookahead;
+  }
+
+  template <int64_t kRows = kTileRows, class Weights>
+  static void multiply_rows(const float* input, int64_t rows, const Weights& weights, int64_t depth,
+                            float* sums, Lookahead lookahead) {
+    for (; rows >= kRows; rows -= kRows, input += kRows * kSliceDepth, sums += kRows * kPanelWidth)
+      lookahead = multiply_tile<kRows>(input, weights, depth, sums, lookahead);
+    if constexpr (kRows > 1) multiply_rows<kRows - 1>(input, rows, weights, depth, sums, lookahead);
+  }
+
+  /// A few rows expand the weights in registers. More rows share one expansion in memory.
+  template <class Weights>
+  static void multiply_slice(const float* input, int64_t rows, const Weights& weights, int64_t depth,
+                             float* sums) {
+    const int64_t passes = ceil_div(rows, kTileRows) * kPanelWidth / kLanes /
+                           panel_vectors(kSumRegisters / std::min(rows, kTileRows));
+    const Lookahead lookahead{
+        reinterpret_cast<const std::byte*>(weights.values) + kSliceDepth / kInputStep * Weights::kStepBytes,
+        ceil_div(Weights::kStepBytes / kCacheLine, passes)};
+    if (std::is_same_v<Weights, Dense<float>> || rows <= 2 * kTileRows)
+      return multiply_rows(input, rows, weights, depth, sums, lookahead);
+    HWY_ALIGN float expanded[kSliceDepth * kPanelWidth];
+    for (int64_t k = 0; k < depth; k += kInputStep) {
+      for (int step = 0; step < kInputStep; ++step) {
+        for (int64_t n = 0; n < kPanelWidth; n += kLanes)
+          store(weights.at(k, step, n), expanded + (k + step) * kPanelWidth + n);
+      }
+    }
+    multiply_rows(input, rows, Dense<float>{expanded}, depth, sums, lookahead);
+  }
+};
+
+}  // namespace tercel::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

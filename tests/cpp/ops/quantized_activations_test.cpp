@@ -1,0 +1,94 @@
+// The CPU's int4 products with an input that is rounded to 8 bits.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "support/device.h"
+#include "support/int4.h"
+
+namespace tercel::testing {
+namespace {
+
+class CpuQuantizedActivationsTest : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (!TERCEL_WITH_CPU) GTEST_SKIP() << "this build has no CPU back end";
+  }
+
+  static Floats product(const char* name, const Int4Matrix& matrix, const Floats& input, int threads = 2) {
+    Device on({name, DType::float32}, {.threads = threads, .quantize_activations = true});
+    const Matrix x = on.matrix(input, matrix.inputs, DType::float32);
+    const Matrix y = on.blank(x.rows, matrix.outputs, DType::float32);
+    on->linear(on.context(), {.input = x, .weight = on.pack(matrix), .output = y});
+    return on.fetch(y);
+  }
+
+  /// To 127 steps either way, in runs of 64 in the weight's order, or of a group if that is less, but for an
+  /// outlier.
+  static Floats rounded(Floats input, const Int4Matrix& matrix) {
+    const int64_t run = std::min<int64_t>(64, matrix.group_size);
+    for (auto row = input.begin(); row != input.end(); row += matrix.inputs) {
+      const auto at = [&](int64_t k) -> float& { return row[matrix.order.empty() ? k : matrix.order[k]]; };
+      for (int64_t first = 0; first < matrix.inputs; first += run) {
+        const int64_t end = std::min(first + run, matrix.inputs);
+        Floats sizes{0};
+        for (int64_t k = first; k < end; ++k) sizes.push_back(std::abs(at(k)));
+        std::ranges::sort(sizes, std::greater{});
+        const float limit = sizes[0] > 2 * sizes[1] ? sizes[1] : sizes[0];
+        const float step = limit / 127;
+        for (int64_t k = first; k < end; ++k) {
+          if (std::abs(at(k)) <= limit) at(k) = std::nearbyint(at(k) * (1 / step)) * step;
+        }
+      }
+    }
+    return input;
+  }
+};
+
+TEST_F(CpuQuantizedActivationsTest, MatchTheReferenceOnTheRoundedInput) {
+  Int4Matrix scattered = random_int4(70, 320, 128, false);
+  for (int32_t k = 0; k < scattered.inputs; ++k) scattered.order.push_back(k * 7 % 320);
+  for (const Int4Matrix& matrix : {random_int4(40, 200, 32, false), random_int4(24, 576, 64, true),
+                                   random_int4(136, 896, 128, true), random_int4(17, 640, 256, false),
+                                   random_int4(8, 75, 75, false), random_int4(3, 5, 5, false), scattered}) {
+    for (const int32_t rows : {1, 2, 3, 4, 5, 6, 8, 150}) {
+      Floats input = random_floats(rows * matrix.inputs, 3);
+      for (size_t i = 0; i < input.size(); i += 47) input[i] *= 10;
+      EXPECT_TRUE(are_close(product("cpu", matrix, input),
+                            product("reference", matrix, rounded(input, matrix)),
+                            tolerance_of(DType::float32)))
+          << rows << " rows in groups of " << matrix.group_size;
+    }
+  }
+}
+
+TEST_F(CpuQuantizedActivationsTest, AreExactAtTheEndsOfBothRanges) {
+  Int4Matrix matrix = int4_matrix(256, 128, 128, [](int64_t, int64_t n) { return n % 16; });
+  for (int n = 0; n < 256; ++n) matrix.zeros[n] = n / 16;
+  const Floats input = repeat_each({127, -127, 0}, 128);
+  EXPECT_EQ(product("cpu", matrix, input), product("reference", matrix, input));
+}
+
+TEST_F(CpuQuantizedActivationsTest, GiveARowTheSameBitsInAnyBatchOnAnyThreads) {
+  const Int4Matrix matrix = random_int4(100, 448, 128, false);
+  const Floats input = random_floats(151 * matrix.inputs, 4);
+  const Floats together = product("cpu", matrix, input, 3);
+  for (const int64_t row : {0, 77, 150}) {
+    const Floats alone(input.begin() + row * matrix.inputs, input.begin() + (row + 1) * matrix.inputs);
+    EXPECT_THAT(product("cpu", matrix, alone, 1),
+                ::testing::ElementsAreArray(&together[row * matrix.outputs], matrix.outputs));
+  }
+}
+
+TEST_F(CpuQuantizedActivationsTest, DoNotHideNanOrInfinity) {
+  const Int4Matrix matrix = random_int4(16, 128, 128, true);
+  for (const float bad : {NAN, INFINITY, -INFINITY}) {
+    Floats input = random_floats(2 * matrix.inputs, 5);
+    input[70] = bad;
+    const Floats output = product("cpu", matrix, input);
+    for (size_t i = 0; i < output.size(); ++i) EXPECT_EQ(std::isfinite(output[i]), i >= 16) << bad;
+  }
+}
+
+}  // namespace
+}  // namespace tercel::testing
