@@ -22,7 +22,9 @@ struct EngineOptions {
   /// The type of the cache, and on a GPU of weights and activations too. By default float32 on a CPU; on a
   /// GPU, bfloat16 if the checkpoint is, and otherwise float16.
   std::optional<DType> dtype;
-  bool quantize_int4 = false;  ///< round the layers' dense weights to int4 while loading
+  bool quantize_int4 = false;        ///< round the layers' dense weights to int4 while loading
+  bool quantize_head = false;        ///< likewise the output layer's
+  bool quantize_activations = true;  ///< see `BackendOptions`
 
   std::optional<int64_t> cache_bytes;  ///< by default, a share of the free memory
   std::optional<int32_t> max_context;  ///< by default the model's own, or what the cache holds if less

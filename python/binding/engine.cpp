@@ -83,6 +83,8 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_batch", &EngineOptions::max_batch)
       .def_rw("step_tokens", &EngineOptions::step_tokens)
+      .def_rw("quantize_head", &EngineOptions::quantize_head)
+      .def_rw("quantize_activations", &EngineOptions::quantize_activations)
       .def_rw("prefix_cache", &EngineOptions::prefix_cache);
   bind_model_info<ModelInfo>(module, "ModelInfo")
       .def_ro("known_tokens", &ModelInfo::known_tokens)

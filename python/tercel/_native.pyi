@@ -151,6 +151,8 @@ class EngineOptions(_LoadOptions):
     max_context: int | None
     max_batch: int
     step_tokens: int | None
+    quantize_head: bool
+    quantize_activations: bool
     prefix_cache: bool
 
 class ModelInfo(_Info):

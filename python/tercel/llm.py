@@ -39,7 +39,8 @@ class LLM:
         model: A Hub id, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: `auto`, `float32`, `float16` or `bfloat16`. On a CPU, of the cache alone.
-        quantize: `int4` rounds the layers' weights while loading.
+        quantize: `int4` rounds the layers' weights while loading, and `int4-all` the output layer's too.
+        quantize_activations: On a CPU, multiply int4 weights by activations that are rounded to 8 bits.
         threads: For the CPU. By default, as many as the process may use.
         cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of free memory.
         max_context: Tokens in a prompt and its answer. By default the model's own, or what the cache holds.
@@ -56,6 +57,7 @@ class LLM:
         dtype: str = "auto",
         quantize: str | None = None,
         *,
+        quantize_activations: bool = True,
         threads: int | None = None,
         cache_size: int | str | None = None,
         max_context: int | None = None,
@@ -68,6 +70,7 @@ class LLM:
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
+        assign(options, quantize_head=quantize == "int4-all", quantize_activations=quantize_activations)
         folder = hub.resolve(model, _native.check_decoder_config)
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)

@@ -50,8 +50,8 @@ def assign_loading(
     threads: int | None,
     on_progress: Callable[[float], None] | None,
 ) -> None:
-    if quantize not in (None, "int4"):
-        raise InvalidArgument(f"quantize is {quantize!r}, and the only choice is int4")
+    if quantize not in (None, "int4", "int4-all"):
+        raise InvalidArgument(f"quantize is {quantize!r}, and the choices are int4 and int4-all")
     assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
     options.on_progress = on_progress or (lambda _: None)  # any Python code lets Ctrl-C in
 

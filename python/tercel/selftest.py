@@ -150,7 +150,7 @@ def _with_model(
 def _compare_decoders(folder: str, device: str, dtype: str) -> str:
     """Through the cache, graphs and the sampler. The reference scores whichever tokens the device chose."""
     prompt = list(range(3, 43))
-    answer = LLM(folder, device, dtype, cache_size="4MiB").generate(
+    answer = LLM(folder, device, dtype, quantize_activations=False, cache_size="4MiB").generate(
         prompt, max_tokens=6, temperature=0, logprobs=0
     )
     logits = LLM(folder, "reference", cache_size="4MiB").logits(prompt + answer.token_ids[:-1])[-6:]

@@ -90,7 +90,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
     return tokenizer ? Vocabulary::read(tokenizer, generation.end_token_text) : Vocabulary{};
   });
 
-  LoadedModel loaded{.backend = open_backend(options.device, {options.threads})};
+  LoadedModel loaded{.backend =
+                         open_backend(options.device, {options.threads, options.quantize_activations})};
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options.dtype, model, device);
@@ -98,7 +99,10 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
       options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
   loaded.decoder = std::make_unique<Decoder>(
       backend, checkpoint, model,
-      LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize_int4, options.on_progress},
+      LoadOptions{.dtype = device.is_host ? DType::float32 : dtype,
+                  .quantize_int4 = options.quantize_int4,
+                  .on_progress = options.on_progress,
+                  .quantize_head = options.quantize_head},
       BatchLimits{std::max(step_tokens, options.max_batch), options.max_batch, context});
   loaded.vocabulary = vocabulary.get();
 

@@ -96,8 +96,10 @@ class Loader {
     if (model_.is_encoder) return;
 
     const bool tied = model_.head.empty();
-    const HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
-    weights_.head = tied ? weights_.token_embedding : keep(head);
+    HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
+    if (const auto* dense = std::get_if<DenseMatrix>(&head); dense && options_.quantize_head)
+      head = quantize(*dense, kGroupSize);
+    weights_.head = tied && !options_.quantize_head ? weights_.token_embedding : keep(head);
     weights_.bytes_per_step += stored_bytes(head);
   }
 
@@ -139,7 +141,8 @@ class Loader {
       needed += static_cast<double>(tensor.size) / stored * (quantized ? 0.5 : keeps_type ? stored : 2);
     };
     count(prefix_ + model_.token_embedding, false);
-    count(model_.head, false);
+    count(model_.head, options_.quantize_head);
+    if (model_.head.empty() && options_.quantize_head) count(prefix_ + model_.token_embedding, true);
     for (const LayerArchitecture& layer : model_.layers) {
       for (const auto* names : layer.projections()) {
         for (const auto& part : names->parts) count(prefix_ + part.name, options_.quantize_int4);

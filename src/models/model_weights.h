@@ -35,6 +35,7 @@ struct LoadOptions {
   std::function<void(double)> on_progress;
   const std::map<std::string, Int4Matrix>* replacements =
       nullptr;  ///< optional: all the layers' matrices, by name
+  bool quantize_head = false;
 };
 
 /// A transformer's weights on a device.

@@ -64,7 +64,11 @@ class EngineTest : public ::testing::TestWithParam<std::string> {
   /// Of logits, after the whole of a tiny model.
   static double tolerance() { return GetParam() == "cpu" ? 2e-5 : 8e-3; }
 
-  EngineOptions options{.device = GetParam(), .cache_bytes = 1 << 20, .max_batch = 16, .page_size = 16};
+  EngineOptions options{.device = GetParam(),
+                        .quantize_activations = false,
+                        .cache_bytes = 1 << 20,
+                        .max_batch = 16,
+                        .page_size = 16};
 };
 
 TEST_P(EngineTest, LogitsMatchTheReferenceForEachKindOfModel) {

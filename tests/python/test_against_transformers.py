@@ -178,7 +178,8 @@ def test_gptq_gives_the_logits_of_its_expanded_weights(make_tiny, device):
     model = expanded(folder)
     expected = logits_of(model, ids)
     allowed = 1e-4 if device == "cpu" else 2 * largest_error(logits_of(in_float16(model), ids), expected)
-    assert largest_error(tercel.LLM(folder, device, cache_size="16MiB").logits(ids), expected) < allowed
+    ours = tercel.LLM(folder, device, quantize_activations=False, cache_size="16MiB")
+    assert largest_error(ours.logits(ids), expected) < allowed
 
 
 def test_four_layers_of_qwen2_7b_are_as_close_to_float32_as_float16_is(cuda, tmp_path):

@@ -169,7 +169,8 @@ def test_a_checkpoint_gives_the_logits_of_its_expanded_weights(tiny, tmp_path, d
     packed = rewrite(tiny, tmp_path / "packed", settings, lambda name, make: store(name, make(**form(name))))
     dense = rewrite(tiny, tmp_path / "dense", None, lambda name, make: make(**form(name)).dense())
     logits, expected = (
-        tercel.LLM(folder, device, cache_size="8MiB").logits(IDS) for folder in (packed, dense)
+        tercel.LLM(folder, device, quantize_activations=False, cache_size="8MiB").logits(IDS)
+        for folder in (packed, dense)
     )
     np.testing.assert_allclose(logits, expected, atol=1e-4 if device == "cpu" else 2e-2, equal_nan=False)
 

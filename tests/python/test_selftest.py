@@ -38,7 +38,7 @@ def test_cdna_answers_a_chat_with_the_cpus_tokens(tmp_path):
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128},
     )
     assert b"qweight" in (tmp_path / "model.safetensors").read_bytes()
-    expected = LLM(tmp_path, "cpu", cache_size="4MiB").chat(
+    expected = LLM(tmp_path, "cpu", quantize_activations=False, cache_size="4MiB").chat(
         servers.user("Hello"), max_tokens=16, temperature=0
     )
     with servers.Server(tmp_path, "--device=emulated-cdna", "--cache-size=4MiB", "--max-batch=4") as server:

@@ -89,13 +89,21 @@ def perplexity(
     device: models.Device = "auto",
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
+    quantize_activations: models.QuantizeActivations = True,
     threads: models.Threads = None,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
     import numpy as np  # slow to import
 
     text = _read(file)
-    llm = models.load(models.find(model), device=device, dtype=dtype, quantize=quantize, threads=threads)
+    llm = models.load(
+        models.find(model),
+        device=device,
+        dtype=dtype,
+        quantize=quantize,
+        quantize_activations=quantize_activations,
+        threads=threads,
+    )
     windows = _windows(llm.tokenize(text)[:max_tokens], min(context, llm.max_context))
     surprise = 0.0
     with progress("Scoring") as show:

@@ -21,7 +21,10 @@ Model = Annotated[
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|rocm", help="Where to run.")]
 DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="On a CPU, of the cache alone.")]
-Quantize = Annotated[str | None, Option(metavar="int4", help="Round the weights while loading.")]
+Quantize = Annotated[
+    str | None, Option(metavar="int4|int4-all", help="Round the layers' weights, or the output layer's too.")
+]
+QuantizeActivations = Annotated[bool, Option(help="On a CPU, multiply int4 weights by 8-bit activations.")]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]

@@ -54,6 +54,7 @@ def serve(
     device: models.Device = "auto",
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
+    quantize_activations: models.QuantizeActivations = True,
     threads: models.Threads = None,
     cache_size: models.CacheSize = None,
     max_context: models.MaxContext = None,
@@ -88,6 +89,7 @@ def serve(
             llm = models.load(
                 folder,
                 **loading,
+                quantize_activations=quantize_activations,
                 cache_size=cache_size,
                 max_context=max_context,
                 max_batch=max_batch,
