@@ -112,6 +112,14 @@ def test_bench_serve(byte_server, route):
     assert "404" in tercel("bench", "serve", byte_server.url, "--model=other").stderr
 
 
+def test_bench_embed(real_model):
+    folder = real_model("sentence-transformers/all-MiniLM-L6-v2")
+    [row] = json.loads(tercel("bench", "embed", folder, "--count=3", "--no-peers", "--json").stdout)["rows"]
+    assert row["engine"] == "Tercel"
+    assert row["ms"] > 0
+    assert "limit is 256" in tercel("bench", "embed", folder, "--length=300").stderr
+
+
 def test_serving_random_weights_needs_only_a_config(tiny):
     (tiny / "model.safetensors").unlink()
     with Server(tiny, "--random") as server:

@@ -1,7 +1,7 @@
 """Times the whole engine, with sampling, by the wall clock."""
 
-import importlib.util
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,9 @@ import numpy as np
 
 from tercel import _native
 from tercel.bench.hardware import memory_bandwidth
+from tercel.bench.llama_cpp_peer import LlamaCppPeer
 from tercel.bench.report import Report, Row
+from tercel.bench.timing import has
 from tercel.completion import outputs
 from tercel.errors import InvalidArgument
 from tercel.llm import LLM
@@ -21,6 +23,7 @@ from tercel.llm import LLM
 Prompts = list[list[int]]
 Speeds = tuple[float, float]
 """Tokens a second, read and written."""
+Engines = dict[str, Callable[[Prompts, int], Speeds]]
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,20 @@ class Workload:
     tokens: int
     repeats: int
 
-    def measure(self, engine: str, vocabulary: int, run: Callable[[Prompts, int], Speeds]) -> list[Row]:
+    def measure(self, engines: Engines, vocabulary: int) -> list[Row]:
+        """The engines take turns. The first turn only warms them up."""
         rows: list[Row] = []
         for streams in self.streams:
             batches = np.random.default_rng(0).integers(
                 vocabulary, size=(1 + self.repeats, streams, self.context)
             )
-            read, written = zip(*[run(prompts, self.tokens) for prompts in batches.tolist()][1:], strict=True)
-            rows.append(_row(engine, streams, statistics.median(read), statistics.median(written)))
+            turns = [
+                {name: run(prompts, self.tokens) for name, run in engines.items()}
+                for prompts in batches.tolist()
+            ]
+            for name in engines:
+                read, written = zip(*[turn[name] for turn in turns[1:]], strict=True)
+                rows.append(_row(name, streams, statistics.median(read), statistics.median(written)))
         return rows
 
 
@@ -46,25 +55,34 @@ def run(
 ) -> Report:
     backend = _native.open_backend(options["device"])
     free_memory = backend.free_memory
-    say("Timing Tercel")
     llm = LLM(folder, max_batch=max(128, *workload.streams), prefix_cache=False, **options)
     model = llm._model
     report = Report(
-        {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens},
-        workload.measure("Tercel", model.vocabulary, partial(_time, llm)),
+        {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens}
     )
+    report.setting["MB of weights read for a token"] = round(model.weight_bytes / 1e6)
+    engines: Engines = {"Tercel": partial(_time, llm)}
+    with tempfile.TemporaryDirectory(prefix="tercel-") as scratch:
+        if peers and model.device.is_host and model.int4 and LlamaCppPeer.can_run(folder):
+            say("Writing a GGUF file of the same shape")
+            llama = LlamaCppPeer(folder, Path(scratch), options["threads"] or _native.available_processors())
+            engines[llama.name] = llama.time
+            report.setting["MB that llama.cpp reads"] = round(llama.weight_bytes / 1e6)
+            peers = False  # transformers has no int4 kernels, and would only come a slow third
+        say(f"Timing {' and '.join(engines)}")
+        report.rows += workload.measure(engines, model.vocabulary)
     if not model.device.is_host:
         report.setting["GB of device memory besides the cache"] = round(
             (free_memory - backend.free_memory - model.cache_bytes) / 1e9, 2
         )
-    del llm
+    del llm, engines
 
-    if peers and importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+    if peers and has("torch", "transformers"):
         from tercel.bench.transformers_peer import TransformersPeer
 
         say("Timing transformers")
         peer = TransformersPeer(folder, model, options["threads"])
-        report.rows += workload.measure(peer.name, model.vocabulary, peer.time)
+        report.rows += workload.measure({peer.name: peer.time}, model.vocabulary)
 
     # Each step reads the weights once, and every stream's keys and values.
     bandwidth = memory_bandwidth(model.device, options["threads"])

@@ -1,10 +1,6 @@
 """Times whole runs of ONNX Runtime sessions, with their outputs and caches bound in place."""
 
-import importlib.util
-import statistics
 import tempfile
-import time
-import timeit
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -14,19 +10,18 @@ import numpy as np
 
 from tercel import _native
 from tercel.bench.report import Report, Row
-from tercel.bench.timing import REPLAYS, Call
+from tercel.bench.timing import Call, has, take_turns
 from tercel.errors import Error
 from tercel.onnxruntime import session, to_device
 
 HEADS, KV_HEADS, HEAD_SIZE = 28, 4, 128  # Qwen2-7B's
 BERT_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
-ROUNDS = 5
 
 Arrays = dict[str, Any]
 
 
 def run(device: str, *, say: Callable[[str], None]) -> Report:
-    if not _has("onnx", "onnxruntime"):
+    if not has("onnx", "onnxruntime"):
         raise Error("this benchmark needs ONNX Runtime: pip install onnx onnxruntime")
     info = _native.open_backend(device).info
     dtype = "float32" if info.is_host else "float16"
@@ -35,7 +30,7 @@ def run(device: str, *, say: Callable[[str], None]) -> Report:
         name = f"GroupQueryAttention, {tokens} of {total} tokens"
         say(f"Timing {name}")
         report.rows.append(_race(name, info.backend, *_attention(tokens, total, dtype)))
-    if _has("torch", "transformers"):
+    if has("torch", "transformers"):
         say("Timing bert-base")
         report.rows.append(_race("bert-base, batch 8, length 512", info.backend, *_bert(8, 512, dtype)))
     return report
@@ -66,10 +61,6 @@ def export_bert(bert: Any) -> Any:
         return optimizer.optimize_model(
             path, "bert", bert.config.num_attention_heads, bert.config.hidden_size
         )
-
-
-def _has(*modules: str) -> bool:
-    return all(map(importlib.util.find_spec, modules))
 
 
 def _bert(batch: int, length: int, dtype: str) -> tuple[bytes, Arrays, Arrays]:
@@ -146,10 +137,4 @@ def _race(name: str, device: str, model: bytes, inputs: Arrays, outputs: Arrays)
     if device == "cpu":
         runners["CPU provider"] = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     calls = {who: _bound(runner, device, inputs, outputs) for who, runner in runners.items()}
-    times: dict[str, list[float]] = {who: [] for who in calls}
-    for _ in range(ROUNDS):
-        for who, call in calls.items():
-            time.sleep(0.2)  # until the other's threads have stopped spinning
-            repeats = REPLAYS if timeit.timeit(call, number=1) < 0.2 else 1
-            times[who] += timeit.repeat(call, number=1, repeat=repeats)
-    return {"graph": name, **{who: 1e6 * statistics.median(each) for who, each in times.items()}}
+    return {"graph": name, **{who: 1e6 * seconds for who, seconds in take_turns(calls).items()}}

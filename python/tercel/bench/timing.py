@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tercel import _native, arrays
 
 ROTATED_BYTES = 200e6
 REPLAYS = 15
+ROUNDS = 5
 
 Call = Callable[[], object]
 
@@ -93,8 +94,25 @@ class TorchTimer(Timer):
         return replay
 
 
+def has(*modules: str) -> bool:
+    return all(map(importlib.util.find_spec, modules))
+
+
+def take_turns(calls: Mapping[str, Call]) -> dict[str, float]:
+    """The median seconds of each call, by the wall clock. A machine that changes speed changes them all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for turn in range(ROUNDS + 1):
+        for name, call in calls.items():
+            time.sleep(0.2)  # until the other's threads have stopped spinning
+            taken = [timeit.timeit(call, number=1)]
+            if taken[0] < 0.2:
+                taken = timeit.repeat(call, number=1, repeat=REPLAYS)
+            times[name] += taken if turn > 0 else []
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 def timer_for(device: str, *, peers: bool) -> Timer:
-    if peers and importlib.util.find_spec("torch"):
+    if peers and has("torch"):
         timer = TorchTimer(device)
         if device == "cpu" or timer.torch.cuda.is_available():
             return timer

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Option
 
+from tercel import _native
 from tercel.bench.report import Report, Row
 from tercel.cli import models
 from tercel.cli.terminal import note, write
@@ -39,6 +40,7 @@ def generate(
     device: models.Device = "auto",
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
+    quantize_activations: models.QuantizeActivations = True,
     threads: models.Threads = None,
     cache_size: models.CacheSize = None,
 ) -> None:
@@ -54,6 +56,7 @@ def generate(
             device=device,
             dtype=dtype,
             quantize=quantize,
+            quantize_activations=quantize_activations,
             threads=threads,
             cache_size=cache_size,
             say=note,
@@ -113,6 +116,25 @@ def encode(
     from tercel.bench import encoding
 
     _show(encoding.run(device, model or [], batch or [], length or [], peers=peers, say=note), as_json)
+
+
+@app.command()
+def embed(
+    model: Annotated[str, Argument(help="A Hub id or a folder.")] = "sentence-transformers/all-MiniLM-L6-v2",
+    *,
+    count: Annotated[int, Option(min=1, max=65536, help="Texts or sequences.")] = 256,
+    length: Annotated[
+        int | None, Option(min=1, help="Tokens in each: time hidden states, not texts.")
+    ] = None,
+    peers: Peers = True,
+    as_json: AsJson = False,
+    threads: models.Threads = None,
+) -> None:
+    """Time an encoder on the CPU: texts beside sentence-transformers, or tokens beside ONNX Runtime."""
+    from tercel.bench import embedding
+
+    folder = models.find(model, check=_native.check_encoder_config)
+    _show(embedding.run(folder, count, length, peers=peers, threads=threads, say=note), as_json)
 
 
 @app.command()
