@@ -16,7 +16,7 @@ foreach(shard RANGE 1 ${shards})
 endforeach()
 
 # The CPU's kernels again, as lesser processors run them.
-if(TERCEL_CPU)
+if(TERCEL_CPU AND NOT TERCEL_SANITIZE)
   foreach(without dot avx512 avx512,dot)
     add_test(NAME cpu-without-${without} COMMAND tercel_tests --gtest_brief=1 --gtest_filter=*/cpu*:Cpu*)
     set_tests_properties(cpu-without-${without} PROPERTIES ENVIRONMENT TERCEL_CPU_WITHOUT=${without})

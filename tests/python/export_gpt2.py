@@ -1,7 +1,7 @@
 """Exports GPT-2 with ONNX Runtime's own tools: export_gpt2.py MODEL OUT DTYPE...
 
-They need transformers 4.36, so this is a program of its own. MODEL is a folder, which may lack weights. OUT gets
-float32.onnx, float16.onnx or both.
+They need transformers 4.36, so this is a program of its own. MODEL is a folder, which may lack weights.
+OUT gets float32.onnx, float16.onnx or both.
 """
 
 import sys

@@ -13,7 +13,7 @@ from tercel.bench.timing import Call, has, take_turns
 from tercel.encoder import Encoder
 from tercel.errors import Error, InvalidArgument
 
-WORDS = "the a river city light old walks under seven green house of and morning".split()
+WORDS = ["the", "a", "river", "city", "light", "old", "walks", "under", "seven", "green", "house", "of"]
 PEER_BATCHES = [8, 32]
 
 

@@ -73,7 +73,8 @@ class CpuBackend final : public HostBackend {
     require(is_dense(op.weight) || dynamic_cast<const Int4Panels*>(op.weight) != nullptr,
             "linear: the weight was packed by another back end");
     const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
-    cpu::linear(pool_, op, quantizes_activations_, row_of(scratch(context, 1, floats, floats), 0));
+    cpu::linear(pool_, op, quantizes_activations_,
+                std::span(row_of(scratch(context, 1, floats, floats), 0), floats));
   }
 
   void run(const Context&, const Quantize& op) override { for_each_group(op, quantize_on_host); }

@@ -16,7 +16,7 @@ void pool_rows(ThreadPool& pool, const Pool& op);
 void rotary_append(ThreadPool& pool, const RotaryAppend& op);
 
 /// `scratch` has `linear_scratch` floats. With `quantizes_input`, an int4 weight multiplies 8-bit integers.
-void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, float* scratch);
+void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, std::span<float> scratch);
 int64_t linear_scratch(const ThreadPool& pool, int64_t rows, int64_t inputs);
 
 void combine(ThreadPool& pool, const Combine& op);

@@ -64,14 +64,14 @@ void prefetch_output(const Linear& op, int64_t row, int64_t panel) {
 template <class Tiles, class Panels>
 class Multiplication {
  public:
-  Multiplication(const Linear& op, const Panels& weight, float* scratch)
+  Multiplication(const Linear& op, const Panels& weight, std::span<float> scratch)
       : op_(op),
         weight_(weight),
         slice_depth_(Tiles::slice_depth(weight)),
         slices_(ceil_div(weight.depth, slice_depth_)),
         block_rows_(round_up(ceil_div(op.output.rows, ceil_div(op.output.rows, kBlockRows)), 12)),
-        staged_(reinterpret_cast<Slice*>(scratch)),
-        spare_rows_(scratch + op.output.rows * round_up(weight.depth, kSliceDepth)) {}
+        staged_(reinterpret_cast<Slice*>(scratch.data())),
+        spare_rows_(scratch.data() + op.output.rows * round_up(weight.depth, kSliceDepth)) {}
 
   void run(ThreadPool& pool) const {
     const int64_t rows = op_.output.rows;
@@ -143,13 +143,14 @@ class Multiplication {
 };
 
 template <class Tiles, class Panels>
-void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, float* scratch) {
+void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, std::span<float> scratch) {
   Multiplication<Tiles, Panels>(op, weight, scratch).run(pool);
 }
 
 }  // namespace
 
-void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] bool quantizes_input, float* scratch) {
+void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] bool quantizes_input,
+                  std::span<float> scratch) {
   if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight))
     return multiply_with<FloatTiles>(pool, op, *dense, scratch);
   const auto& int4 = static_cast<const Int4Panels&>(*op.weight);
@@ -169,7 +170,7 @@ namespace tercel::cpu {
 
 HWY_EXPORT(choose_tiles);
 
-void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, float* scratch) {
+void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, std::span<float> scratch) {
   HWY_DYNAMIC_DISPATCH(choose_tiles)(pool, op, quantizes_input, scratch);
 }
 
