@@ -69,9 +69,10 @@ struct QuadDots {
 #elif HWY_TARGET == HWY_AVX2
     asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(codes.raw), "x"(bytes.raw));
 #else
-    asm(".arch_extension dotprod\nsdot %0.4s, %1.16b, %2.16b"
-        : "+w"(sums.raw)
-        : "w"(codes.raw), "w"(bytes.raw));
+#ifndef __ARM_FEATURE_DOTPROD
+    asm volatile(".arch armv8.2-a+dotprod");
+#endif
+    asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums.raw) : "w"(codes.raw), "w"(bytes.raw));
 #endif
     return sums;
   }
