@@ -1,6 +1,5 @@
 """Generation by llama.cpp on a CPU, with its own benchmark, from an ordinary Q4_0 file of the same shape."""
 
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tercel.bench.timing import has
 from tercel.errors import Error
 from tercel.files import read_json
 
@@ -23,7 +23,7 @@ class LlamaCppPeer:
 
     @staticmethod
     def can_run(folder: Path) -> bool:
-        is_installed = all(map(shutil.which, PROGRAMS)) and importlib.util.find_spec("gguf") is not None
+        is_installed = all(map(shutil.which, PROGRAMS)) and has("gguf")
         return is_installed and read_json(folder / "config.json")["model_type"] in ("llama", "qwen2")
 
     def __init__(self, folder: Path, scratch: Path, threads: int) -> None:

@@ -6,7 +6,7 @@
 
 namespace tercel::cpu {
 
-/// SIMD kernels on `threads` threads, or on every available processor if that is 0. Each row of each op
+/// SIMD kernels on `options.threads` threads, or on every available processor if 0. Each row of each op
 /// is summed in an order of its own, so its bits do not depend on the rows beside it or on the threads.
 std::shared_ptr<Backend> create_backend(const BackendOptions& options);
 
