@@ -10,6 +10,8 @@ ROCM_TARGETS ?= gfx90a gfx942 gfx950 gfx1100 gfx1201
 CMAKE_OPTIONS ?=
 
 export PROMPT
+# So that the builds share what they have compiled.
+export CCACHE_BASEDIR := $(CURDIR)
 BIN := .venv/bin
 PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libhwy-dev nlohmann-json3-dev
 NATIVE := $(shell find CMakeLists.txt cmake include src plugins python/CMakeLists.txt python/binding)
@@ -42,7 +44,7 @@ endif
 rocm-check:
 	@scripts/install-packages $(PACKAGES)
 	@case "$$ROCM_PATH" in */rocm-compiler) scripts/install-rocm-compiler "$$ROCM_PATH" ;; esac
-	cmake -S . -B build/rocm -G Ninja -DTERCEL_ROCM=ON -DTERCEL_CUDA=OFF -DTERCEL_CPU=OFF \
+	cmake -S . -B build/rocm -G Ninja -DTERCEL_ROCM=ON -DTERCEL_CUDA=OFF \
 	  -DTERCEL_ROCM_TARGETS="$$(echo $(ROCM_TARGETS) | tr ' ' ';')" $(CMAKE_OPTIONS)
 	cmake --build build/rocm
 	scripts/check-rocm build/rocm/lib $(ROCM_TARGETS)

@@ -25,6 +25,9 @@ set(host_options -Wall -Wextra -Wno-missing-field-initializers -fno-math-errno -
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   list(APPEND host_options -Wno-restrict) # GCC bug 105329: false alarms inside std::string
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND TERCEL_UNITY)
+  list(APPEND host_options -Wno-subobject-linkage) # it takes the joined sources for headers
+endif()
 if(TERCEL_STRICT)
   list(APPEND host_options -Werror)
 endif()
@@ -33,6 +36,16 @@ if(TERCEL_SANITIZE)
   add_link_options(-fsanitize=${TERCEL_SANITIZE})
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
+
+# Joins these sources of a target into one for each folder. Names in unnamed namespaces must differ within a folder.
+function(tercel_unity target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TERCEL_UNITY} UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS ARGN)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
 
 macro(tercel_require package debian_package)
   find_package(${package} CONFIG QUIET)

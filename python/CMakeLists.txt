@@ -5,4 +5,6 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
+tercel_unity(_native ${sources})
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ${TERCEL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE tercel tercel_internals)

@@ -1,6 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp backends/*.cpp backends/reference/*.cpp checkpoint/*.cpp
      models/*.cpp quantizer/*.cpp engine/*.cpp replies/*.cpp)
 add_library(tercel SHARED ${sources})
+tercel_unity(tercel ${sources})
 add_library(tercel::tercel ALIAS tercel)
 target_compile_features(tercel PUBLIC cxx_std_20)
 target_include_directories(tercel PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>

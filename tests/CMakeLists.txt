@@ -1,11 +1,21 @@
 tercel_require(GTest "libgtest-dev libgmock-dev")
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS cpp/*.cpp ${PROJECT_SOURCE_DIR}/src/backends/gpu/plan*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS cpp/support/*.cpp ${PROJECT_SOURCE_DIR}/src/backends/gpu/plan*.cpp)
+add_library(tercel_test_support STATIC ${sources})
+tercel_unity(tercel_test_support ${sources})
+target_include_directories(tercel_test_support PUBLIC cpp)
+target_link_libraries(tercel_test_support PUBLIC tercel tercel_internals GTest::gmock)
+target_compile_definitions(tercel_test_support PUBLIC TERCEL_GOLDEN="${PROJECT_SOURCE_DIR}/../shared/golden")
+
+file(GLOB sources CONFIGURE_DEPENDS cpp/*.cpp cpp/ops/*.cpp)
 add_executable(tercel_tests ${sources})
-target_include_directories(tercel_tests PRIVATE cpp)
-target_link_libraries(tercel_tests PRIVATE tercel tercel_internals GTest::gmock_main ${CMAKE_DL_LIBS})
-target_compile_definitions(tercel_tests PRIVATE TERCEL_GOLDEN="${PROJECT_SOURCE_DIR}/../shared/golden")
-target_compile_options(tercel_tests PRIVATE -O1) # compiles sooner, and the work is in the library
+tercel_unity(tercel_tests ${sources})
+target_link_libraries(tercel_tests PRIVATE tercel_test_support GTest::gmock_main ${CMAKE_DL_LIBS})
+target_compile_options(tercel_tests PRIVATE -O0) # compiles far sooner, and the work is in the libraries
+
+if(TERCEL_FUZZ)
+  add_subdirectory(fuzz)
+endif()
 
 # GoogleTest deals the tests out among these.
 cmake_host_system_information(RESULT shards QUERY NUMBER_OF_LOGICAL_CORES)

@@ -14,6 +14,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(tercel_onnxruntime MODULE ${sources})
+tercel_unity(tercel_onnxruntime ${sources})
 target_include_directories(tercel_onnxruntime PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_include_directories(tercel_onnxruntime SYSTEM PRIVATE ${TERCEL_ONNXRUNTIME_HEADERS})
 target_compile_definitions(tercel_onnxruntime PRIVATE TERCEL_VERSION="${PROJECT_VERSION}")

@@ -39,6 +39,7 @@ class Factory : public OrtEpFactory {
   }
 
   Factory(const Factory&) = delete;
+  // NOLINTNEXTLINE(bugprone-exception-escape): the constructor has had the API already
   ~Factory() { Ort::GetEpApi().ReleaseHardwareDevice(gpu_); }
 
  private:

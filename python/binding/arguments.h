@@ -11,9 +11,11 @@
 
 namespace tercel::python {
 
+/// In a shape, an axis of any size.
+constexpr int64_t kAny = -1;
+
 class Arguments {
  public:
-  static constexpr int64_t kAny = -1;
   using Shape = std::vector<int64_t>;
 
   /// Every array must be on the device of the one named `first`.

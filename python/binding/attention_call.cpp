@@ -5,8 +5,6 @@
 namespace tercel::python {
 namespace {
 
-constexpr int64_t kAny = Arguments::kAny;
-
 int32_t size(const Array& array, int axis) {
   return static_cast<int32_t>(array.shape[axis < 0 ? array.shape.size() + axis : axis]);
 }

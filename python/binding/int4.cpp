@@ -15,8 +15,6 @@
 namespace tercel::python {
 namespace {
 
-constexpr int64_t kAny = Arguments::kAny;
-
 // The arrays are contiguous, and on the host.
 
 std::shared_ptr<const uint32_t> copy_words(const Array& array) {

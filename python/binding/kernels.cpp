@@ -55,7 +55,7 @@ class Kernels {
   /// out = x W, where x is [rows, inputs].
   void linear(uintptr_t stream, std::string_view kernel, const Weight& weight, const nb::dict& arrays) {
     const Arguments arguments(arrays, "x");
-    const Array& x = arguments.array("x", {Arguments::kAny, weight.inputs()});
+    const Array& x = arguments.array("x", {kAny, weight.inputs()});
     const int64_t rows = x.shape[0];
     const auto matrix_of = [&](const Array& array) {
       return Matrix{array.data, parse_dtype(array.dtype), rows, array.shape[1],
@@ -85,7 +85,7 @@ class Kernels {
   nb::object forward(uintptr_t stream, const EncoderModel& model, const nb::dict& arrays, Encoding encoding,
                      nb::handle attention) {
     const Arguments arguments(arrays, "tokens");
-    const int64_t tokens = arguments.array("tokens", {Arguments::kAny}, "int32").shape[0];
+    const int64_t tokens = arguments.array("tokens", {kAny}, "int32").shape[0];
     const auto sequences = arguments.scalar<int32_t>("sequences", 1);
     const auto longest = arguments.scalar<int32_t>("longest", 1);
     require(tokens <= model.workspace_limits().rows && sequences <= EncoderModel::kMostSequences,

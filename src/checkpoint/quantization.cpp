@@ -11,7 +11,6 @@ namespace tercel {
 namespace {
 
 using Format = Quantization::Format;
-constexpr int kPerWord = Int4Matrix::kCodesPerWord;
 
 int64_t read_group_size(const Settings& value) {
   return std::max<int64_t>(value.integer(-1, 1 << 24, -1), 0);
@@ -108,8 +107,8 @@ Int4Matrix Quantization::read_layer(const Tensors& tensors, const std::string& l
       outputs, inputs,
       infer_group_size(inputs, shape.size() == 2 ? shape[is_compressed ? 1 : 0] : 1, group_size)};
   const int64_t groups = ceil_div(inputs, stored.group_size);
-  const int64_t across = ceil_div(outputs, kPerWord);
-  const int64_t down = ceil_div(inputs, kPerWord);
+  const int64_t across = ceil_div(outputs, Int4Matrix::kCodesPerWord);
+  const int64_t down = ceil_div(inputs, Int4Matrix::kCodesPerWord);
   Int4Matrix matrix;
   if (is_compressed) {
     stored.codes = tensors.words(codes, {outputs, down});

@@ -7,7 +7,7 @@
 namespace tercel {
 namespace {
 
-void check_range(const char* op, const char* name, int64_t value, int64_t most = kUnbounded) {
+void check_size(const char* op, const char* name, int64_t value, int64_t most = kUnbounded) {
   require(value >= 0 && value <= most, "{}: {} is {}, expected 0 to {}", op, name, value, most);
 }
 
@@ -19,13 +19,13 @@ void check(const char* op, const HeadShape& shape) {
 }
 
 void check(const char* op, const Pages& pages) {
-  check_range(op, "the page size", pages.size);
+  check_size(op, "the page size", pages.size);
   require(pages.count > 0, "{}: the cache has no pages", op);
 }
 
 void check(const Extents& extents) {
-  check_range("attention", "a length", extents.max_length, kUnbounded - 1);
-  check_range("attention", "a capacity", extents.capacity);
+  check_size("attention", "a length", extents.max_length, kUnbounded - 1);
+  check_size("attention", "a capacity", extents.capacity);
   require(!extents.lengths || !extents.ends, "attention: there are both lengths and ends");
   require(extents.lengths || extents.ends || extents.max_length <= extents.capacity,
           "attention: a length of {} is past the capacity of {}", extents.max_length, extents.capacity);
@@ -45,11 +45,11 @@ bool validate(const Attention& op) {
   check("attention", op.pages);
   check(op.query_extents);
   check(op.key_extents);
-  check_range("attention", "the batch", op.batch);
-  check_range("attention", "the window's left bound", op.window.left);
-  check_range("attention", "the window's right bound", op.window.right);
-  check_range("attention", "a sequence's queries times their heads",
-              int64_t{op.query_extents.max_length} * op.shape.query_heads);
+  check_size("attention", "the batch", op.batch);
+  check_size("attention", "the window's left bound", op.window.left);
+  check_size("attention", "the window's right bound", op.window.right);
+  check_size("attention", "a sequence's queries times their heads",
+             int64_t{op.query_extents.max_length} * op.shape.query_heads);
   require(std::isfinite(op.scale), "attention: the scale is {}", op.scale);
   require(op.changes.softcap >= 0 && std::isfinite(op.changes.softcap), "attention: the softcap is {}",
           op.changes.softcap);
@@ -67,10 +67,10 @@ bool validate(const RotaryAppend& op) {
   const Rotary& rotary = op.rotary;
   check("rotary_append", op.shape);
   check("rotary_append", op.pages);
-  check_range("rotary_append", "the batch", op.batch);
-  check_range("rotary_append", "the number of tokens", op.tokens);
-  check_range("rotary_append", "the past length", op.past_length);
-  check_range("rotary_append", "the capacity", op.capacity);
+  check_size("rotary_append", "the batch", op.batch);
+  check_size("rotary_append", "the number of tokens", op.tokens);
+  check_size("rotary_append", "the past length", op.past_length);
+  check_size("rotary_append", "the capacity", op.capacity);
   require(op.past_length <= op.capacity - op.tokens,
           "appending {} tokens to {} would pass the cache's capacity of {}", op.tokens, op.past_length,
           op.capacity);

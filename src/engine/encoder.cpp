@@ -123,7 +123,7 @@ class Encoder::Impl {
     for (size_t done = 0; done < inputs.size();) {
       const BatchSize size = first_batch(inputs.subspan(done));
       {
-        const std::lock_guard lock(mutex_);
+        const std::scoped_lock lock(mutex_);
         fetch(run(inputs.subspan(done, size.sequences), size, encoding),
               is_pooled ? size.sequences : size.tokens, result.values);
       }

@@ -5,7 +5,7 @@
 namespace tercel {
 namespace {
 
-void check_range(const char* name, float value, float least, float most) {
+void check_between(const char* name, float value, float least, float most) {
   require(value >= least && value <= most, "{} is {}, expected {} to {}", name, value, least, most);
 }
 
@@ -27,16 +27,16 @@ void check_prompt(const Request& request, const ModelInfo& model) {
 
 void check_sampling(const Request& request, const ModelInfo& model) {
   const Sampling& sampling = request.sampling;
-  check_range("temperature", sampling.temperature, 0, 100);
-  check_range("top_p", sampling.top_p, 0, 1);
-  check_range("min_p", sampling.min_p, 0, 1);
-  check_range("repetition_penalty", sampling.repetition_penalty, 0.01F, 100);
-  check_range("frequency_penalty", sampling.frequency_penalty, -2, 2);
-  check_range("presence_penalty", sampling.presence_penalty, -2, 2);
+  check_between("temperature", sampling.temperature, 0, 100);
+  check_between("top_p", sampling.top_p, 0, 1);
+  check_between("min_p", sampling.min_p, 0, 1);
+  check_between("repetition_penalty", sampling.repetition_penalty, 0.01F, 100);
+  check_between("frequency_penalty", sampling.frequency_penalty, -2, 2);
+  check_between("presence_penalty", sampling.presence_penalty, -2, 2);
   require(sampling.top_k >= 0, "top_k is {}, expected 0 (for all tokens) or more", sampling.top_k);
   for (const auto& [token, bias] : request.logit_bias) {
     check_token("logit_bias", token, model.vocabulary);
-    check_range("logit_bias", bias, -100, 100);
+    check_between("logit_bias", bias, -100, 100);
   }
   const int32_t logprobs = request.logprobs.value_or(0);
   require(logprobs >= 0 && logprobs <= Sampled::kMaxAlternatives, "logprobs is {}, expected 0 to {}",

@@ -27,6 +27,7 @@ void expect_as_published(const std::string& table) {
     int lane = 0;
     int element = 0;
     std::pair<int, int> place;
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the count is checked
     if (std::sscanf(line.c_str(), "%c,%d,%d,%*d,%*d,%*d,%d,%d", &matrix, &lane, &element, &place.first,
                     &place.second) != 5)
       continue;

@@ -32,21 +32,21 @@ class Gather final : public Operator {
   std::unique_ptr<Weight> table_;
 };
 
-enum Input : size_t {
-  kIds,
-  kSegments,
-  kWords,
-  kPlaces,
-  kSegmentTable,
-  kGamma,
-  kBeta,
-  kMask,
-  kPositions,
-  kInputs
-};
-
 class EmbedLayerNormalization final : public Operator {
  public:
+  enum Input : size_t {
+    kIds,
+    kSegments,
+    kWords,
+    kPlaces,
+    kSegmentTable,
+    kGamma,
+    kBeta,
+    kMask,
+    kPositions,
+    kInputs
+  };
+
   static bool accepts(const Node& node) {
     constexpr int64_t kWidest = 8192;
     return node.computes_in_one_type({kWords, kPlaces, kSegmentTable, kGamma, kBeta}) &&
@@ -122,6 +122,7 @@ class EmbedLayerNormalization final : public Operator {
 }  // namespace
 
 std::vector<Definition> embeddings() {
+  using enum EmbedLayerNormalization::Input;
   return {{.domain = "",
            .name = "Gather",
            .versions = {1, 13},

@@ -7,24 +7,24 @@
 namespace tercel::onnx {
 namespace {
 
-enum Input : size_t {
-  kQuery,
-  kKey,
-  kValue,
-  kPastKey,
-  kPastValue,
-  kLengths,
-  kTotal,
-  kCosines,
-  kSines,
-  kPositions,
-  kBias,
-  kSinks,
-  kInputs
-};
-
 class GroupQueryAttention final : public Operator {
  public:
+  enum Input : size_t {
+    kQuery,
+    kKey,
+    kValue,
+    kPastKey,
+    kPastValue,
+    kLengths,
+    kTotal,
+    kCosines,
+    kSines,
+    kPositions,
+    kBias,
+    kSinks,
+    kInputs
+  };
+
   static bool accepts(const Node& node) {
     const Shape query = node.shape(kQuery);
     const int64_t heads =
@@ -184,6 +184,7 @@ class GroupQueryAttention final : public Operator {
 }  // namespace
 
 std::vector<Definition> group_query_attention() {
+  using enum GroupQueryAttention::Input;
   return {{.domain = kMicrosoft,
            .name = "GroupQueryAttention",
            .versions = {1, 1},

@@ -5,7 +5,7 @@
 namespace tercel::onnx {
 namespace {
 
-enum Input : size_t { kA, kCodes, kScales, kZeros, kGroupOfInput, kBias, kInputs };
+enum NBitsInput : size_t { kA, kCodes, kScales, kZeros, kGroupOfInput, kBias, kInputs };
 
 /// Its tensors have a row for each output, and the canonical form has a column.
 Int4Matrix read_matrix(const Setup& setup) {
@@ -14,7 +14,7 @@ Int4Matrix read_matrix(const Setup& setup) {
   const int64_t groups = matrix.groups();
   const int64_t row_words = groups * matrix.group_size / Int4Matrix::kCodesPerWord;
   const int64_t zero_bytes = (groups + 1) / 2;
-  const auto sized = [&](Input input, const char* name, int64_t count) {
+  const auto sized = [&](NBitsInput input, const char* name, int64_t count) {
     Tensor tensor = setup.constant(input, name);
     require(!tensor || tensor.count() == count, "{} has {} values, expected {}", name, tensor.count(), count);
     return tensor;

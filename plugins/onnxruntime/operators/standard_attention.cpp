@@ -6,10 +6,10 @@
 namespace tercel::onnx {
 namespace {
 
-enum Input : size_t { kQuery, kKey, kValue, kMask, kPastKey, kPastValue, kLengths, kInputs };
-
 class StandardAttention final : public Operator {
  public:
+  enum Input : size_t { kQuery, kKey, kValue, kMask, kPastKey, kPastValue, kLengths, kInputs };
+
   static bool accepts(const Node& node) {
     const auto fits = [&](Input input, const char* heads) {
       const Shape shape = node.shape(input);
@@ -88,6 +88,7 @@ class StandardAttention final : public Operator {
 }  // namespace
 
 std::vector<Definition> standard_attention() {
+  using enum StandardAttention::Input;
   return {{.domain = "",
            .name = "Attention",
            .versions = {23, 24},

@@ -184,8 +184,6 @@ class Task {
   int64_t padded_size_;
 };
 
-}  // namespace
-
 void attention_tasks(ThreadPool& pool, const Attention& op) {
   const int64_t kv_heads = op.shape.kv_heads;
   const int64_t group = op.shape.query_heads / kv_heads;
@@ -200,6 +198,7 @@ void attention_tasks(ThreadPool& pool, const Attention& op) {
   });
 }
 
+}  // namespace
 }  // namespace tercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -113,9 +113,8 @@ class ByteTiles {
 
   static HWY_INLINE void add_outlier(const Slice& row, const Weights& weights, float* HWY_RESTRICT sums) {
     const uint32_t* words = weights.codes + row.outlier_input / kInputStep * kPanelWidth;
-    const int shift = Int4Panels::shift_of(row.outlier_input % int{kInputStep});
     for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
-      const IntVec codes = hn::And(hn::ShiftRightSame(load_words(words + n), shift), hn::Set(kInts, 15));
+      const IntVec codes = load_codes(words + n, row.outlier_input % int{kInputStep});
       const Vec steps = hn::ConvertTo(kFloats, hn::Sub(codes, zeros_at(weights, n)));
       store(hn::MulAdd(steps, hn::Mul(load(weights.group.scales + n), splat(row.outlier)), load(sums + n)),
             sums + n);
@@ -128,23 +127,23 @@ class ByteTiles {
     constexpr int64_t kVectors = panel_vectors(kDotRegisters / kRows);
     for (int64_t first = 0; first < kPanelWidth; first += kVectors * kLanes) {
       IntVec dots[kRows * kVectors];
-#pragma GCC unroll 24
+      TERCEL_IN_REGISTERS
       for (int64_t i = 0; i < kRows * kVectors; ++i) dots[i] = hn::Set(kInts, rows[i / kVectors].start);
       // A word's low nibbles are the codes of four inputs, and its high nibbles those of the next four.
       const uint32_t* words = weights.codes + first;
       for (int64_t k = 0; k < weights.depth; k += kInputStep, words += kPanelWidth) {
-#pragma GCC unroll 4
+        TERCEL_IN_REGISTERS
         for (int64_t n = 0; n < kVectors * kLanes; n += kCacheLine / 4) prefetch(words + kWordsAhead + n);
         add_dots<kRows, kVectors, 0>(dots, words, rows, k);
         add_dots<kRows, kVectors, 4>(dots, words, rows, k + 4);
       }
-#pragma GCC unroll 16
+      TERCEL_IN_REGISTERS
       for (int64_t v = 0; v < kVectors; ++v) {
         const int64_t output = first + v * kLanes;
         const IntVec zeros = zeros_at(weights, output);
         const Vec shifts = hn::ConvertTo(kFloats, hn::Sub(hn::Set(kInts, Int4Panels::kMiddle), zeros));
         const Vec scales = load(weights.group.scales + output);
-#pragma GCC unroll 6
+        TERCEL_IN_REGISTERS
         for (int64_t i = 0; i < kRows; ++i) {
           const Vec dot = hn::ConvertTo(kFloats, Dots::total(dots[i * kVectors + v]));
           const Vec sum = hn::MulAdd(dot, splat(rows[i].scale), hn::Mul(shifts, splat(rows[i].sum)));
@@ -158,12 +157,12 @@ class ByteTiles {
   template <int64_t kRows, int64_t kVectors, int kShift>
   static HWY_INLINE void add_dots(IntVec* dots, const uint32_t* words, const Slice* rows, int64_t k) {
     IntVec codes[kVectors];
-#pragma GCC unroll 16
+    TERCEL_IN_REGISTERS
     for (int64_t v = 0; v < kVectors; ++v) {
       const IntVec word = load_words(words + v * kLanes);
       codes[v] = hn::And(kShift == 0 ? word : hn::ShiftRight<4>(word), hn::Set(kInts, 0x0f0f0f0f));
     }
-#pragma GCC unroll 24
+    TERCEL_IN_REGISTERS
     for (int64_t i = 0; i < kRows * kVectors; ++i) {
       int32_t four = 0;
       std::memcpy(&four, rows[i / kVectors].bytes + k, sizeof four);

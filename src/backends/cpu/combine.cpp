@@ -11,6 +11,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
+namespace {
 
 constexpr int64_t kSlab = 1024;
 
@@ -19,7 +20,7 @@ void combine_slab(const Combine& op, int64_t row, int64_t first) {
   const auto read = [&](const Matrix& from, float* to) {
     const bool repeats = from.columns == 1;
     read_floats(from.data, from.dtype, row * from.stride + (repeats ? 0 : first), repeats ? 1 : count, to);
-    if (repeats) std::fill_n(to, count, float{to[0]});
+    if (repeats) std::fill_n(to + 1, count - 1, to[0]);
   };
   float values[kSlab] = {};
   read(op.left, values);
@@ -40,6 +41,7 @@ void combine_slabs(ThreadPool& pool, const Combine& op) {
                 [&](int64_t task) { combine_slab(op, task / slabs, task % slabs * kSlab); });
 }
 
+}  // namespace
 }  // namespace tercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

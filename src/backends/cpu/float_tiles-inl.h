@@ -73,8 +73,7 @@ class FloatTiles {
     float offsets[kPanelWidth];
 
     HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
-      const IntVec words = load_words(values + k / kInputStep * kPanelWidth + output);
-      const IntVec code = hn::And(hn::ShiftRightSame(words, Int4Panels::shift_of(step)), hn::Set(kInts, 15));
+      const IntVec code = load_codes(values + k / kInputStep * kPanelWidth + output, step);
       return hn::MulAdd(hn::ConvertTo(kFloats, code), load(scales + output), load(offsets + output));
     }
   };
@@ -98,22 +97,22 @@ class FloatTiles {
       const auto place = [&](int64_t i) {
         return totals + i / kVectors * kPanelWidth + first + i % kVectors * kLanes;
       };
-#pragma GCC unroll 24
+      TERCEL_IN_REGISTERS
       for (int64_t i = 0; i < kRows * kVectors; ++i) sums[i] = load(place(i));
       for (int64_t k = 0; k < depth; k += kInputStep) {
         lookahead.step();
-#pragma GCC unroll 8
+        TERCEL_IN_REGISTERS
         for (int step = 0; step < kInputStep; ++step) {
           Vec factors[kVectors];
-#pragma GCC unroll 16
+          TERCEL_IN_REGISTERS
           for (int64_t v = 0; v < kVectors; ++v) factors[v] = weights.at(k, step, first + v * kLanes);
-#pragma GCC unroll 24
+          TERCEL_IN_REGISTERS
           for (int64_t i = 0; i < kRows * kVectors; ++i)
             sums[i] = hn::MulAdd(splat(input[i / kVectors * kSliceDepth + k + step]), factors[i % kVectors],
                                  sums[i]);
         }
       }
-#pragma GCC unroll 24
+      TERCEL_IN_REGISTERS
       for (int64_t i = 0; i < kRows * kVectors; ++i) store(sums[i], place(i));
     }
     return lookahead;

@@ -55,7 +55,7 @@ void finish(const Linear& op, int64_t row, int64_t panel, float* sums) {
 /// A panel's outputs lie a row apart, which no processor foresees.
 void prefetch_output(const Linear& op, int64_t row, int64_t panel) {
   const int64_t width = op.gated ? kPanelWidth / 2 : kPanelWidth;
-  const auto size = static_cast<int64_t>(size_of(op.output.dtype));
+  const int64_t size = size_of(op.output.dtype);
   const auto* first =
       static_cast<const std::byte*>(op.output.data) + (row * op.output.stride + panel * width) * size;
   for (int64_t byte = 0; byte < width * size; byte += kCacheLine) prefetch(first + byte);
@@ -147,8 +147,6 @@ void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, std
   Multiplication<Tiles, Panels>(op, weight, scratch).run(pool);
 }
 
-}  // namespace
-
 void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] bool quantizes_input,
                   std::span<float> scratch) {
   if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight))
@@ -162,6 +160,7 @@ void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] bool quan
   multiply_with<FloatTiles>(pool, op, int4, scratch);
 }
 
+}  // namespace
 }  // namespace tercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -34,17 +34,17 @@ HWY_NOINLINE void multiply_tile(const Product& product, int64_t row, int64_t col
     return product.sums + (row + i / kVectors) * product.stride + column + i % kVectors * kLanes;
   };
   Vec sums[kRows * kVectors];
-#pragma GCC unroll 24
+  TERCEL_IN_REGISTERS
   for (int64_t i = 0; i < kRows * kVectors; ++i)
     sums[i] = product.decays ? hn::Mul(load(place(i)), splat(product.decays[row + i / kVectors])) : splat(0);
   for (int64_t k = 0; k < product.depth; ++k, left += product.left_column, right += product.stride) {
-#pragma GCC unroll 24
+    TERCEL_IN_REGISTERS
     for (int64_t i = 0; i < kRows * kVectors; ++i) {
       const Vec factor = splat(left[i / kVectors * product.left_row]);
       sums[i] = hn::MulAdd(factor, load(right + i % kVectors * kLanes), sums[i]);
     }
   }
-#pragma GCC unroll 24
+  TERCEL_IN_REGISTERS
   for (int64_t i = 0; i < kRows * kVectors; ++i) store(sums[i], place(i));
 }
 

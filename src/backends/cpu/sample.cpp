@@ -109,8 +109,8 @@ int32_t draw(std::span<float> scores, int32_t favourite, const SampleRow& row, s
   }
 }
 
-void report_logprobs(Scores logits, int32_t alternatives, std::span<float> scratch, Sampled& result) {
-  const float best = logits[best_of(logits)];
+void report_logprobs(Scores logits, float best, int32_t alternatives, std::span<float> scratch,
+                     Sampled& result) {
   const float log_sum = best + std::log(mass_from(logits, -INFINITY, best));
   result.logprob = logits[result.token] - log_sum;
   std::ranges::copy(logits, scratch.begin());
@@ -126,7 +126,8 @@ void report_logprobs(Scores logits, int32_t alternatives, std::span<float> scrat
 Sampled sample_row(Scores logits, const SampleRow& row, std::span<float> scores, std::span<float> scratch) {
   Sampled result{};
   result.token = Sampled::kNoToken;
-  if (best_of(logits) == Sampled::kNoToken) return result;
+  const int32_t likeliest = best_of(logits);
+  if (likeliest == Sampled::kNoToken) return result;
   adjust(logits, row, scores);
   const int32_t favourite = best_of(scores);
   if (favourite == Sampled::kNoToken || !std::isfinite(scores[favourite])) return result;
@@ -134,11 +135,9 @@ Sampled sample_row(Scores logits, const SampleRow& row, std::span<float> scores,
   result.token = row.given;
   if (row.given == Sampled::kNoToken)
     result.token = greedy ? favourite : draw(scores, favourite, row, scratch);
-  if (row.logprobs >= 0) report_logprobs(logits, row.logprobs, scratch, result);
+  if (row.logprobs >= 0) report_logprobs(logits, logits[likeliest], row.logprobs, scratch, result);
   return result;
 }
-
-}  // namespace
 
 void sample_rows(ThreadPool& pool, const Sample& op, float* scratch) {
   const int64_t width = op.logits.columns;
@@ -151,6 +150,7 @@ void sample_rows(ThreadPool& pool, const Sample& op, float* scratch) {
   });
 }
 
+}  // namespace
 }  // namespace tercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

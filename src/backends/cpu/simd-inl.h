@@ -15,6 +15,14 @@
 #include "backends/cpu/panels.h"
 #include "core/float16.h"
 
+// Unrolls a loop over a tile, so that its arrays can be registers. Sanitizers would take minutes to compile
+// that.
+#if HWY_IS_ASAN || HWY_IS_TSAN
+#define TERCEL_IN_REGISTERS
+#else
+#define TERCEL_IN_REGISTERS _Pragma("GCC unroll 24")
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
 
@@ -43,6 +51,11 @@ HWY_INLINE void store(Vec vector, float* to) { hn::StoreU(vector, kFloats, to); 
 
 HWY_INLINE IntVec load_words(const uint32_t* from) {
   return hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
+}
+
+/// The codes of one of the words' eight inputs.
+HWY_INLINE IntVec load_codes(const uint32_t* from, int input) {
+  return hn::And(hn::ShiftRightSame(load_words(from), Int4Panels::shift_of(input)), hn::Set(kInts, 15));
 }
 
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(kFloats, from); }

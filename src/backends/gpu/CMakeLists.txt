@@ -4,6 +4,7 @@ file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cu)
 
 function(tercel_gpu_module name with_hopper)
   add_library(${name} MODULE ${host_sources} ${kernel_sources} ${ARGN})
+  tercel_unity(${name} ${host_sources})
   target_link_libraries(${name} PRIVATE tercel tercel_internals)
   target_compile_definitions(${name} PRIVATE TERCEL_WITH_HOPPER=${with_hopper})
   set_target_properties(${name} PROPERTIES CXX_VISIBILITY_PRESET hidden CUDA_VISIBILITY_PRESET hidden)

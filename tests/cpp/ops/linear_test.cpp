@@ -24,21 +24,13 @@ class LinearTest : public OpTest {
     return dense_matrix(random_floats(outputs * inputs, 1, 1 / std::sqrt(static_cast<float>(inputs))), inputs,
                         dtype);
   }
-
-  static Floats product(Device& on, const HostMatrix& matrix, const Floats& input) {
-    const Weight* weight = on.pack(matrix);
-    const Matrix x = on.matrix(input, weight->inputs(), on.dtype());
-    const Matrix y = on.blank(x.rows, weight->outputs(), on.dtype());
-    on->linear(on.context(), {.input = x, .weight = weight, .output = y});
-    return on.fetch(y);
-  }
 };
 
 TEST_P(LinearTest, DenseMatchesTheReference) {
   for (const auto& [outputs, inputs] : {std::pair{1, 1}, {37, 75}, {144, 448}}) {
     for (const int32_t rows : rows_among({1, 3, 8, 17, 70})) {
       EXPECT_TRUE(matches_reference([&, outputs = outputs, inputs = inputs](Device& on) {
-        return product(on, random_dense(outputs, inputs), random_floats(rows * inputs, 2));
+        return on.product(random_dense(outputs, inputs), random_floats(rows * inputs, 2));
       })) << fmt::format("{} rows of {} to {}", rows, inputs, outputs);
     }
   }
@@ -50,7 +42,7 @@ TEST_P(LinearTest, Int4MatchesTheReference) {
         random_int4(17, 640, 256, false), random_int4(8, 75, 75, false)}) {
     for (const int32_t rows : rows_among({1, 5, 8, 9, 66})) {
       EXPECT_TRUE(matches_reference([&](Device& on) {
-        return product(on, matrix, random_floats(rows * matrix.inputs, 3));
+        return on.product(matrix, random_floats(rows * matrix.inputs, 3));
       })) << fmt::format("{} rows in groups of {}", rows, matrix.group_size);
     }
   }
@@ -127,15 +119,15 @@ TEST_P(LinearTest, SumsDoNotOverflowSixteenBits) {
   Ints counts{1, 4, 50};
   for (int32_t rows = 2; rows <= 130 && !is_emulated(); ++rows) counts.push_back(rows);
   for (const int32_t rows : rows_among(counts)) {
-    EXPECT_EQ(product(device, matrix, Floats(rows * matrix.inputs, 64)), Floats(rows * matrix.outputs, 64));
+    EXPECT_EQ(device.product(matrix, Floats(rows * matrix.inputs, 64)), Floats(rows * matrix.outputs, 64));
   }
 }
 
 TEST_P(LinearTest, TakesAShortLastGroupAndAWholeColumn) {
   Int4Matrix matrix = all_ones(192, 576, 128);
   std::fill(matrix.scales.end() - 192, matrix.scales.end(), 2);
-  EXPECT_EQ(product(device, matrix, Floats(576, 1)), Floats(192, 640));
-  EXPECT_EQ(product(device, all_ones(40, 7392, 7392), Floats(7392, 1)), Floats(40, 7392));
+  EXPECT_EQ(device.product(matrix, Floats(576, 1)), Floats(192, 640));
+  EXPECT_EQ(device.product(all_ones(40, 7392, 7392), Floats(7392, 1)), Floats(40, 7392));
 }
 
 TEST_P(LinearTest, KeepsRowsApart) {
@@ -145,7 +137,7 @@ TEST_P(LinearTest, KeepsRowsApart) {
     std::iota(counts.begin(), counts.end(), 1);
     Floats expected = repeat_each(counts, 24);
     for (float& value : expected) value *= 128;
-    EXPECT_EQ(product(device, all_ones(24, 128, 128), repeat_each(counts, 128)), expected) << rows << " rows";
+    EXPECT_EQ(device.product(all_ones(24, 128, 128), repeat_each(counts, 128)), expected) << rows << " rows";
   }
 }
 
@@ -156,14 +148,14 @@ TEST_P(LinearTest, ExpandsEveryCodeAgainstEveryZeroExactly) {
     matrix.zeros[n] = n / 16;
     expected.push_back(static_cast<float>(128 * (n % 16 - matrix.zeros[n])));
   }
-  EXPECT_EQ(product(device, matrix, Floats(128, 1)), expected);
+  EXPECT_EQ(device.product(matrix, Floats(128, 1)), expected);
 }
 
 TEST_P(LinearTest, GivesTheSameBitsEveryTime) {
   const Int4Matrix matrix = random_int4(48, 1536, 128, true);
   const Floats input = random_floats(2 * 1536, 12);
-  const Floats first = product(device, matrix, input);
-  for (int i = 0; i < (is_emulated() ? 1 : 100); ++i) ASSERT_EQ(product(device, matrix, input), first);
+  const Floats first = device.product(matrix, input);
+  for (int i = 0; i < (is_emulated() ? 1 : 100); ++i) ASSERT_EQ(device.product(matrix, input), first);
 }
 
 /// Enough work that rings wrap round, blocks have several strips, and tall tiles are chosen.
@@ -177,13 +169,13 @@ TEST_P(LinearTest, LargeProductsMatchTheReference) {
       // Each row is a multiple of the first, which spares the reference the rest.
       Floats input = device.fetch(device.matrix(random_floats(inputs, 13), inputs, dtype));
       Device reference({"reference", dtype});
-      Floats expected = product(reference, matrix, input);
+      Floats expected = reference.product(matrix, input);
       for (Floats* values : {&input, &expected}) {
         const size_t width = values->size();
         for (size_t i = width; i < rows * width; ++i)
           values->push_back((*values)[i % width] * std::array{1.0F, -1.0F, 0.5F}[i / width % 3]);
       }
-      EXPECT_TRUE(are_close(product(device, matrix, input), expected, tolerance_of(dtype)))
+      EXPECT_TRUE(are_close(device.product(matrix, input), expected, tolerance_of(dtype)))
           << rows << " rows of " << inputs;
     }
   }

@@ -16,11 +16,8 @@ class CpuQuantizedActivationsTest : public ::testing::Test {
   }
 
   static Floats product(const char* name, const Int4Matrix& matrix, const Floats& input, int threads = 2) {
-    Device on({name, DType::float32}, {.threads = threads, .quantize_activations = true});
-    const Matrix x = on.matrix(input, matrix.inputs, DType::float32);
-    const Matrix y = on.blank(x.rows, matrix.outputs, DType::float32);
-    on->linear(on.context(), {.input = x, .weight = on.pack(matrix), .output = y});
-    return on.fetch(y);
+    return Device({name, DType::float32}, {.threads = threads, .quantize_activations = true})
+        .product(matrix, input);
   }
 
   /// To 127 steps either way, in runs of 64 in the weight's order, or of a group if that is less, but for an

@@ -109,6 +109,14 @@ const Weight* Device::pack(const HostMatrix& matrix) {
   return weights_.emplace_back(backend_->pack(matrix, dtype())).get();
 }
 
+Floats Device::product(const HostMatrix& matrix, const Floats& input) {
+  const Weight* weight = pack(matrix);
+  const Matrix x = this->matrix(input, weight->inputs(), dtype());
+  const Matrix y = blank(x.rows, weight->outputs(), dtype());
+  backend_->linear(context(), {.input = x, .weight = weight, .output = y});
+  return fetch(y);
+}
+
 DenseMatrix dense_matrix(const Floats& values, int64_t inputs, DType dtype) {
   const auto bytes = allocate_shared<std::byte>(values.size() * size_of(dtype));
   narrow(values.data(), bytes.get(), dtype, 0, std::ssize(values));

@@ -47,6 +47,8 @@ class Device {
   Matrix blank(int64_t rows, int64_t columns, DType dtype);
   Status* new_status() { return put(std::vector{Status::ok}); }
   const Weight* pack(const HostMatrix& matrix);
+  /// A plain linear op, in the target's type.
+  Floats product(const HostMatrix& matrix, const Floats& input);
 
   /// These take what `put` returned.
   template <class T>
