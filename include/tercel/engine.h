@@ -19,8 +19,8 @@ struct EngineOptions {
   std::string device = "auto";  ///< see `open_backend`
   int threads = 0;
 
-  /// The type of the cache, and on a GPU of weights and activations too. By default float32 on a CPU; on a
-  /// GPU, bfloat16 if the checkpoint is, and otherwise float16.
+  /// The type of the cache, and on a GPU of weights and activations too. By default float16, but
+  /// float32 on a CPU and bfloat16 on a GPU if the checkpoint is.
   std::optional<DType> dtype;
   bool quantize_int4 = false;        ///< round the layers' dense weights to int4 while loading
   bool quantize_head = false;        ///< likewise the output layer's

@@ -30,6 +30,14 @@ void check(const EngineOptions& options) {
           "page_size is {}, expected a power of two", options.page_size);
 }
 
+/// Some models have a million positions, whose rotary table would take more than a small machine's cache.
+int32_t choose_context(const Backend& backend, const EngineOptions& options, const Architecture& model,
+                       int64_t token_bytes) {
+  const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(backend.free_memory()));
+  return static_cast<int32_t>(
+      std::clamp<int64_t>(bytes / token_bytes, 1, options.max_context.value_or(model.positions)));
+}
+
 int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64_t token_bytes,
                      int32_t context) {
   const auto free = static_cast<int64_t>(backend.free_memory());
@@ -80,9 +88,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   check(options);
   const Settings config = Settings::read(folder / "config.json");
   const Architecture model = Architecture::read_decoder(config);
-  const int32_t context = options.max_context.value_or(model.positions);
-  require(context <= model.positions, "max_context is {}, and the model has only {} positions", context,
-          model.positions);
+  require(options.max_context <= model.positions, "max_context is {}, and the model has only {} positions",
+          options.max_context.value_or(0), model.positions);
   const GenerationConfig generation = GenerationConfig::read(folder, config);
   const Checkpoint checkpoint(folder, config);
   auto vocabulary = std::async(std::launch::async | std::launch::deferred, [&] {
@@ -95,6 +102,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options.dtype, model, device);
+  const int64_t token_bytes = KvCache::bytes_per_token(model, dtype);
+  const int32_t context = choose_context(backend, options, model, token_bytes);
   const int32_t step_tokens =
       options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
   loaded.decoder = std::make_unique<Decoder>(
@@ -108,7 +117,6 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
 
   // The cache comes last, because it takes a share of what is left.
   Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
-  const int64_t token_bytes = KvCache::bytes_per_token(model, dtype);
   const int32_t pages = choose_pages(backend, options, token_bytes, context);
   loaded.cache = std::make_unique<KvCache>(backend, model, dtype, pages, options.page_size);
   loaded.limits = {step_tokens,

@@ -231,7 +231,9 @@ Architecture Architecture::read(const Settings& config) {
         quote(model.family));
   }
   model.vocabulary = size(config["vocab_size"]);
-  model.prefers_bfloat16 = (config["dtype"] | config["torch_dtype"]).text("") == "bfloat16";
+  const std::string dtype = (config["dtype"] | config["torch_dtype"]).text("");
+  if (dtype == "float16") model.dtype = DType::float16;
+  if (dtype == "bfloat16") model.dtype = DType::bfloat16;
 
   const auto [query_heads, kv_heads, head_size] = model.heads;
   require<CheckpointError>(query_heads % kv_heads == 0,

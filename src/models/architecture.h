@@ -63,7 +63,7 @@ struct Architecture {
   Norm::Kind norm = Norm::Kind::rms;
   float norm_epsilon = 0;
   Activation activation = Activation::silu;
-  bool prefers_bfloat16 = false;
+  DType dtype = DType::float32;  ///< in which the config says that it was saved
 
   std::string prefix;       ///< starts every name but the head's, in most files
   bool transposed = false;  ///< the layers' dense weights are stored as [inputs, outputs]

@@ -249,10 +249,11 @@ ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkp
 }
 
 DType choose_dtype(std::optional<DType> wanted, const Architecture& model, const DeviceInfo& device) {
-  if (device.is_host) return wanted.value_or(DType::float32);
+  // The host sums in float32 and only stores in this type, so float16's extra bits cost it nothing.
+  if (device.is_host) return wanted.value_or(model.dtype == DType::float32 ? DType::float32 : DType::float16);
   require(wanted != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
           device.backend);
-  return wanted.value_or(model.prefers_bfloat16 ? DType::bfloat16 : DType::float16);
+  return wanted.value_or(model.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float16);
 }
 
 std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model) {

@@ -27,7 +27,7 @@ void fill_from(const std::array<T, 256>& table, uint64_t key, std::span<T> value
 class RandomTensors {
  public:
   RandomTensors(const Architecture& model, std::optional<Quantization> gptq, uint64_t seed)
-      : model_(model), gptq_(gptq), bfloat16_(model.prefers_bfloat16 && !gptq), seed_(seed) {
+      : model_(model), gptq_(gptq), bfloat16_(model.dtype == DType::bfloat16 && !gptq), seed_(seed) {
     add_dense(model.prefix + model.token_embedding, {model.vocabulary, model.width}, model.width);
     if (!model.position_embedding.empty()) {
       add_dense(model.prefix + model.position_embedding, {model.positions, model.width}, model.width);

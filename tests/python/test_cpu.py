@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+import time
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import tercel
 from conftest import is_available
+from servers import Server
 
 pytestmark = pytest.mark.skipif(not is_available("cpu"), reason="this build has no CPU back end")
 
@@ -58,3 +61,31 @@ def test_instructions_can_be_left_out():
     assert "512" not in description.split(" x ")[1]
     assert "with" not in description
     assert "names 'avx2': expected avx512 or dot" in open_without("avx2").stderr
+
+
+@pytest.mark.parametrize(
+    ("saved", "cached"),
+    [(None, "float32"), ("float32", "float32"), ("float16", "float16"), ("bfloat16", "float16")],
+)
+def test_a_16_bit_checkpoint_gets_a_16_bit_cache(make_tiny, saved, cached):
+    folder = make_tiny(torch_dtype=saved)
+    auto, named = (tercel.LLM(folder, "cpu", dtype, cache_size="1MiB") for dtype in ("auto", cached))
+    assert np.array_equal(auto.logits([1, 2, 3]), named.logits([1, 2, 3]))
+    assert auto._model.cache_bytes // auto._model.cache_tokens == 2 * 2 * 16 * np.dtype(cached).itemsize
+
+
+def test_a_server_holds_little_besides_its_weights_and_sleeps_when_idle(real_model):
+    folder = real_model()
+    with Server(folder, "--device=cpu") as server:
+        process = Path(f"/proc/{server.process.pid}")
+        tokens = server.complete("word " * 600, max_tokens=8).usage.total_tokens
+        peak = int((process / "status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+        cache = tokens * 30 * 2 * 192 * 2
+        assert peak < 1.2 * (folder / "model.safetensors").stat().st_size + cache + 250e6
+
+        def ticks_after(seconds):
+            time.sleep(seconds)
+            return sum(map(int, (process / "stat").read_text().rpartition(")")[2].split()[11:13]))
+
+        before = ticks_after(0.5)
+        assert ticks_after(1.5) - before <= 1
