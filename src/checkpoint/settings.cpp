@@ -20,6 +20,15 @@ std::string from_utf16(std::string_view bytes) {
   return text;
 }
 
+/// About as many as its lists and objects have members.
+int64_t count_values(std::string_view json) {
+  JsonScanner scanner;
+  return std::ranges::count_if(json, [&](char c) {
+    scanner.push(c);
+    return !scanner.in_string() && (c == ',' || c == '[' || c == '{');
+  });
+}
+
 }  // namespace
 
 struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type's destructor may allocate
@@ -32,6 +41,8 @@ Settings Settings::parse(std::string_view text, std::string file, Root kind) {
                            format_bytes(text.size()));
   require<CheckpointError>(!is_nested_beyond(text, kMaxDepth), "{} is nested more than {} deep", file,
                            kMaxDepth);
+  require<CheckpointError>(std::ssize(text) <= kMaxValues || count_values(text) <= kMaxValues,
+                           "{} holds more than {} values", file, kMaxValues);
   auto document = std::make_shared<Document>();
   document->file = std::move(file);
   try {

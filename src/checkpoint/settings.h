@@ -16,6 +16,7 @@ namespace tercel {
 class Settings {
  public:
   static constexpr size_t kMaxBytes = 100'000'000;
+  static constexpr int64_t kMaxValues = 3'000'000;  ///< each takes far more memory than its text
   static constexpr int kMaxDepth = 64;
 
   /// An absent value.

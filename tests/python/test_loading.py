@@ -1,6 +1,9 @@
 """Checkpoints as people have them, whole or damaged, and where they come from."""
 
 import json
+import resource
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -111,6 +114,63 @@ def test_spurious_tensors_change_nothing_but_real_biases_count(make_tiny):
     assert np.array_equal(logits(folder), expected)
     change_tensors(folder, {"model.layers.0.self_attn.v_proj.bias": np.zeros(16, np.float16)})
     assert np.abs(logits(folder) - expected).max() > 0.01
+
+
+def header(text):
+    return len(text).to_bytes(8, "little") + text
+
+
+DEEP = b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "cause"),
+    [
+        ("model.safetensors", lambda: (2**62).to_bytes(8, "little") + b"{}", "claims a header of"),
+        (
+            "model.safetensors",
+            lambda: header(b'{"a": {"dtype": "F32", "shape": [1e12], "data_offsets": [0, 4e12]}}'),
+            "is truncated",
+        ),
+        ("model.safetensors", lambda: header(DEEP), "nested more than 64 deep"),
+        ("model.safetensors", lambda: header(b'{"a":[' + b"0," * 40_000_000 + b"0]}"), "than 3000000 values"),
+        ("config.json", lambda: DEEP, "nested more than 64 deep"),
+        ("generation_config.json", lambda: DEEP, "nested more than 64 deep"),
+        ("tokenizer.json", lambda: DEEP, "tokenizer.json"),
+        ("tokenizer_config.json", lambda: DEEP, "tokenizer_config.json"),
+    ],
+)
+def test_a_huge_or_deep_file_is_refused_in_little_memory(tiny, name, contents, cause):
+    (tiny / name).write_bytes(contents())
+    result = subprocess.run(
+        [sys.executable, "-m", "tercel", "generate", tiny, "--device=cpu", "--threads=1", "--prompt=Hi"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (10**9, 10**9)),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    [line] = result.stderr.splitlines()
+    assert (result.returncode, cause in line) == (1, True), line
+
+
+def test_positions_that_no_cache_could_hold_cost_nothing(make_tiny):
+    llm = tercel.LLM(make_tiny(max_position_embeddings=2**24, head_dim=256), "cpu", cache_size="1MiB")
+    assert llm.max_context == 2**20 // (2 * 2 * 256 * 4)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 < 2**24 * 256 * 4
+
+
+@pytest.mark.parametrize("shard", ["../model.safetensors", "/etc/passwd", "inner/../../model.safetensors"])
+def test_an_index_cannot_name_a_file_outside_its_folder(tiny, shard):
+    (folder := tiny / "inner").mkdir()
+    (tiny / "config.json").rename(folder / "config.json")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": shard}}))
+    with pytest.raises(tercel.CheckpointError, match="expected a file in the same folder"):
+        logits(folder)
+
+
+def test_a_folders_name_changes_nothing(tiny):
+    expected = logits(tiny)
+    assert np.array_equal(logits(tiny.rename(tiny.with_name("modèle [n°1] 模型"))), expected)
 
 
 def test_pickles_are_never_loaded(tiny):
