@@ -1,12 +1,9 @@
 """Tercel runs Hugging Face transformer checkpoints on its own fused attention and int4 kernels."""
 
-from tercel import onnxruntime
-from tercel.completion import Completion, Stream, TokenLogprobs
-from tercel.encoder import Encoder
+import importlib
+from typing import TYPE_CHECKING
+
 from tercel.errors import CheckpointError, DeviceError, Error, InvalidArgument, OutOfMemory, TruncationWarning
-from tercel.int4 import Int4Linear
-from tercel.llm import LLM
-from tercel.scores import Classification, Ranked
 
 __version__ = "0.1.0"
 
@@ -27,3 +24,33 @@ __all__ = [
     "TruncationWarning",
     "onnxruntime",
 ]
+
+if TYPE_CHECKING:
+    from tercel import onnxruntime
+    from tercel.completion import Completion, Stream, TokenLogprobs
+    from tercel.encoder import Encoder
+    from tercel.int4 import Int4Linear
+    from tercel.llm import LLM
+    from tercel.scores import Classification, Ranked
+else:
+    # These load on first use, so that the command can take charge of Ctrl-C before any slow import.
+    _MODULES = {
+        "Classification": "scores",
+        "Completion": "completion",
+        "Encoder": "encoder",
+        "Int4Linear": "int4",
+        "LLM": "llm",
+        "Ranked": "scores",
+        "Stream": "completion",
+        "TokenLogprobs": "completion",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "onnxruntime":
+            return importlib.import_module("tercel.onnxruntime")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'tercel' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tercel.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

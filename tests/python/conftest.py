@@ -7,6 +7,7 @@ import pytest
 import servers
 import tercel
 from tercel import _native, hub
+from tercel.llm import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("TERCEL_MODULES", str(ROOT / "build/test/lib"))
@@ -65,7 +66,7 @@ def golden():
 def real_model():
     """Gives a published model's folder, or skips the test if it cannot be had."""
 
-    def find(name=tercel.llm.DEFAULT_MODEL):
+    def find(name=DEFAULT_MODEL):
         try:
             return hub.resolve(name, lambda folder: None)
         except tercel.CheckpointError as error:

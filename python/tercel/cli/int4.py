@@ -1,8 +1,6 @@
 """`tercel quantize` and `tercel perplexity`."""
 
 import math
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -72,7 +70,6 @@ def quantize(
         ]  # from all over the text
         note(f"Calibrating on {sum(map(len, options.calibration)):,} tokens")
 
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     with progress("Quantizing") as show:
         options.on_progress = show
         group_size = _quantize.write(source, out, options, overwrite=overwrite)
