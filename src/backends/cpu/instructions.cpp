@@ -1,12 +1,24 @@
 #include "backends/cpu/instructions.h"
 
-#include <hwy/targets.h>
-
 #include <cstdlib>
 #include <sstream>
 
 #include "core/check.h"
 
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backends/cpu/instructions.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+namespace tercel::cpu::HWY_NAMESPACE {
+namespace {
+
+int64_t own_target() { return HWY_TARGET; }
+
+}  // namespace
+}  // namespace tercel::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
 #if HWY_ARCH_X86
 #include <cpuid.h>
 #elif HWY_ARCH_ARM_A64
@@ -15,6 +27,8 @@
 
 namespace tercel::cpu {
 namespace {
+
+HWY_EXPORT(own_target);
 
 /// Highway's own target for VNNI wants much else, which shuts out Cascade Lake and every processor with AVX2.
 bool has_dot([[maybe_unused]] int64_t target) {
@@ -43,8 +57,8 @@ Instructions choose() {
     if (name == "avx512") hwy::DisableTargets(kAvx512);
     if (name == "dot") wants_dot = false;
   }
-  const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS;
-  const int64_t best = usable & -usable;
+  // Not from `hwy::SupportedTargets`, which in some releases also undoes the disabling.
+  const int64_t best = HWY_DYNAMIC_DISPATCH(own_target)();
   Instructions chosen{(best & kAvx512) != 0 ? "AVX-512" : hwy::TargetName(best), wants_dot && has_dot(best)};
   if (chosen.has_dot) chosen.name += HWY_ARCH_X86 ? " with VNNI" : " with SDOT";
   return chosen;
@@ -58,3 +72,4 @@ const Instructions& instructions() {
 }
 
 }  // namespace tercel::cpu
+#endif
