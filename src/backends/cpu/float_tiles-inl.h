@@ -88,6 +88,18 @@ class FloatTiles {
     }
   };
 
+  /// A share at each step. A block's rows and sums outgrow the first-level cache, and a tile is too short to
+  /// wait.
+  static HWY_INLINE void prefetch_next_tile(const float* input, const float* sums, int64_t k) {
+    static_assert(kSliceDepth == kPanelWidth);
+    const int64_t share = kTileRows * (kSliceDepth + k);
+    TERCEL_IN_REGISTERS
+    for (int64_t i = 0; i < kTileRows * kInputStep; i += kCacheLine / sizeof(float)) {
+      __builtin_prefetch(input + share + i);
+      __builtin_prefetch(sums + share + i);
+    }
+  }
+
   template <int64_t kRows, class Weights>
   static HWY_NOINLINE Lookahead multiply_tile(const float* input, const Weights& weights, int64_t depth,
                                               float* totals, Lookahead lookahead) {
@@ -101,6 +113,7 @@ class FloatTiles {
       for (int64_t i = 0; i < kRows * kVectors; ++i) sums[i] = load(place(i));
       for (int64_t k = 0; k < depth; k += kInputStep) {
         lookahead.step();
+        if (kRows == kTileRows && first == 0) prefetch_next_tile(input, totals, k);
         TERCEL_IN_REGISTERS
         for (int step = 0; step < kInputStep; ++step) {
           Vec factors[kVectors];
@@ -108,8 +121,7 @@ class FloatTiles {
           for (int64_t v = 0; v < kVectors; ++v) factors[v] = weights.at(k, step, first + v * kLanes);
           TERCEL_IN_REGISTERS
           for (int64_t i = 0; i < kRows * kVectors; ++i)
-            sums[i] = hn::MulAdd(splat(input[i / kVectors * kSliceDepth + k + step]), factors[i % kVectors],
-                                 sums[i]);
+            add_product(sums[i], splat(input[i / kVectors * kSliceDepth + k + step]), factors[i % kVectors]);
         }
       }
       TERCEL_IN_REGISTERS

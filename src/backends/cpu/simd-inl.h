@@ -49,6 +49,15 @@ HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE void store(Vec vector, float* to) { hn::StoreU(vector, kFloats, to); }
 
+/// In place. Given `MulAdd`, GCC moves a large tile's sums from register to register.
+HWY_INLINE void add_product(Vec& sum, Vec left, Vec right) {
+#if HWY_TARGET <= HWY_AVX2
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(left.raw), "v"(right.raw));
+#else
+  sum = hn::MulAdd(left, right, sum);
+#endif
+}
+
 HWY_INLINE IntVec load_words(const uint32_t* from) {
   return hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
 }
