@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "tercel/ops.h"
 
@@ -50,6 +51,7 @@ struct Extents {
 ///   With a stride:   its token t is in page table[b * stride + t / size], whatever `Extents::starts` says.
 ///                    The table has a whole row for each sequence.
 ///   With stride 0:   the table lists every sequence's pages, and each starts at a multiple of `size`.
+///                    To append to several of those takes `RotaryAppend::slots`.
 struct Pages {
   const int32_t* table = nullptr;
   int64_t stride = 0;
@@ -100,7 +102,7 @@ struct Attention {
   Extents key_extents;    ///< of the values too
   Pages pages;
   Window window;
-  float scale = 0;
+  float scale = std::numeric_limits<float>::quiet_NaN();  ///< must be set: usually to 1 / sqrt(head size)
   ScoreChanges changes;
   const float* sinks = nullptr;  ///< optional: for each query head, one more score, whose value is zero
   Heads log_sum_exp;             ///< optional: float32 with one channel, in natural logarithms

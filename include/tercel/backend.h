@@ -82,6 +82,7 @@ struct DeviceInfo {
 };
 
 /// One device, and the kernels for it. Invalid ops are refused with `InvalidArgument` before they start.
+/// Only Tercel's own back ends derive from this: later releases will add ops.
 class Backend {
  public:
   virtual ~Backend() = default;

@@ -76,11 +76,13 @@ class Engine {
 
   /// Throws `InvalidArgument` if `submit` would.
   void check(const Request& request) const;
-  /// Queues a request, or throws `InvalidArgument`.
+  /// Queues a request, or throws `InvalidArgument`. A listener that calls it during `~Engine` gets an
+  /// `Error`.
   RequestId submit(const Request& request, Listener listener);
   /// Ends a request. One that has already ended is left alone.
   void cancel(RequestId id);
-  /// A paused request keeps its place and its pages, and gets at most one more token.
+  /// A paused request gets at most one more token. It keeps its place, and its pages unless the cache runs
+  /// out.
   void set_paused(RequestId id, bool paused);
   /// Gives a masked request the tokens allowed next: bit t % 32 of word t / 32, for the whole vocabulary.
   void set_mask(RequestId id, std::vector<uint32_t> mask);

@@ -1,5 +1,6 @@
 // What each op means. The descriptions are plain data, and every pointer in them, but for a `Weight`,
-// is an address on the back end's device. Strides count elements.
+// is an address on the back end's device. Strides count elements. Nothing checks the indices that lie there,
+// such as rows, tokens and positions, so they must be in range.
 #pragma once
 
 #include <cstdint>
@@ -126,7 +127,7 @@ struct SampleRow {
   Sampling sampling;
   uint64_t seed = 0;  ///< the draw depends on the seed and the position, and on nothing else
   int32_t position = 0;
-  int32_t logprobs = -1;           ///< how many alternatives to report; negative for no logprobs at all
+  int32_t logprobs = -1;           ///< alternatives to report, up to 20; negative for no logprobs at all
   const uint32_t* mask = nullptr;  ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
   const AdjustedToken* adjusted = nullptr;  ///< distinct tokens
   int32_t adjusted_count = 0;

@@ -29,7 +29,7 @@ struct Request {
   std::vector<std::string> stop;      ///< the text ends before the first of these
   std::vector<int32_t> stop_tokens;   ///< end the answer as the model's end tokens do
   bool ignore_eos = false;            ///< carry on past the model's end tokens
-  bool shows_stop = false;            ///< the text ends after its stop string or stop token
+  bool shows_stop = false;            ///< the text keeps its stop string, or one of `stop_tokens`
   bool shows_special_tokens = false;
   std::optional<int32_t> logprobs;  ///< report logprobs, with this many alternatives for each token
   bool scores_prompt = false;       ///< report the prompt's logprobs too, which no cache can spare computing

@@ -11,7 +11,8 @@
 namespace tercel::onnx {
 
 /// A back end, with one stream that all sessions share. So memory can be used again as soon as it is given
-/// back: any work that still needs it is ahead in the queue. Hold `lock` around every call.
+/// back: any work that still needs it is ahead in the queue. Hold `lock` while using the stream or the
+/// memory.
 class Device {
  public:
   explicit Device(std::string_view name);

@@ -20,8 +20,8 @@ constexpr size_t kLengthBytes = sizeof(uint64_t);
 /// 0 for a type that we do not know. Such a tensor is an error only if it is needed.
 size_t element_bytes(std::string_view type) {
   static const std::map<std::string_view, size_t> kSizes = {
-      {"F64", 8},  {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4}, {"U32", 4}, {"F16", 2},
-      {"BF16", 2}, {"I16", 2}, {"U16", 2}, {"I8", 1},  {"U8", 1},  {"BOOL", 1}};
+      {"F64", 8}, {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4},  {"U32", 4},     {"F16", 2},    {"BF16", 2},
+      {"I16", 2}, {"U16", 2}, {"I8", 1},  {"U8", 1},  {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}};
   const auto found = kSizes.find(type);
   return found == kSizes.end() ? 0 : found->second;
 }
@@ -101,6 +101,9 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
   size_t end = 0;
   size_t largest = 0;
   for (const TensorToWrite& tensor : tensors) {
+    require<CheckpointError>(element_bytes(tensor.type) != 0,
+                             "cannot copy the tensor {}, whose type {} is unknown", quote(tensor.name),
+                             quote(tensor.type));
     const auto size = static_cast<size_t>(bytes_of(tensor.type, tensor.shape));
     entries[tensor.name] = {
         {"dtype", tensor.type}, {"shape", tensor.shape}, {"data_offsets", {end, end + size}}};

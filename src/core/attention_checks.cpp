@@ -50,7 +50,8 @@ bool validate(const Attention& op) {
   check_size("attention", "the window's right bound", op.window.right);
   check_size("attention", "a sequence's queries times their heads",
              int64_t{op.query_extents.max_length} * op.shape.query_heads);
-  require(std::isfinite(op.scale), "attention: the scale is {}", op.scale);
+  require(std::isfinite(op.scale),
+          "attention: the scale is {}, expected a number such as 1 / sqrt(head size)", op.scale);
   require(op.changes.softcap >= 0 && std::isfinite(op.changes.softcap), "attention: the softcap is {}",
           op.changes.softcap);
   require(op.keys.dtype == op.values.dtype, "attention: the keys are {} and the values {}",
@@ -81,6 +82,9 @@ bool validate(const RotaryAppend& op) {
           "rotary_append: the rotary size is {}, expected an even number up to {}", rotary.size,
           op.shape.head_size);
   require(!op.slots || op.pages.size > 0, "rotary_append: slots need a page size");
+  require(
+      op.slots || op.batch <= 1 || !op.pages.table || op.pages.size == 0 || op.pages.stride != 0,
+      "rotary_append: a table with a stride of 0 does not say where a sequence starts, so it needs slots");
   if (op.batch == 0 || op.tokens == 0) return false;
   require(rotary.size == 0 || (rotary.cosines && rotary.sines && rotary.positions > 0),
           "rotary_append: rotating needs cosines and sines");

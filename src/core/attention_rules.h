@@ -1,4 +1,5 @@
-// Rules of attention.h that the CPU and GPU kernels share. The reference states them again for itself.
+// Rules of attention.h that the CPU and GPU kernels share. The reference states those of attention and
+// appending again.
 #pragma once
 
 #include <algorithm>

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <utility>
 
 #include "tercel/error.h"
@@ -26,6 +27,16 @@ void require(bool condition, fmt::format_string<Args...> message, Args&&... args
 inline void check_range(const char* name, std::optional<int64_t> value, int64_t most) {
   require(!value || (*value >= 1 && *value <= most), "{} is {}, expected 1 to {}", name, value.value_or(0),
           most);
+}
+
+/// Calls `work`, and turns what the standard library throws when the machine runs short into an `Error`.
+template <class Work>
+auto with_own_errors(std::string_view doing, const Work& work) try {
+  return work();
+} catch (const std::bad_alloc&) {
+  fail<OutOfMemory>("out of memory while {}", doing);
+} catch (const std::system_error& error) {
+  fail<Error>("failed while {}: {}", doing, error.what());
 }
 
 /// A size for messages, such as "1.5 GiB".

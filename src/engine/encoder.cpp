@@ -118,7 +118,8 @@ class Encoder::Impl {
                               : encoding == Encoding::embedding   ? info_.embedding_width
                                                                   : info_.logits_width};
     for (const EncoderInput& input : inputs) result.rows += is_pooled ? 1 : real_tokens(input);
-    result.values.reserve(result.rows * result.columns);
+    with_own_errors("making room for the results",
+                    [&] { result.values.reserve(result.rows * result.columns); });
 
     for (size_t done = 0; done < inputs.size();) {
       const BatchSize size = first_batch(inputs.subspan(done));
@@ -233,7 +234,9 @@ class Encoder::Impl {
 };
 
 Encoder::Encoder(const std::filesystem::path& checkpoint, const EncoderOptions& options)
-    : impl_(std::make_unique<Impl>(checkpoint, Settings::read(checkpoint / "config.json"), options)) {}
+    : impl_(with_own_errors("loading " + checkpoint.string(), [&] {
+        return std::make_unique<Impl>(checkpoint, Settings::read(checkpoint / "config.json"), options);
+      })) {}
 
 Encoder::~Encoder() = default;
 

@@ -23,6 +23,7 @@ class Engine::Impl {
   }
 
   ~Impl() {
+    closed_ = true;
     post([this] { stopping_ = true; });
     thread_.join();
   }
@@ -40,6 +41,7 @@ class Engine::Impl {
   }
 
   RequestId start(Job job, Listener listener) {
+    require<Error>(!closed_, "the engine is shutting down");
     const RequestId id = job.sequence()->id = next_id_++;
     job.listener = std::move(listener);
     post([this, id, job = std::move(job)]() mutable {
@@ -109,6 +111,7 @@ class Engine::Impl {
       }
       if (failure_) end_all(FinishReason::error, *failure_);
     }
+    obey_commands(false);  // a listener may have slipped in a request just before the engine closed
     end_all(FinishReason::cancelled, {});
   }
 
@@ -171,6 +174,7 @@ class Engine::Impl {
 
   LoadedModel model_;
   std::atomic<RequestId> next_id_ = 1;
+  std::atomic<bool> closed_ = false;
 
   mutable std::mutex mutex_;
   std::condition_variable commands_posted_;
@@ -186,12 +190,9 @@ class Engine::Impl {
   std::thread thread_;
 };
 
-Engine::Engine(const std::filesystem::path& checkpoint, const EngineOptions& options) try
-    : impl_(std::make_unique<Impl>(LoadedModel::load(checkpoint, options))) {
-} catch (const std::bad_alloc&) {
-  fail<OutOfMemory>("out of memory while loading {}", checkpoint.string());
-} catch (const std::system_error& error) {
-  fail<Error>("cannot load {}: {}", checkpoint.string(), error.what());
+Engine::Engine(const std::filesystem::path& checkpoint, const EngineOptions& options)
+    : impl_(with_own_errors("loading " + checkpoint.string(),
+                            [&] { return std::make_unique<Impl>(LoadedModel::load(checkpoint, options)); })) {
 }
 
 Engine::~Engine() = default;
@@ -230,7 +231,8 @@ std::vector<float> Engine::logits(std::span<const int32_t> tokens) {
   Job job = impl_->job_for({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0});
   const auto sequence = job.sequence();
   sequence->scoring = true;
-  sequence->logits.resize(tokens.size() * model().vocabulary);
+  with_own_errors("making room for the logits",
+                  [&] { sequence->logits.resize(tokens.size() * model().vocabulary); });
   impl_->run(std::move(job));
   return std::move(sequence->logits);
 }

@@ -17,7 +17,6 @@ class Decoder {
   Decoder(Backend& backend, const Checkpoint& checkpoint, Architecture model, const LoadOptions& options,
           const BatchLimits& limits);
 
-  const Architecture& model() const { return model_; }
   const ModelWeights& weights() const { return weights_; }
   const BatchLimits& limits() const { return limits_; }
 

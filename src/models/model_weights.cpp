@@ -154,8 +154,10 @@ class Loader {
                          format_bytes(bytes), backend_.info().backend, format_bytes(free));
   }
 
-  const Weight* keep(const HostMatrix& matrix) {
+  const Weight* keep(const HostMatrix& matrix) try {
     return weights_.matrices.emplace_back(backend_.pack(matrix, options_.dtype)).get();
+  } catch (const InvalidArgument& error) {
+    throw CheckpointError(error.what());
   }
 
   const float* keep(const std::vector<float>& values) {

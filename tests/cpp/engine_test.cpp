@@ -241,6 +241,24 @@ TEST(CpuEngineTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
   }
 }
 // Most telling under ThreadSanitizer.
+TEST(CpuEngineTest, EveryRequestEndsEvenIfItCameDuringShutdown) {
+  const TinyModel model;
+  int unfinished = 0;
+  Listener again;
+  {
+    Engine engine(model.path(), {.device = "cpu", .threads = 1, .cache_bytes = 64 << 10});
+    again = [&](const Output& piece) {
+      if (piece.finish_reason == FinishReason::none) return;
+      --unfinished;
+      engine.submit(greedy({1}, 1), again);
+      ++unfinished;
+    };
+    unfinished = 1;
+    engine.submit(greedy({1}, 1), again);
+  }
+  EXPECT_EQ(unfinished, 0);
+}
+
 TEST(CpuEngineTest, ManyThreadsMaySubmitSteerAndCancel) {
   const TinyModel model;
   Engine engine(model.path(),

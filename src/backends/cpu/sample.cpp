@@ -1,5 +1,6 @@
-// Sampling without sorting. Each filter is a floor under the scores. The draw is the best noisy score above
-// the floor; if top-p turns out to exclude it, it becomes the floor, and the same noise picks again.
+// Sampling that sorts at most the top k. Each filter is a floor under the scores. The draw is the best noisy
+// score above the floor; if top-p turns out to exclude it, it becomes the floor, and the same noise picks
+// again.
 #include <algorithm>
 #include <bit>
 #include <cmath>

@@ -34,6 +34,12 @@ class AppendTest : public OpTest {
   }
 };
 
+TEST_P(AppendTest, RefusesSequencesThatWouldShareTheirPages) {
+  const RotaryAppend op{
+      .batch = 2, .tokens = 1, .shape = {1, 1, 8}, .pages = {.table = device.put(Ints{0, 1}), .size = 16}};
+  EXPECT_THAT([&] { device->rotary_append(device.context(), op); }, refuses("so it needs slots"));
+}
+
 TEST_P(AppendTest, RotatesPartOfAHead) {
   Floats key(32);
   std::iota(key.begin(), key.end(), 1);

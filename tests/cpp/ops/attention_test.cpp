@@ -166,6 +166,24 @@ TEST_P(AttentionTest, AMaskedKeyMayBeNaN) {
   EXPECT_EQ(device.fetch(op.output.data, dtype), Floats(16, 5));
 }
 
+TEST_P(AttentionTest, TheLowestBiasHidesAKeyOnlyFromBetterOnes) {
+  constexpr float kLowest = std::numeric_limits<float>::lowest();
+  Attention op =
+      AttentionProblem{.queries = {3}, .keys = {2}, .q = Floats(48), .v = repeat_each({5, 7}, 16)}.place(
+          device);
+  op.changes = {.bias = device.put(Floats{kLowest, kLowest, kLowest, 0, -INFINITY, -INFINITY}),
+                .bias_strides = {.query = 2}};
+  device->attention(device.context(), op);
+  EXPECT_EQ(device.fetch(op.output.data, dtype), repeat_each({6, 7, 0}, 16));
+}
+
+TEST_P(AttentionTest, NeedsItsScale) {
+  Attention op = AttentionProblem{.queries = {1}, .keys = {1}}.place(device);
+  op.scale = Attention{}.scale;
+  EXPECT_THAT([&] { device->attention(device.context(), op); },
+              refuses("expected a number such as 1 / sqrt"));
+}
+
 TEST_P(AttentionTest, OneQueryFollowsTheAlignment) {
   EXPECT_TRUE(has_means({.queries = {1}, .keys = {3}, .window = kCausal}, {1, 2, 6}, {3}));
   EXPECT_TRUE(
