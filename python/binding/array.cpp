@@ -55,6 +55,24 @@ Array Array::select(size_t axis, int64_t index) const {
   return view;
 }
 
+Array Array::reshape(const std::vector<int64_t>& sizes) const {
+  if (sizes == shape) return *this;
+  const auto contiguous = [](const std::vector<int64_t>& lengths) {
+    std::vector<int64_t> steps(lengths.size());
+    int64_t count = 1;
+    for (size_t axis = lengths.size(); axis-- > 0; count *= lengths[axis])
+      steps[axis] = lengths[axis] == 1 ? 0 : count;
+    return std::pair(steps, count);
+  };
+  const auto [steps, count] = contiguous(shape);
+  require(count == 0 || strides == steps, "the array is not contiguous");
+  require(contiguous(sizes).second == count, "the array's {} values do not fill its new shape", count);
+  Array view = *this;
+  view.shape = sizes;
+  view.strides = contiguous(sizes).first;
+  return view;
+}
+
 nb::object Array::capsule() const {
   const std::vector<size_t> sizes(shape.begin(), shape.end());
   return nb::cast(nb::ndarray<>(data, sizes.size(), sizes.data(), nb::find(this), strides.data(),
@@ -68,6 +86,7 @@ void bind_arrays(nb::module_& module) {
       .def_ro("dtype", &Array::dtype)
       .def_ro("device", &Array::device)
       .def("capsule", &Array::capsule)
+      .def("reshape", &Array::reshape)
       .def("select", &Array::select);
 }
 

@@ -19,6 +19,9 @@ struct Array {
   /// One index of an axis, without that axis.
   Array select(size_t axis, int64_t index) const;
 
+  /// The same values, which must be contiguous unless the shape is their own.
+  Array reshape(const std::vector<int64_t>& sizes) const;
+
   /// A new DLPack capsule, which keeps this alive.
   nb::object capsule() const;
 

@@ -1,4 +1,7 @@
-"""Tercel runs Hugging Face transformer checkpoints on its own fused attention and int4 kernels."""
+"""Tercel runs Hugging Face transformer checkpoints on its own fused attention and int4 kernels.
+
+Only the names in `__all__` are public. The other modules may change in any release.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -15,6 +18,7 @@ __all__ = [
     "DeviceError",
     "Encoder",
     "Error",
+    "GenerationOptions",
     "Int4Linear",
     "InvalidArgument",
     "OutOfMemory",
@@ -22,15 +26,17 @@ __all__ = [
     "Stream",
     "TokenLogprobs",
     "TruncationWarning",
+    "flash_attn",
     "onnxruntime",
 ]
 
 if TYPE_CHECKING:
-    from tercel import onnxruntime
+    from tercel import flash_attn, onnxruntime
     from tercel.completion import Completion, Stream, TokenLogprobs
     from tercel.encoder import Encoder
     from tercel.int4 import Int4Linear
     from tercel.llm import LLM
+    from tercel.options import GenerationOptions
     from tercel.scores import Classification, Ranked
 else:
     # These load on first use, so that the command can take charge of Ctrl-C before any slow import.
@@ -38,6 +44,7 @@ else:
         "Classification": "scores",
         "Completion": "completion",
         "Encoder": "encoder",
+        "GenerationOptions": "options",
         "Int4Linear": "int4",
         "LLM": "llm",
         "Ranked": "scores",
@@ -46,8 +53,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "onnxruntime":
-            return importlib.import_module("tercel.onnxruntime")
+        if name in ("flash_attn", "onnxruntime"):
+            return importlib.import_module(f"tercel.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'tercel' has no attribute {name!r}")
         return getattr(importlib.import_module(f"tercel.{_MODULES[name]}"), name)

@@ -8,13 +8,16 @@ batch: two axes are the padding alone, and the last query is at the last key.
 from typing import Any
 
 import torch
+import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from tercel._attention import attend
-from tercel.errors import InvalidArgument
+from tercel.errors import Error, InvalidArgument
 
 
 def register() -> None:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 4):
+        raise Error(f"transformers is {transformers.__version__}, and Tercel's masks need 5.4 or later")
     AttentionInterface.register("tercel", torch.compiler.disable(_attention))
     AttentionMaskInterface.register("tercel", _mask)
 

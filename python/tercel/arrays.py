@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 from tercel import _native
@@ -11,8 +10,10 @@ from tercel.errors import DeviceError, InvalidArgument
 _DLPACK_DEVICES = {"cpu": 1, "cuda": 2, "rocm": 10}
 _DLPACK_DEFAULT_STREAMS = {2: 1, 10: 0}
 
+KERNELS: dict[str, _native.Kernels] = {}
+"""Of each back end that has been used."""
 
-@cache
+
 def kernels_on(device: str) -> _native.Kernels:
     """For a back end's name, or for an array's device."""
     name, _, index = device.partition(":")
@@ -21,7 +22,7 @@ def kernels_on(device: str) -> _native.Kernels:
             f"the arrays are on {device}, and Tercel uses only GPU 0: choose it with "
             f"{'HIP' if name == 'rocm' else 'CUDA'}_VISIBLE_DEVICES"
         )
-    return kernels_on(name) if index else _native.Kernels(name)
+    return KERNELS.get(name) or KERNELS.setdefault(name, _native.Kernels(name))
 
 
 def view(array: Any, name: str) -> _native.Array:

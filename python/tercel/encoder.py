@@ -54,6 +54,8 @@ class Encoder:
     ) -> None:
         if too_long not in ("cut", "refuse"):
             raise InvalidArgument(f"too_long is {too_long!r}, expected cut or refuse")
+        if quantize == "int4-all":
+            raise InvalidArgument("an encoder takes only int4: int4-all is for a decoder's output layer")
         options = _native.EncoderOptions()
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, batch_tokens=batch_tokens)
@@ -88,14 +90,13 @@ class Encoder:
         return vectors[0] if isinstance(texts, str) else vectors
 
     def classify(self, texts: str | Iterable[str | tuple[str, str]]) -> Any:
-        """A `Classification` for one text or a tuple of two, or for each of a list of those.
+        """A `Classification` for one text, or for each of a list of texts and pairs.
 
         A model that labels tokens gives a list in the place of each, with its special tokens too.
         """
         if not self._labels.names:
             raise InvalidArgument("this model has no head for classifying")
-        is_one = isinstance(texts, str) or (isinstance(texts, tuple) and list(map(type, texts)) == [str, str])
-        sequences = self._read(_texts([texts] if is_one else texts, pairs=True))
+        sequences = self._read(_texts(texts, pairs=True))
         rows = iter(self._run(sequences, Encoding.logits).tolist())
         name_of = self._reader.tokenizer.name_of
         results = [
@@ -104,7 +105,7 @@ class Encoder:
             else [self._labels.classify(next(rows), name_of(token)) for token in sequence.tokens]
             for sequence in sequences
         ]
-        return results[0] if is_one else results
+        return results[0] if isinstance(texts, str) else results
 
     def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
         """Scores each document against the query with a cross-encoder. The best comes first."""

@@ -205,12 +205,13 @@ def flash_attn_with_kvcache(
     return result[:2] if return_softmax_lse else result
 
 
-def check_status(device: str = "cuda") -> None:
+def check_status() -> None:
     """Raises `InvalidArgument` if a call finished since the last check met a bad length, page or position.
 
     Such values are on the GPU, where the call itself cannot see them. It touched nothing out of bounds.
     """
-    arrays.kernels_on(str(device)).check_status()
+    for kernels in arrays.KERNELS.values():
+        kernels.check_status()
 
 
 def register_with_transformers() -> None:

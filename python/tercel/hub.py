@@ -31,7 +31,7 @@ def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, w
     `check` sees the small files, and may refuse the model before its weights are downloaded.
     """
     name = os.fspath(model)
-    folder = Path(name).expanduser()
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on some names)
         return folder
     if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or os.path.lexists(folder):

@@ -64,11 +64,13 @@ class Int4Linear:
 
         *leading, inputs = seen.shape
         count = math.prod(leading)
-        rows = arrays.contiguous(x).reshape(count, inputs) if hasattr(x, "reshape") else seen
-        out = arrays.empty(x, seen.device, [count, self.out_features], seen.dtype)
-        given = {"x": arrays.view(rows, "x"), "out": arrays.view(out, "out")}
+        out = arrays.empty(x, seen.device, [*leading, self.out_features], seen.dtype)
+        given = {
+            "x": arrays.view(arrays.contiguous(x), "x").reshape([count, inputs]),
+            "out": arrays.view(out, "out").reshape([count, self.out_features]),
+        }
         kernels.linear(arrays.stream_of(x), "", self._packed[key], given)
-        return out if len(leading) == 1 else out.reshape(*leading, self.out_features)
+        return out
 
     def dequantize(self) -> NDArray[np.float32]:
         """W exactly: [in_features, out_features]."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native, hub
@@ -27,9 +28,8 @@ if TYPE_CHECKING:
 
     from tercel.chat_template import Message
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 Prompt = str | Sequence[int]
+Variables = Mapping[str, Any] | None
 
 
 class LLM:
@@ -52,7 +52,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: str | os.PathLike[str],
         device: str = "auto",
         dtype: str = "auto",
         quantize: str | None = None,
@@ -83,11 +83,16 @@ class LLM:
     def max_context(self) -> int:
         return self._model.max_context
 
-    def tokenize(self, prompt: str | Sequence[Message], /, **template_variables: Any) -> list[int]:
-        """The ids that the model sees for a text, or for a conversation in its chat template."""
-        if isinstance(prompt, str):
-            return self._tokenizer.encode(prompt)
-        return self._tokenizer.encode_chat(prompt, **template_variables)
+    def tokenize(self, prompt: str | Sequence[Message], *, template_variables: Variables = None) -> list[int]:
+        """The ids that the model sees for a text, or for a conversation in its chat template.
+
+        The template also sees `template_variables`, such as `tools` or `enable_thinking`.
+        """
+        if not isinstance(prompt, str):
+            return self._tokenizer.encode_chat(prompt, **template_variables or {})
+        if template_variables:
+            raise InvalidArgument("template_variables are for a conversation, and this is plain text")
+        return self._tokenizer.encode(prompt)
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -103,34 +108,55 @@ class LLM:
         return complete(self._engine, [self._request(prompt, options)])[0]
 
     @overload
-    def chat(self, messages: Sequence[Message], **options: Unpack[GenerationOptions]) -> Completion: ...
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        template_variables: Variables = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Completion: ...
     @overload
     def chat(
-        self, messages: Sequence[Sequence[Message]], **options: Unpack[GenerationOptions]
+        self,
+        messages: Sequence[Sequence[Message]],
+        *,
+        template_variables: Variables = None,
+        **options: Unpack[GenerationOptions],
     ) -> list[Completion]: ...
-    def chat(self, messages: Any, **options: Unpack[GenerationOptions]) -> Completion | list[Completion]:
+    def chat(
+        self, messages: Any, *, template_variables: Variables = None, **options: Unpack[GenerationOptions]
+    ) -> Completion | list[Completion]:
         """Answers a conversation, or each of a list of them."""
         messages = plain(messages)
         if not isinstance(messages, list):
             raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
+        tokenize = partial(self.tokenize, template_variables=template_variables)
         if messages and all(isinstance(plain(item), list) for item in messages):
-            return self.generate([self._tokenizer.encode_chat(item) for item in messages], **options)
-        return self.generate(self._tokenizer.encode_chat(messages), **options)
+            return self.generate(list(map(tokenize, messages)), **options)
+        return self.generate(tokenize(messages), **options)
 
-    def stream(self, prompt: Prompt | Sequence[Message], **options: Unpack[GenerationOptions]) -> Stream:
+    def stream(
+        self,
+        prompt: Prompt | Sequence[Message],
+        *,
+        template_variables: Variables = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Stream:
         """Yields the text that continues a prompt, or answers a conversation, as it comes."""
-        return Stream(self._engine, self._request(prompt, options))
+        return Stream(self._engine, self._request(prompt, options, template_variables))
 
     def logits(self, ids: Prompt) -> NDArray[np.float32]:
         """The logits after each token: [len(ids), vocabulary]."""
         return self._engine.logits(self._request(ids, {}))
 
-    def _request(self, prompt: Any, options: GenerationOptions) -> _native.Request:
+    def _request(
+        self, prompt: Any, options: GenerationOptions, variables: Variables = None
+    ) -> _native.Request:
         prompt = plain(prompt)
         if not isinstance(prompt, str | list):
             raise InvalidArgument(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
         if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
-            prompt = self.tokenize(prompt)
+            prompt = self.tokenize(prompt, template_variables=variables)
         return make_request(self._model, prompt, options)
 
     def _describe(self) -> str:

@@ -16,8 +16,7 @@ def session(model: str | os.PathLike[str] | bytes, device: str = "cpu", options:
 
     Tercel's provider is added to `options`, so each session needs its own.
     """
-    import onnxruntime
-
+    onnxruntime = _import()
     options = options or onnxruntime.SessionOptions()
     options.add_provider_for_devices([_register(device)], {})
     return onnxruntime.InferenceSession(model, options, enable_fallback=False)
@@ -25,8 +24,7 @@ def session(model: str | os.PathLike[str] | bytes, device: str = "cpu", options:
 
 def to_device(array: Any, device: str = "cpu") -> Any:
     """A copy of a NumPy array as an `onnxruntime.OrtValue` on the device, for a session's I/O binding."""
-    import onnxruntime
-
+    onnxruntime = _import()
     if device == "cpu" or _native.open_backend(device).info.is_host:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy())
     memory = _register(device).memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
@@ -35,11 +33,18 @@ def to_device(array: Any, device: str = "cpu") -> Any:
     )
 
 
-def _register(device: str) -> Any:
-    import onnxruntime
-
+def _import() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise Error("this needs ONNX Runtime: pip install onnxruntime") from error
     if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24):
         raise Error(f"onnxruntime is {onnxruntime.__version__}, and Tercel needs 1.24 or later")
+    return onnxruntime
+
+
+def _register(device: str) -> Any:
+    onnxruntime = _import()
     name = f"Tercel-{_native.open_backend(device).info.backend}"
     with _registering:
         if not any(each.ep_name == name for each in onnxruntime.get_ep_devices()):

@@ -1,17 +1,14 @@
 """Checks a device against the reference back end, with nothing but Tercel and NumPy."""
 
 import itertools
-import json
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tercel import _native
+from tercel import _native, random_checkpoint
 from tercel.arrays import kernels_on
 from tercel.encoder import Encoder
 from tercel.int4 import Int4Linear
@@ -141,10 +138,8 @@ def _compare_op(device: str, dtype: str, work: Callable[[_Bench], Any]) -> str:
 def _with_model(
     config: dict[str, Any], compare: Callable[[str, str, str], str], device: str, dtype: str
 ) -> str:
-    with tempfile.TemporaryDirectory(prefix="tercel-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(_SIZES | config))
-        _native.write_random_weights(Path(folder), 0)
-        return compare(folder, device, dtype)
+    with random_checkpoint.of(_SIZES | config) as folder:
+        return compare(str(folder), device, dtype)
 
 
 def _compare_decoders(folder: str, device: str, dtype: str) -> str:
@@ -155,7 +150,7 @@ def _compare_decoders(folder: str, device: str, dtype: str) -> str:
     )
     logits = LLM(folder, "reference", cache_size="4MiB").logits(prompt + answer.token_ids[:-1])[-6:]
     expected = logits - np.log(np.exp(logits).sum(1, keepdims=True))
-    given = np.array([each.logprob for each in answer.logprobs or []])
+    given = np.array([each.logprob for each in answer.logprobs])
     tolerance = MODEL_SLACK * TOLERANCES[dtype] / 4  # these are near -3, and the tolerance grows with them
     return _difference(given, expected[range(6), answer.token_ids], tolerance) or _difference(
         given, expected.max(1), tolerance

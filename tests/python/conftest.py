@@ -7,7 +7,7 @@ import pytest
 import servers
 import tercel
 from tercel import _native, hub
-from tercel.llm import DEFAULT_MODEL
+from tercel.cli.models import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("TERCEL_MODULES", str(ROOT / "build/test/lib"))

@@ -7,6 +7,8 @@ import pytest
 import tercel
 from conftest import ROOT
 from tercel import _native
+from tercel.chat_template import ChatTemplate
+from tercel.cli.models import DEFAULT_MODEL
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -111,7 +113,7 @@ def in_float16(model):
     return model
 
 
-@pytest.mark.parametrize("name", [tercel.llm.DEFAULT_MODEL, "distilbert/distilgpt2"])
+@pytest.mark.parametrize("name", [DEFAULT_MODEL, "distilbert/distilgpt2"])
 def test_real_models_give_the_same_logits_and_greedy_tokens(real_model, name):
     folder = real_model(name)
     ours = tercel.LLM(folder, device="cpu", dtype="float32")
@@ -154,7 +156,7 @@ def test_reads_shards_of_sixteen_bit_weights(tmp_path, dtype):
     expected = logits_of(
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), [5, 6, 7]
     )
-    assert largest_error(tercel.LLM(tmp_path, "reference").logits([5, 6, 7]), expected) < 1e-4
+    assert largest_error(tercel.LLM(tmp_path, "reference", "float32").logits([5, 6, 7]), expected) < 1e-4
 
 
 def test_reads_the_old_spelling_of_rotary_scaling(tmp_path):
@@ -216,7 +218,4 @@ def test_chat_templates_render_alike(golden, name):
         [expected], _ = render_jinja_template(
             [messages], chat_template=source, add_generation_prompt=True, **tokens, **variables
         )
-        assert (
-            tercel.chat_template.ChatTemplate({"default": source}, tokens).render(messages, **variables)
-            == expected
-        )
+        assert ChatTemplate({"default": source}, tokens).render(messages, **variables) == expected

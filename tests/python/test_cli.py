@@ -125,3 +125,16 @@ def test_serving_random_weights_needs_only_a_config(tiny):
     with Server(tiny, "--random") as server:
         answer = server.complete("it is", max_tokens=5)
     assert (answer.usage.prompt_tokens, len(answer.choices[0].text.split())) == (2, 5)
+
+
+def test_notes_stay_out_of_the_results_when_standard_error_is_closed(tiny_bert):
+    command = [sys.executable, "-m", "tercel", "embed", tiny_bert, "-"]
+    result = subprocess.run(command, input=b"a\n", stdout=subprocess.PIPE, preexec_fn=lambda: os.close(2))
+    assert json.loads(result.stdout)["line"] == 1
+
+
+def test_chat_refuses_what_is_not_text(byte_model):
+    command = [sys.executable, "-m", "tercel", "chat", byte_model]
+    environment = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
+    result = subprocess.run(command, input=b"\xff\n", capture_output=True, env=environment)
+    assert result.stderr.splitlines()[-1] == b"tercel: standard input is not UTF-8 text"

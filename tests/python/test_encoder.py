@@ -176,7 +176,7 @@ def test_sentiment_matches_transformers(real_model):
     for ours, theirs in zip(encoder.classify(TEXTS), pipeline(TEXTS), strict=True):
         assert (ours.label, ours.score) == (theirs["label"], pytest.approx(theirs["score"], abs=1e-5))
     _, theirs = their_outputs(transformers.AutoModelForSequenceClassification, folder, TEXTS[:1], TEXTS[1:2])
-    assert_close(encoder.classify(tuple(TEXTS[:2])).logits, theirs[0], "cpu")
+    assert_close(encoder.classify([tuple(TEXTS[:2])])[0].logits, theirs[0], "cpu")
 
 
 def test_old_files_load(real_model, tmp_path):

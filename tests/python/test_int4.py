@@ -197,3 +197,15 @@ def test_spurious_biases_and_sidecar_settings_change_nothing(make_tiny):
     spurious["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(8, np.float32)
     assert np.array_equal(logits_with(spurious), expected)
     assert np.abs(logits_with(zeros) - expected).max() > 0.1
+
+
+@pytest.mark.parametrize("shape", [(64,), (3, 64), (2, 1, 3, 64)])
+def test_a_layer_takes_any_librarys_array(shape):
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    layer = Layer(64, 8)
+    x = np.random.default_rng(0).standard_normal(shape, np.float32)
+    result = np.from_dlpack(tercel.Int4Linear.from_gptq(**layer.gptq())(Foreign(x)))
+    np.testing.assert_allclose(result, x @ layer.weights, atol=1e-5, equal_nan=False)

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -104,3 +106,21 @@ def test_a_bad_request_is_refused_and_harms_nothing(tiny, prompt, options, cause
     with pytest.raises(tercel.InvalidArgument, match=cause):
         llm.generate(prompt, **options)
     assert len(llm.generate([1], max_tokens=2).token_ids) == 2
+
+
+def test_the_chat_template_sees_its_variables(byte_model):
+    llm = tercel.LLM(byte_model, cache_size="1MiB")
+    options = {"template_variables": {"enable_thinking": False}}
+    ids = llm.tokenize(QUESTION, **options)
+    assert len(ids) > len(llm.tokenize(QUESTION))
+    expected = llm.generate(ids, max_tokens=3, logprobs=0)
+    assert llm.chat(QUESTION, max_tokens=3, logprobs=0, **options) == expected
+    stream = llm.stream(QUESTION, max_tokens=3, logprobs=0, **options)
+    assert ("".join(stream), stream.completion) == (expected.text, expected)
+    with pytest.raises(tercel.InvalidArgument, match="plain text"):
+        llm.tokenize("Hi", **options)
+
+
+def test_every_public_name_is_there_after_a_plain_import():
+    code = "import tercel; [getattr(tercel, name) for name in tercel.__all__]"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

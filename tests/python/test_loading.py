@@ -89,6 +89,11 @@ def test_a_bad_option_is_named(tiny, options, error, cause):
         tercel.LLM(tiny, **options)
 
 
+def test_groups_that_no_kernel_takes_are_the_checkpoints_fault(make_tiny):
+    with pytest.raises(tercel.CheckpointError, match="groups of 16 are not supported"):
+        logits(make_tiny(quantization_config={"quant_method": "gptq", "group_size": 16}))
+
+
 def test_sizes():
     assert [parse_size(size) for size in (7, "7", "2k", "1.5 MiB", "2GB")] == [7, 7, 2048, 1572864, 2 * 10**9]
 
@@ -179,7 +184,7 @@ def test_pickles_are_never_loaded(tiny):
         logits(tiny)
 
 
-@pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", __file__])
+@pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", "~nobody-here/x", __file__])
 def test_what_is_not_a_model_is_refused_without_asking_the_hub(name):
     with pytest.raises(tercel.CheckpointError, match="neither a folder nor a Hub id"):
         hub.resolve(name, print)

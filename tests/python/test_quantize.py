@@ -142,3 +142,11 @@ def test_perplexity_is_that_of_transformers(real_model, tmp_path):
 def test_line_ends_and_marks_do_not_change_a_text():
     for saved in (b"a\nb", b"a\r\nb", b"a\rb", b"\xef\xbb\xbfa\nb", "a\r\nb".encode("utf-16")):
         assert files.decode(saved) == "a\nb"
+
+
+def test_a_tensor_of_an_unknown_type_is_not_copied_wrongly(tiny, tmp_path):
+    path = tiny / "model.safetensors"
+    save_file(load_file(path) | {"extra": np.ones(4, np.uint8)}, path)
+    path.write_bytes(path.read_bytes().replace(b'"U8"', b'"F4"', 1))
+    assert "'extra', whose type 'F4' is unknown" in tercel("quantize", tiny, tmp_path / "out").stderr
+    assert not (tmp_path / "out").exists()

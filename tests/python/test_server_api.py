@@ -258,6 +258,15 @@ def test_a_final_message_can_be_continued(server):
     )
 
 
+def test_tokenizing_stops_at_its_limit(byte_server):
+    assert (
+        byte_server.fetch("/tokenize", {"prompt": "1" * 262_144, "add_special_tokens": False}).status == 200
+    )
+    assert (
+        byte_server.fetch("/tokenize", {"prompt": "1" * 262_145, "add_special_tokens": False}).status == 400
+    )
+
+
 def test_tokenizing(server, smol):
     tokens = server.fetch("/tokenize", {"prompt": "Hi 你好"}).data["tokens"]
     assert tokens == smol.tokenize("Hi 你好")

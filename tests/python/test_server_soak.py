@@ -70,7 +70,7 @@ class Soak:
             text = await self.ask(
                 "/v1/chat/completions", body | {"messages": messages, "chat_template_kwargs": variables}
             )
-            self.answers.append((self.llm.tokenize(messages, **variables), options, text))
+            self.answers.append((self.llm.tokenize(messages, template_variables=variables), options, text))
         else:
             self.answers.append(
                 (prompt, options, await self.ask("/v1/completions", body | {"prompt": prompt}))

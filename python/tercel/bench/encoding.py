@@ -1,7 +1,5 @@
 """Times whole forward passes of bert-base-cased's and distilgpt2's shapes."""
 
-import json
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tercel import _native, arrays
+from tercel import _native, arrays, random_checkpoint
 from tercel.bench.report import Report, Row
 from tercel.bench.timing import Timer, timer_for
 from tercel.errors import Error, InvalidArgument
@@ -70,10 +68,8 @@ def run(
             for batch in batches or ([1] if info.is_host else BATCHES)
             for length in lengths or model.lengths
         ]
-        with tempfile.TemporaryDirectory(prefix="tercel-") as folder:
-            Path(folder, "config.json").write_text(json.dumps(model.config))
-            _native.write_random_weights(Path(folder), 0)
-            for row in _Passes(timer, model, Path(folder), max(b * n for b, n in shapes)).rows(shapes):
+        with random_checkpoint.of(model.config) as folder:
+            for row in _Passes(timer, model, folder, max(b * n for b, n in shapes)).rows(shapes):
                 say(f"Timed {name} at batch {row['batch']}, length {row['length']}")
                 report.rows.append({"model": name} | row)
     return report

@@ -15,7 +15,7 @@ from tercel import _native
 from tercel.bench.hardware import memory_bandwidth
 from tercel.bench.llama_cpp_peer import LlamaCppPeer
 from tercel.bench.report import Report, Row
-from tercel.bench.timing import has
+from tercel.bench.timing import has, timer_for
 from tercel.completion import outputs
 from tercel.errors import InvalidArgument
 from tercel.llm import LLM
@@ -77,7 +77,7 @@ def run(
         )
     del llm, engines
 
-    if peers and has("torch", "transformers"):
+    if peers and has("transformers") and timer_for(model.device.backend, peers=True).torch:
         from tercel.bench.transformers_peer import TransformersPeer
 
         say("Timing transformers")

@@ -47,7 +47,8 @@ def export_bert(bert: Any) -> Any:
     states = torch.nn.Module()
     states.bert, states.forward = bert, forward
     mask = torch.tensor([[1, 1, 1], [1, 1, 0]])  # with padding, or else the trace would leave the mask out
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         torch.onnx.export(
             states.eval(),
             tuple(mask.clone() for _ in BERT_INPUTS),

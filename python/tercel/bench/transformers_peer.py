@@ -15,14 +15,15 @@ class TransformersPeer:
 
     def __init__(self, folder: Path, ours: _native.ModelInfo, threads: int | None) -> None:
         self._device = "cpu" if ours.device.is_host else "cuda"
-        self.name = f"transformers {transformers.__version__}, {ours.dtype} weights"
+        dtype = "float32" if ours.device.is_host else ours.dtype  # most processors are far slower in 16 bits
+        self.name = f"transformers {transformers.__version__}, {dtype} weights"
         torch.set_num_threads(threads or _native.available_processors())
         transformers.logging.set_verbosity_error()
         config = transformers.AutoConfig.from_pretrained(folder)
         vars(config).pop("quantization_config", None)
         with torch.device(self._device):
             self._model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=getattr(torch, ours.dtype)
+                config, dtype=getattr(torch, dtype)
             ).eval()
 
     def time(self, prompts: list[list[int]], tokens: int) -> tuple[float, float]:

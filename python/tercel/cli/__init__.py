@@ -32,7 +32,7 @@ app.add_typer(bench.app, name="bench")
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    for name, mode in ("stdin", "r"), ("stdout", "w"):
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:  # it was closed
             setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     for number in signal.SIGTERM, signal.SIGHUP:  # so that unfinished files are removed

@@ -37,7 +37,7 @@ def embed(
     dimensions: Annotated[int | None, Option(help="Keep so many, at a length of 1.")] = None,
     device: models.Device = "auto",
     dtype: models.DType = "auto",
-    quantize: models.Quantize = None,
+    quantize: Annotated[str | None, Option(metavar="int4", help="Round the layers' weights.")] = None,
     threads: models.Threads = None,
 ) -> None:
     """Write a vector for each line that is not blank, in their order."""

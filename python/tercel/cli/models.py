@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tercel import _native, hub
+from tercel import _native, hub, random_checkpoint
 from tercel.cli.terminal import note, progress
 from tercel.encoder import Encoder
 from tercel.errors import CheckpointError
-from tercel.llm import DEFAULT_MODEL, LLM
+from tercel.llm import LLM
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FALLBACK_MODEL = "distilbert/distilgpt2"
 
 Model = Annotated[
@@ -37,14 +38,17 @@ class TooLong(str, enum.Enum):
     refuse = "refuse"
 
 
-def find(model: str | None, *, weights: bool = True, check: Check = _native.check_decoder_config) -> Path:
+def default(*, weights: bool = True) -> str:
     try:
-        return hub.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
+        find(DEFAULT_MODEL, weights=weights)
     except CheckpointError as error:
-        if model is not None:
-            raise
         note(f"{error}; trying {FALLBACK_MODEL}")
-        return find(FALLBACK_MODEL, weights=weights)
+        return FALLBACK_MODEL
+    return DEFAULT_MODEL
+
+
+def find(model: str | None, *, weights: bool = True, check: Check = _native.check_decoder_config) -> Path:
+    return hub.resolve(default(weights=weights) if model is None else model, check, weights=weights)
 
 
 @contextlib.contextmanager
@@ -52,8 +56,6 @@ def opened(model: str | None, *, random: bool, check: Check = _native.check_deco
     if not random:
         yield find(model, check=check)
         return
-    from tercel.bench import random_checkpoint
-
     config = find(model, weights=False, check=check) / "config.json"
     note("Writing random weights")
     with random_checkpoint.beside(config) as folder:

@@ -12,7 +12,6 @@ from tercel.cli import models
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument
 from tercel.files import read_text
-from tercel.llm import DEFAULT_MODEL
 
 
 def serve(
@@ -68,13 +67,13 @@ def serve(
     template = read_text(chat_template) if chat_template else None
     if chat_template and not template:
         raise InvalidArgument(f"{chat_template} is missing or empty")
-    name = model or DEFAULT_MODEL
-    names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
     listener = lifetime.listen(host or "127.0.0.1", port)  # first, because loading may be slow
     if api_key is None and not gate.is_loopback(listener.getsockname()[0]):
         note("There is no API key, so anyone who can reach this machine can use the model")
 
     loading = {"device": device, "dtype": dtype, "quantize": quantize, "threads": threads}
+    name = model or models.default(weights=not random)
+    names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
     with models.opened(name, random=random, check=_native.is_encoder) as folder:
         service: Service
         if _native.is_encoder(folder):

@@ -138,6 +138,8 @@ def _read_turn() -> str:
         return input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()
     except EOFError:
         return "/exit"
+    except UnicodeError as error:
+        raise InvalidArgument("standard input is not UTF-8 text") from error
 
 
 def _answer(llm: LLM, prompt: list[int], options: GenerationOptions) -> Completion:

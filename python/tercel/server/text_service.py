@@ -80,10 +80,10 @@ class TextService(Service):
         text = form.prompt
         if text is None:
             text = conversations.render(tokenizer.chat_template, bodies.convert(body, Conversation))
-        if tokenizer.far_exceeds(text, self._most_tokens):
-            raise Refusal(f"the text has more than the limit of {self._most_tokens} tokens", param="prompt")
         adds = form.prompt is not None if form.add_special_tokens is None else form.add_special_tokens
-        ids = tokenizer.encode(text, add_special_tokens=adds)
+        ids = tokenizer.encode(tokenizer.enough_of(text, self._most_tokens), add_special_tokens=adds)
+        if len(ids) > self._most_tokens:
+            raise Refusal(f"the text has more than the limit of {self._most_tokens} tokens", param="prompt")
         return {"count": len(ids), "max_model_len": self._llm.max_context, "tokens": ids}
 
     def _detokenize(self, body: Json) -> Json:

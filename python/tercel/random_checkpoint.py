@@ -8,9 +8,19 @@ import string
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tercel import _native
 from tercel.files import read_json
+
+
+@contextlib.contextmanager
+def of(config: dict[str, Any]) -> Iterator[Path]:
+    """A temporary folder, with no tokenizer."""
+    with tempfile.TemporaryDirectory(prefix="tercel-") as name:
+        Path(name, "config.json").write_text(json.dumps(config))
+        _native.write_random_weights(Path(name), 0)
+        yield Path(name)
 
 
 @contextlib.contextmanager
