@@ -11,11 +11,12 @@ CMAKE_OPTIONS ?=
 
 export PROMPT
 # So that the builds share what they have compiled.
+export CXX
 export CCACHE_BASEDIR := $(CURDIR)
 BIN := .venv/bin
 PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libhwy-dev nlohmann-json3-dev
 NATIVE := $(shell find CMakeLists.txt cmake include src plugins python/CMakeLists.txt python/binding)
-INSTALLED := .venv/installed-with-cuda-$(CUDA)-rocm-$(ROCM)
+INSTALLED := .venv/installed-with-cuda-$(CUDA)-rocm-$(ROCM)$(if $(ONNXRUNTIME_ROOT),-onnxruntime)
 
 .PHONY: run install test test-cpp test-python rocm-check clean
 
