@@ -35,6 +35,7 @@ int32_t window_length(const Settings& config, std::string_view family, int32_t l
   if (family == "mistral") return length;
   if (family == "llama" || !config["use_sliding_window"].flag(false)) return 0;
   const auto types = config["layer_types"].items();
+  if (std::ssize(types) > kMaxLayers) config["layer_types"].refuse("one for each layer");
   if (layer < std::ssize(types)) return types[layer].text() == "sliding_attention" ? length : 0;
   return layer >= config["max_window_layers"].integer(0, kMaxLayers, 28) ? length : 0;
 }
@@ -48,7 +49,8 @@ void describe_llama(const Settings& config, Architecture& model) {
   model.mlp_width = size(config["intermediate_size"]);
   model.heads = {heads, size(config["num_key_value_heads"], heads, heads),
                  size(config["head_dim"], is_qwen3 ? 128 : model.width / heads)};
-  model.rotary = RotaryFrequencies::read(config, model.heads.head_size);
+  // A larger head is refused later, and must not cost time first.
+  model.rotary = RotaryFrequencies::read(config, std::min(model.heads.head_size, Attention::kMaxHeadSize));
   const int64_t positions = size(config["max_position_embeddings"], 2048, kMaxPositions);
   model.positions =
       static_cast<int32_t>(std::clamp<int64_t>(model.rotary.positions, positions, kMaxPositions));

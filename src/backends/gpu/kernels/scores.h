@@ -64,9 +64,11 @@ TERCEL_DEVICE void change(Sums (&scores)[kTiles], int slot, int first_key, const
                                            : add(DType::bfloat16);
   }
   // Rounded here, so that the softmax subtracts exactly even from the huge biases that stand in for masks.
-  // The lowest float must stay finite, or a row of nothing else would have no keys.
-  for_row(scores, slot,
-          [&](float& score, int) { score = score * kLog2E == -INFINITY ? score : score * kLog2E; });
+  // The lowest float must stay above `kNoScore`, or a row of nothing else would have no keys.
+  constexpr float kLeast = -1e38F;
+  for_row(scores, slot, [&](float& score, int) {
+    score = kLog2E * (score < kLeast && score > -INFINITY ? kLeast : score);
+  });
   if (changes.mask) {
     const uint8_t* kept = changes.mask + entry(changes.mask_strides);
     for_row(scores, slot, [&](float& score, int column) {
