@@ -25,9 +25,9 @@ def commands(page):
     return [words[1:] for words in lines if words and words[0] == "tercel"]
 
 
-def run_python(page, index=0, **names):
+def run_python(page, **names):
     names |= {"tercel": tercel}
-    exec(blocks(page, "python")[index], names)
+    exec(blocks(page, "python")[0], names)
     return names
 
 
