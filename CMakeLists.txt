@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
-project(tercel VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "[0-9.]*[0-9]" version "${version}")
+project(tercel VERSION ${version} LANGUAGES CXX)
 
 option(TERCEL_CPU "Build the CPU back end, which needs Highway" ON)
 set(TERCEL_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where there is an NVIDIA GPU and nvcc")

@@ -94,8 +94,7 @@ class Backend {
   /// The names that `Context::kernel` accepts. Each starts with its op's name.
   virtual std::vector<std::string> kernels() const { return {}; }
 
-  /// A GPU's driver otherwise loads each kernel when an op first needs it, and waits for the queued work
-  /// first.
+  /// A GPU's driver otherwise loads each kernel at its first use, after waiting for the queued work.
   virtual void load_kernels() {}
 
   /// Zeroed device memory.
@@ -148,6 +147,8 @@ struct BackendOptions {
   int threads = 0;  ///< for the CPU; 0 takes as many as the process may use
   /// Lets the CPU round the input of an int4 product to 8 bits, with a scale for each 64 values of a row.
   bool quantize_activations = false;
+  /// Lets it round the input of a product with bfloat16 weights to that type, where that is faster.
+  bool bfloat16_activations = false;
 };
 
 /// Opens "cpu", "cuda", "rocm" or "reference" (plain fp64 loops). "auto" takes a GPU if one works.

@@ -17,16 +17,15 @@ struct EncoderOptions {
   std::string device = "auto";  ///< see `open_backend`
   int threads = 0;
   std::optional<DType> dtype;  ///< on a GPU, as for an `Engine`; a CPU always computes in float32
-  bool quantize_int4 = false;  ///< round the layers' dense weights to int4 while loading
-  std::optional<int32_t>
-      batch_tokens;  ///< in one pass; it is raised to the longest sequence that the model takes
+  Quantization quantize = Quantization::none;
+  std::optional<int32_t> batch_tokens;  ///< in one pass, unless the model takes a longer sequence
 
   /// Called on the loading thread with the share of the weights loaded. It may throw to stop the load.
   std::function<void(double)> on_progress;
 };
 
 /// What a model's logits are of.
-enum class Head : uint8_t { none, sequence_labels, token_labels, next_token };
+enum class OutputHead : uint8_t { none, sequence_labels, token_labels, next_token };
 
 struct EncoderInfo {
   std::string family;
@@ -39,7 +38,7 @@ struct EncoderInfo {
   int32_t batch_tokens = 0;
   int32_t width = 0;  ///< of the hidden states
   int32_t embedding_width = 0;
-  Head head = Head::none;
+  OutputHead head = OutputHead::none;
   int32_t logits_width = 0;
 };
 
@@ -66,7 +65,7 @@ class Encoder {
   explicit Encoder(const std::filesystem::path& checkpoint, const EncoderOptions& options = {});
   ~Encoder();
 
-  const EncoderInfo& model() const;
+  const EncoderInfo& info() const;
 
   /// Throws `InvalidArgument` if `encode` would.
   void check(std::span<const EncoderInput> inputs, Encoding encoding) const;

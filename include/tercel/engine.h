@@ -22,9 +22,9 @@ struct EngineOptions {
   /// The type of the cache, and on a GPU of weights and activations too. By default float16, but
   /// float32 on a CPU and bfloat16 on a GPU if the checkpoint is.
   std::optional<DType> dtype;
-  bool quantize_int4 = false;        ///< round the layers' dense weights to int4 while loading
-  bool quantize_head = false;        ///< likewise the output layer's
-  bool quantize_activations = true;  ///< see `BackendOptions`
+  Quantization quantize = Quantization::none;
+  /// Allows both of the roundings in `BackendOptions`, but not bfloat16's if `dtype` is set to float32.
+  bool quantize_activations = true;
 
   std::optional<int64_t> cache_bytes;  ///< by default, a share of the free memory
   std::optional<int32_t> max_context;  ///< by default the model's own, or what the cache holds if less
@@ -37,7 +37,7 @@ struct EngineOptions {
   std::function<void(double)> on_progress;
 };
 
-struct ModelInfo {
+struct EngineInfo {
   std::string family;
   DeviceInfo device;
   DType dtype = DType::float32;
@@ -69,20 +69,18 @@ class Engine {
   /// Cancels the requests that are unfinished.
   ~Engine();
 
-  const ModelInfo& model() const;
+  const EngineInfo& info() const;
   EngineStats stats() const;
   /// The bytes that a token stands for, which may be part of a character. Empty if they are not known.
   std::string_view spelling(int32_t token) const;
 
   /// Throws `InvalidArgument` if `submit` would.
   void check(const Request& request) const;
-  /// Queues a request, or throws `InvalidArgument`. A listener that calls it during `~Engine` gets an
-  /// `Error`.
+  /// Queues a request, or throws `InvalidArgument`. During `~Engine`, it throws `Error` to a listener.
   RequestId submit(const Request& request, Listener listener);
   /// Ends a request. One that has already ended is left alone.
   void cancel(RequestId id);
-  /// A paused request gets at most one more token. It keeps its place, and its pages unless the cache runs
-  /// out.
+  /// A paused request gets at most one more token. It keeps its place, and its pages while they last.
   void set_paused(RequestId id, bool paused);
   /// Gives a masked request the tokens allowed next: bit t % 32 of word t / 32, for the whole vocabulary.
   void set_mask(RequestId id, std::vector<uint32_t> mask);

@@ -51,8 +51,7 @@ struct Linear {
   bool gated = false;       ///< the product y has twice the output's width: output[j] = act(y[2j]) * y[2j+1]
   bool accumulate = false;  ///< add to the output; the addend may first be rounded to its type
   Matrix output;
-  const Weight* next_weight =
-      nullptr;  ///< optional: of the next product, which a GPU may fetch into its cache
+  const Weight* next_weight = nullptr;  ///< optional: of the next product, for a GPU to fetch ahead
 };
 
 /// output = activation(left + right + bias), value by value. An operand with a stride of 0 repeats its row,
@@ -131,9 +130,8 @@ struct SampleRow {
   const uint32_t* mask = nullptr;  ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
   const AdjustedToken* adjusted = nullptr;  ///< distinct tokens
   int32_t adjusted_count = 0;
-  const Sampled* latest =
-      nullptr;                ///< optional: one more generated token, which `adjusted` does not count yet
-  Sampled* result = nullptr;  ///< null to skip the row
+  const Sampled* latest = nullptr;    ///< optional: a generated token that `adjusted` does not count yet
+  Sampled* result = nullptr;          ///< null to skip the row
   int32_t given = Sampled::kNoToken;  ///< optional: report on this token, rather than choose one
 };
 

@@ -21,8 +21,8 @@ struct Request {
 
   std::vector<int32_t> prompt;
   Sampling sampling;
-  std::vector<std::pair<int32_t, float>>
-      logit_bias;                     ///< tokens, and what is added to their logits: -100 to 100
+  /// Tokens, and what is added to their logits: -100 to 100.
+  std::vector<std::pair<int32_t, float>> logit_bias;
   std::optional<uint64_t> seed;       ///< without it, a random one
   std::optional<int32_t> max_tokens;  ///< without it, until the context is full; 0 only reads the prompt
   int32_t min_tokens = 0;             ///< no end token, stop token or stop string counts before so many

@@ -11,6 +11,13 @@
 
 namespace tercel {
 
+/// Which of a checkpoint's dense weights are rounded while it loads.
+enum class Quantization : uint8_t {
+  none,
+  int4,     ///< the layers'
+  int4_all  ///< a decoder's output layer's too
+};
+
 struct DenseMatrix {
   int64_t outputs = 0;
   int64_t inputs = 0;

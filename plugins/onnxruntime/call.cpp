@@ -40,7 +40,7 @@ std::vector<Axis> axes_of(const std::array<const Tensor*, 3>& tensors) {
 }  // namespace
 
 Call::~Call() {
-  for (void* data : scratch_) device_.give_back(data);
+  for (void* data : scratch_) device_.release(data);
 }
 
 Tensor Call::input(size_t index, const char* name) const {

@@ -50,7 +50,7 @@ void* Device::take(size_t bytes) {
   return data;
 }
 
-void Device::give_back(void* data) {
+void Device::release(void* data) {
   auto block = taken_.extract(data);
   if (!block) return;
   const size_t size = block.mapped().size();

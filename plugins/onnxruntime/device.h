@@ -26,7 +26,7 @@ class Device {
 
   /// The memory holds anything.
   void* take(size_t bytes);
-  void give_back(void* data);
+  void release(void* data);
 
   void zero(void* data, size_t bytes);
 

@@ -94,7 +94,7 @@ Allocator::Allocator(Device& device, const OrtMemoryInfo* info)
   Free = [](OrtAllocator* self, void* data) {
     Device& owner = static_cast<Allocator*>(self)->device_;
     const auto lock = owner.lock();
-    owner.give_back(data);
+    owner.release(data);
   };
   Info = [](const OrtAllocator* self) { return static_cast<const Allocator*>(self)->info_; };
 }

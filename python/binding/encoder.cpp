@@ -29,11 +29,11 @@ FloatRows encode(Encoder& encoder, const std::vector<EncoderInput>& inputs, Enco
 void bind_encoder(nb::module_& module) {
   bind_load_options<EncoderOptions>(module, "EncoderOptions")
       .def_rw("batch_tokens", &EncoderOptions::batch_tokens);
-  nb::enum_<Head>(module, "Head")
-      .value("none", Head::none)
-      .value("sequence_labels", Head::sequence_labels)
-      .value("token_labels", Head::token_labels)
-      .value("next_token", Head::next_token);
+  nb::enum_<OutputHead>(module, "OutputHead")
+      .value("none", OutputHead::none)
+      .value("sequence_labels", OutputHead::sequence_labels)
+      .value("token_labels", OutputHead::token_labels)
+      .value("next_token", OutputHead::next_token);
   nb::enum_<Encoding>(module, "Encoding")
       .value("hidden_states", Encoding::hidden_states)
       .value("embedding", Encoding::embedding)
@@ -53,7 +53,7 @@ void bind_encoder(nb::module_& module) {
       });
   nb::class_<Encoder>(module, "Encoder")
       .def(nb::init<const std::filesystem::path&, const EncoderOptions&>(), WithoutGil())
-      .def_prop_ro("model", [](const Encoder& encoder) { return encoder.model(); })
+      .def_prop_ro("model", [](const Encoder& encoder) { return encoder.info(); })
       .def("check", [](const Encoder& encoder, const std::vector<EncoderInput>& inputs,
                        Encoding encoding) { encoder.check(inputs, encoding); })
       .def("encode", encode);

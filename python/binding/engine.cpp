@@ -83,17 +83,16 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_batch", &EngineOptions::max_batch)
       .def_rw("step_tokens", &EngineOptions::step_tokens)
-      .def_rw("quantize_head", &EngineOptions::quantize_head)
       .def_rw("quantize_activations", &EngineOptions::quantize_activations)
       .def_rw("prefix_cache", &EngineOptions::prefix_cache);
-  bind_model_info<ModelInfo>(module, "ModelInfo")
-      .def_ro("known_tokens", &ModelInfo::known_tokens)
-      .def_ro("end_tokens", &ModelInfo::end_tokens)
-      .def_ro("max_context", &ModelInfo::max_context)
-      .def_ro("cache_tokens", &ModelInfo::cache_tokens)
-      .def_ro("cache_bytes", &ModelInfo::cache_bytes)
-      .def_ro("weight_bytes", &ModelInfo::weight_bytes)
-      .def_ro("sampling", &ModelInfo::sampling);
+  bind_model_info<EngineInfo>(module, "EngineInfo")
+      .def_ro("known_tokens", &EngineInfo::known_tokens)
+      .def_ro("end_tokens", &EngineInfo::end_tokens)
+      .def_ro("max_context", &EngineInfo::max_context)
+      .def_ro("cache_tokens", &EngineInfo::cache_tokens)
+      .def_ro("cache_bytes", &EngineInfo::cache_bytes)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("sampling", &EngineInfo::sampling);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)
@@ -109,7 +108,7 @@ FloatRows logits(Engine& engine, const Request& request) {
     const nb::gil_scoped_release release;
     values = engine.logits(request.prompt);
   }
-  return as_rows(std::move(values), engine.model().vocabulary);
+  return as_rows(std::move(values), engine.info().vocabulary);
 }
 
 nb::bytes spelling(const Engine& engine, int32_t token) {
@@ -119,7 +118,7 @@ nb::bytes spelling(const Engine& engine, int32_t token) {
 
 /// The tokens that the bits do not reach are not allowed.
 void set_mask(Engine& engine, RequestId id, const nb::bytes& bits) {
-  std::vector<uint32_t> mask(ceil_div(engine.model().vocabulary, 32));
+  std::vector<uint32_t> mask(ceil_div(engine.info().vocabulary, 32));
   std::memcpy(mask.data(), bits.data(), std::min(bits.size(), mask.size() * sizeof(uint32_t)));
   engine.set_mask(id, std::move(mask));
 }
@@ -132,7 +131,7 @@ void bind_engine(nb::module_& module) {
   bind_descriptions(module);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<const std::filesystem::path&, const EngineOptions&>(), WithoutGil())
-      .def_prop_ro("model", [](const Engine& engine) { return engine.model(); })
+      .def_prop_ro("model", [](const Engine& engine) { return engine.info(); })
       .def("stats", &Engine::stats)
       .def("spelling", spelling)
       .def("check", &Engine::check)

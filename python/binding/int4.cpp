@@ -75,7 +75,6 @@ void bind_int4(nb::module_& module) {
                   })
       .def_ro("inputs", &Int4Matrix::inputs)
       .def_ro("outputs", &Int4Matrix::outputs)
-
       .def("dequantize", expand);
   nb::class_<QuantizerOptions>(module, "QuantizerOptions")
       .def(nb::init())
@@ -85,7 +84,7 @@ void bind_int4(nb::module_& module) {
       .def_rw("calibration", &QuantizerOptions::calibration)
       .def_rw("threads", &QuantizerOptions::threads)
       .def_rw("on_progress", &QuantizerOptions::on_progress);
-  module.def("write_gptq_weights", write_gptq_weights, nb::call_guard<nb::gil_scoped_release>());
+  module.def("write_gptq_weights", write_gptq_weights, WithoutGil());
 }
 
 }  // namespace tercel::python

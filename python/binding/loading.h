@@ -1,6 +1,7 @@
 // What the bindings of the engine and of the encoder share.
 #pragma once
 
+#include <fmt/format.h>
 #include <nanobind/ndarray.h>
 
 #include <memory>
@@ -12,7 +13,6 @@
 
 namespace tercel::python {
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using FloatRows = nb::ndarray<nb::numpy, float>;
 
 inline FloatRows as_rows(std::vector<float> values, size_t columns) {
@@ -35,7 +35,7 @@ nb::class_<Options> bind_load_options(nb::module_& module, const char* name) {
           [](Options& options, std::string_view dtype) {
             options.dtype = dtype == "auto" ? std::nullopt : std::optional(parse_dtype(dtype));
           })
-      .def_rw("quantize_int4", &Options::quantize_int4)
+      .def_rw("quantize", &Options::quantize)
       .def_rw("on_progress", &Options::on_progress);
 }
 
@@ -46,7 +46,11 @@ nb::class_<Info> bind_model_info(nb::module_& module, const char* name) {
       .def_ro("device", &Info::device)
       .def_prop_ro("dtype", [](const Info& model) { return name_of(model.dtype); })
       .def_ro("int4", &Info::int4)
-      .def_ro("vocabulary", &Info::vocabulary);
+      .def_ro("vocabulary", &Info::vocabulary)
+      .def("__str__", [](const Info& model) {
+        return fmt::format("{} ({}{}) on {}", model.family, model.int4 ? "int4, " : "", name_of(model.dtype),
+                           model.device.description);
+      });
 }
 
 }  // namespace tercel::python

@@ -54,9 +54,13 @@ void bind_devices(nb::module_& module) {
 }
 
 void bind_checkpoints(nb::module_& module) {
+  nb::enum_<Quantization>(module, "Quantization")
+      .value("none", Quantization::none)
+      .value("int4", Quantization::int4)
+      .value("int4_all", Quantization::int4_all);
   static constexpr auto read_config = [](const std::filesystem::path& folder) {
     Settings config = Settings::read(folder / "config.json");
-    Quantization::read(config, folder);
+    QuantizationConfig::read(config, folder);
     return config;
   };
   // Each refuses a model that we do not run. The first returns its longest context.
@@ -69,7 +73,7 @@ void bind_checkpoints(nb::module_& module) {
   module.def("is_encoder", [](const std::filesystem::path& folder) {
     return Architecture::read(read_config(folder)).is_encoder;
   });
-  module.def("write_random_weights", write_random_weights, nb::call_guard<nb::gil_scoped_release>());
+  module.def("write_random_weights", write_random_weights, WithoutGil());
 }
 
 }  // namespace
@@ -85,5 +89,6 @@ NB_MODULE(_native, module) {
   tercel::python::bind_kernels(module);
   tercel::python::bind_engine(module);
   tercel::python::bind_encoder(module);
+  tercel::python::bind_passes(module);
   tercel::python::bind_replies(module);
 }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tercel.errors import CheckpointError, DeviceError, Error, InvalidArgument, OutOfMemory, TruncationWarning
 
-__version__ = "0.1.0"
+__version__: str
 
 __all__ = [
     "LLM",
@@ -53,6 +53,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
         if name in ("flash_attn", "onnxruntime"):
             return importlib.import_module(f"tercel.{name}")
         if name not in _MODULES:

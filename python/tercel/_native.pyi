@@ -15,6 +15,11 @@ class Backend:
     info: DeviceInfo
     free_memory: int
 
+class Quantization(enum.Enum):
+    none = 0
+    int4 = 1
+    int4_all = 2
+
 def open_backend(name: str, /) -> Backend: ...
 def available_processors() -> int: ...
 def check_decoder_config(folder: Path, /) -> int: ...
@@ -51,7 +56,6 @@ class QuantizerOptions:
 def write_gptq_weights(source: Path, file: Path, options: QuantizerOptions, /) -> int: ...
 
 class Weight: ...
-class EncoderModel: ...
 
 OWN_STREAM: int
 
@@ -61,16 +65,6 @@ class Kernels:
     def attention(self, stream: int, kernel: str, arguments: dict[str, int | float | Array], /) -> None: ...
     def pack(self, matrix: Int4Matrix, dtype: str, /) -> Weight: ...
     def linear(self, stream: int, kernel: str, weight: Weight, arrays: dict[str, Array], /) -> None: ...
-    def load(self, folder: Path, dtype: str, tokens: int, /) -> EncoderModel: ...
-    def forward(
-        self,
-        stream: int,
-        model: EncoderModel,
-        batch: dict[str, int | Array],
-        encoding: Encoding,
-        attention: Callable[[object, object], None] | None,
-        /,
-    ) -> object: ...
     def fetch(self, array: Array, /) -> bytes: ...
     def probe_lanes(self, dtype: str, /) -> str | None: ...
     def check_status(self) -> None: ...
@@ -137,7 +131,7 @@ class _LoadOptions:
     device: str
     threads: int
     dtype: str
-    quantize_int4: bool
+    quantize: Quantization
     on_progress: Callable[[float], None]
 
 class _Info:
@@ -152,11 +146,10 @@ class EngineOptions(_LoadOptions):
     max_context: int | None
     max_batch: int
     step_tokens: int | None
-    quantize_head: bool
     quantize_activations: bool
     prefix_cache: bool
 
-class ModelInfo(_Info):
+class EngineInfo(_Info):
     known_tokens: int
     end_tokens: list[int]
     max_context: int
@@ -174,7 +167,7 @@ class EngineStats:
     failure: str | None
 
 class Engine:
-    model: ModelInfo
+    model: EngineInfo
     def __init__(self, folder: Path, options: EngineOptions, /) -> None: ...
     def stats(self) -> EngineStats: ...
     def submit(self, request: Request, outbox: Outbox, streams: bool, /) -> int: ...
@@ -188,7 +181,7 @@ class Engine:
 class EncoderOptions(_LoadOptions):
     batch_tokens: int | None
 
-class Head(enum.Enum):
+class OutputHead(enum.Enum):
     none = 0
     sequence_labels = 1
     token_labels = 2
@@ -204,7 +197,7 @@ class EncoderInfo(_Info):
     max_length: int
     batch_tokens: int
     embedding_width: int
-    head: Head
+    head: OutputHead
     logits_width: int
 
 class EncoderInput:
@@ -219,6 +212,17 @@ class Encoder:
     def encode(
         self, inputs: Sequence[EncoderInput], encoding: Encoding, on_progress: Callable[[int], None], /
     ) -> NDArray[np.float32]: ...
+
+class Passes:
+    def __init__(self, kernels: Kernels, folder: Path, dtype: str, tokens: int, /) -> None: ...
+    def queue(
+        self,
+        stream: int,
+        batch: dict[str, int | Array],
+        encoding: Encoding,
+        attention: Callable[[object, object], None] | None,
+        /,
+    ) -> object: ...
 
 class Thinking(enum.Enum):
     none = 0

@@ -10,9 +10,9 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tercel import _native, hub, scores
-from tercel._native import Encoding, Head
+from tercel._native import Encoding, OutputHead
 from tercel.errors import Error, InvalidArgument, TruncationWarning
-from tercel.options import assign, assign_loading, describe, plain
+from tercel.options import assign, assign_loading, plain
 from tercel.scores import Ranked
 from tercel.text_reader import Text, TextReader
 
@@ -54,8 +54,6 @@ class Encoder:
     ) -> None:
         if too_long not in ("cut", "refuse"):
             raise InvalidArgument(f"too_long is {too_long!r}, expected cut or refuse")
-        if quantize == "int4-all":
-            raise InvalidArgument("an encoder takes only int4: int4-all is for a decoder's output layer")
         options = _native.EncoderOptions()
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, batch_tokens=batch_tokens)
@@ -64,7 +62,7 @@ class Encoder:
         self._model = self._native.model
         self._reader = TextReader(folder, self._model, max_length)
         self._cuts = too_long == "cut"
-        has_labels = self._model.head in (Head.sequence_labels, Head.token_labels)
+        has_labels = self._model.head in (OutputHead.sequence_labels, OutputHead.token_labels)
         self._labels = scores.Labels(folder, self._model.logits_width if has_labels else 0)
 
     def __repr__(self) -> str:
@@ -101,7 +99,7 @@ class Encoder:
         name_of = self._reader.tokenizer.name_of
         results = [
             self._labels.classify(next(rows))
-            if self._model.head == Head.sequence_labels
+            if self._model.head == OutputHead.sequence_labels
             else [self._labels.classify(next(rows), name_of(token)) for token in sequence.tokens]
             for sequence in sequences
         ]
@@ -138,7 +136,7 @@ class Encoder:
         padded: bool = False,
     ) -> Any:
         """A sequence classifier's are [batch, labels]. Those of tokens come as `hidden_states` do."""
-        if self._model.head == Head.sequence_labels:
+        if self._model.head == OutputHead.sequence_labels:
             return self._run(_sequences(*_rows(ids, mask, token_types)), Encoding.logits)
         return self._for_each_token(Encoding.logits, ids, mask, token_types, padded)
 
@@ -170,9 +168,8 @@ class Encoder:
         return sequences
 
     def _run(self, sequences: Sequence[_native.EncoderInput], encoding: Encoding) -> Floats:
-        return finite(
-            self._native.encode(sequences, encoding, lambda _: None)
-        )  # any Python code lets Ctrl-C in
+        # Any Python code lets Ctrl-C in.
+        return finite(self._native.encode(sequences, encoding, lambda _: None))
 
     def _check_dimensions(self, dimensions: int | None) -> None:
         if dimensions is not None and not (
@@ -181,13 +178,13 @@ class Encoder:
             raise InvalidArgument(f"dimensions is {dimensions!r}, expected 1 to {self.dimensions}")
 
     def _check_reranks(self) -> None:
-        if self._model.head != Head.sequence_labels or self._model.logits_width > 2:
+        if self._model.head != OutputHead.sequence_labels or self._model.logits_width > 2:
             raise InvalidArgument(
                 "this model cannot rerank: that takes a cross-encoder, with one label or two"
             )
 
     def _describe(self) -> str:
-        return f"{describe(self._model)}, up to {self.max_length} tokens"
+        return f"{self._model}, up to {self.max_length} tokens"
 
 
 def finite(values: Floats) -> Floats:

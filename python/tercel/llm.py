@@ -10,15 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 from tercel import _native, hub
 from tercel.completion import Completion, Stream, complete
 from tercel.errors import InvalidArgument
-from tercel.options import (
-    GenerationOptions,
-    assign,
-    assign_loading,
-    describe,
-    make_request,
-    parse_size,
-    plain,
-)
+from tercel.options import GenerationOptions, assign, assign_loading, make_request, parse_size, plain
 from tercel.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -38,9 +30,9 @@ class LLM:
     Args:
         model: A Hub id, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
-        dtype: `auto`, `float32`, `float16` or `bfloat16`. On a CPU, of the cache alone.
+        dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU uses it for the cache.
         quantize: `int4` rounds the layers' weights while loading, and `int4-all` the output layer's too.
-        quantize_activations: On a CPU, multiply int4 weights by activations that are rounded to 8 bits.
+        quantize_activations: Lets a CPU round activations where that is faster: to 8 bits, or to bfloat16.
         threads: For the CPU. By default, as many as the process may use.
         cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of free memory.
         max_context: Tokens in a prompt and its answer. By default the model's own, or what the cache holds.
@@ -70,7 +62,7 @@ class LLM:
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
-        assign(options, quantize_head=quantize == "int4-all", quantize_activations=quantize_activations)
+        assign(options, quantize_activations=quantize_activations)
         folder = hub.resolve(model, _native.check_decoder_config)
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)
@@ -160,4 +152,4 @@ class LLM:
         return make_request(self._model, prompt, options)
 
     def _describe(self) -> str:
-        return f"{describe(self._model)}, context {self.max_context}"
+        return f"{self._model}, context {self.max_context}"

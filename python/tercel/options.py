@@ -52,13 +52,9 @@ def assign_loading(
 ) -> None:
     if quantize not in (None, "int4", "int4-all"):
         raise InvalidArgument(f"quantize is {quantize!r}, and the choices are int4 and int4-all")
-    assign(options, device=device, dtype=dtype, quantize_int4=quantize is not None, threads=threads)
+    rounding = _native.Quantization[(quantize or "none").replace("-", "_")]
+    assign(options, device=device, dtype=dtype, quantize=rounding, threads=threads)
     options.on_progress = on_progress or (lambda _: None)  # any Python code lets Ctrl-C in
-
-
-def describe(model: _native._Info) -> str:
-    types = f"int4, {model.dtype}" if model.int4 else model.dtype
-    return f"{model.family} ({types}) on {model.device.description}"
 
 
 def plain(value: Any) -> Any:
@@ -69,7 +65,7 @@ def plain(value: Any) -> Any:
 
 
 def make_request(
-    model: _native.ModelInfo, prompt: Sequence[int], options: GenerationOptions
+    model: _native.EngineInfo, prompt: Sequence[int], options: GenerationOptions
 ) -> _native.Request:
     request = _native.Request()
     assign(request, prompt=prompt, sampling=model.sampling)

@@ -1,6 +1,7 @@
 #include "backends/host_backend.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/attention_rules.h"
 #include "core/check.h"
@@ -14,7 +15,19 @@ std::span<std::byte> row_of(const Matrix& matrix, int64_t row) {
           static_cast<size_t>(matrix.columns * size)};
 }
 
+class HostStream final : public Stream {
+  void copy(void* to, const void* from, size_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+  Task mark() override {
+    return [] {};
+  }
+  Task record(Task ops) override { return ops; }
+};
+
 }  // namespace
+
+std::unique_ptr<Stream> create_host_stream() { return std::make_unique<HostStream>(); }
 
 std::unique_ptr<Stream> HostBackend::borrow_stream(void* handle) {
   require(handle == nullptr, "the host has no streams to borrow");

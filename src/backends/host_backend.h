@@ -5,6 +5,9 @@
 
 namespace tercel {
 
+/// A stream that does each thing at once.
+std::unique_ptr<Stream> create_host_stream();
+
 /// The memory and streams of a back end whose ops run on the host, and finish before they return.
 class HostBackend : public Backend {
  public:

@@ -14,7 +14,7 @@ namespace tercel {
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, const Settings& config)
-      : folder_(folder), quantization_(Quantization::read(config, folder)), tensors_(folder) {}
+      : folder_(folder), quantization_(QuantizationConfig::read(config, folder)), tensors_(folder) {}
 
   const std::filesystem::path& folder() const { return folder_; }
   const Tensors& tensors() const { return tensors_; }
@@ -25,7 +25,7 @@ class Checkpoint {
 
  private:
   std::filesystem::path folder_;
-  std::optional<Quantization> quantization_;
+  std::optional<QuantizationConfig> quantization_;
   Tensors tensors_;
 };
 

@@ -10,13 +10,13 @@
 namespace tercel {
 namespace {
 
-using Format = Quantization::Format;
+using Format = QuantizationConfig::Format;
 
 int64_t read_group_size(const Settings& value) {
   return std::max<int64_t>(value.integer(-1, 1 << 24, -1), 0);
 }
 
-Quantization read_gptq(const Settings& settings) {
+QuantizationConfig read_gptq(const Settings& settings) {
   const Settings label = settings["checkpoint_format"] | settings["format"];
   const std::string layout = settings["is_marlin_format"].flag(false) ? "marlin" : label.text("gptq");
   require<CheckpointError>(layout == "gptq" || layout == "gptq_v2",
@@ -26,7 +26,7 @@ Quantization read_gptq(const Settings& settings) {
   return {.symmetric = settings["sym"].flag(true), .gptq_version = layout == "gptq" ? 1 : 2};
 }
 
-Quantization read_awq(const Settings& settings) {
+QuantizationConfig read_awq(const Settings& settings) {
   std::string layout = (settings["version"] | settings["format"]).text("gemm");
   for (char& c : layout) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   require<CheckpointError>(layout == "gemm", "the AWQ layout {} is not supported: Tercel reads gemm",
@@ -34,13 +34,13 @@ Quantization read_awq(const Settings& settings) {
   return {.format = Format::awq};
 }
 
-Quantization read_compressed_tensors(const Settings& settings) {
+QuantizationConfig read_compressed_tensors(const Settings& settings) {
   const std::string layout = settings["format"].text("");
   require<CheckpointError>(layout == "pack-quantized",
                            "the compressed-tensors layout {} is not supported: Tercel reads pack-quantized",
                            quote(layout));
   if (!settings["transform_config"].members().empty()) settings["transform_config"].refuse("no transforms");
-  Quantization found{.format = Format::compressed_tensors};
+  QuantizationConfig found{.format = Format::compressed_tensors};
   bool is_first = true;
   for (const auto& [name, scheme] : settings["config_groups"].members()) {
     const Settings weights = scheme["weights"];
@@ -68,7 +68,7 @@ void require_four_bits(const std::string& layer, const StoredTensor& codes, int6
 }
 
 /// A symmetric layer's zeros are all 8, so they tell the version even when the label is wrong.
-int version_of(const Quantization& settings, std::span<const uint32_t> zeros) {
+int version_of(const QuantizationConfig& settings, std::span<const uint32_t> zeros) {
   const auto all_are = [&](uint32_t word) { return std::ranges::count(zeros, word) == std::ssize(zeros); };
   if (settings.symmetric && all_are(0x77777777)) return 1;
   return settings.symmetric && all_are(0x88888888) ? 2 : settings.gptq_version;
@@ -76,7 +76,8 @@ int version_of(const Quantization& settings, std::span<const uint32_t> zeros) {
 
 }  // namespace
 
-std::optional<Quantization> Quantization::read(const Settings& config, const std::filesystem::path& folder) {
+std::optional<QuantizationConfig> QuantizationConfig::read(const Settings& config,
+                                                           const std::filesystem::path& folder) {
   const Settings settings = config["quantization_config"] | config["compression_config"] |
                             Settings::read_if_present(folder / "quantize_config.json") |
                             Settings::read_if_present(folder / "quant_config.json");
@@ -88,13 +89,13 @@ std::optional<Quantization> Quantization::read(const Settings& config, const std
       "the quantization {} is not supported: Tercel reads gptq, awq and compressed-tensors, in 4 bits",
       quote(method));
   (settings["bits"] | settings["w_bit"]).integer(4, 4, 4);
-  Quantization found = method == "gptq" ? read_gptq(settings) : read_awq(settings);
+  QuantizationConfig found = method == "gptq" ? read_gptq(settings) : read_awq(settings);
   found.group_size = read_group_size(settings["group_size"] | settings["q_group_size"]);
   return found;
 }
 
-Int4Matrix Quantization::read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
-                                    int64_t inputs) const {
+Int4Matrix QuantizationConfig::read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                                          int64_t inputs) const {
   const bool is_compressed = format == Format::compressed_tensors;
   const std::string codes = layer + (is_compressed ? ".weight_packed" : ".qweight");
   const std::string scales = layer + (is_compressed ? ".weight_scale" : ".scales");

@@ -9,11 +9,11 @@
 namespace tercel {
 
 /// How a checkpoint's layers are quantized. Where a layer's tensors say otherwise, they have the last word.
-struct Quantization {
+struct QuantizationConfig {
   enum class Format : uint8_t { gptq, awq, compressed_tensors };
 
   /// Empty if the checkpoint is not quantized. Throws if it is, in a way that we do not read.
-  static std::optional<Quantization> read(const Settings& config, const std::filesystem::path& folder);
+  static std::optional<QuantizationConfig> read(const Settings& config, const std::filesystem::path& folder);
 
   Int4Matrix read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
                         int64_t inputs) const;

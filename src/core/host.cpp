@@ -5,7 +5,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <cstring>
 #include <fstream>
 #include <limits>
 #include <optional>
@@ -51,16 +50,6 @@ std::optional<int64_t> processor_quota() {
   return quota > 0 && period > 0 ? std::optional(ceil_div(quota, period)) : std::nullopt;
 }
 
-class HostStream final : public Stream {
-  void copy(void* to, const void* from, size_t bytes) override {
-    if (bytes > 0) std::memcpy(to, from, bytes);
-  }
-  Task mark() override {
-    return [] {};
-  }
-  Task record(Task ops) override { return ops; }
-};
-
 }  // namespace
 
 size_t available_host_memory() {
@@ -87,7 +76,5 @@ Buffer allocate_host(size_t bytes) {
   if (data == MAP_FAILED) fail<OutOfMemory>("out of memory: cannot allocate {}", format_bytes(bytes));
   return {data, bytes, [](void* pages, size_t size) { munmap(pages, size); }};
 }
-
-std::unique_ptr<Stream> create_host_stream() { return std::make_unique<HostStream>(); }
 
 }  // namespace tercel

@@ -17,9 +17,6 @@ int available_processors();
 /// Zeroed pages, which take up memory only once they are touched.
 Buffer allocate_host(size_t bytes);
 
-/// A stream that does each thing at once.
-std::unique_ptr<Stream> create_host_stream();
-
 /// A zeroed array that a `HostMatrix` can share.
 template <class T>
 std::shared_ptr<T> allocate_shared(size_t count) {

@@ -48,6 +48,8 @@ struct BatchSize {
 EncoderInfo describe(const EncoderArchitecture& architecture, const DeviceInfo& device,
                      const EncoderOptions& options) {
   check_range("batch_tokens", options.batch_tokens, 1 << 18);
+  require(options.quantize != Quantization::int4_all,
+          "an encoder takes only int4: int4-all is for a decoder's output layer");
   const Architecture& model = architecture.transformer;
   const int32_t tokens =
       options.batch_tokens.value_or(device.is_host ? kHostBatchTokens : kDeviceBatchTokens);
@@ -74,7 +76,7 @@ class Encoder::Impl {
         info_(describe(architecture_, backend_->info(), options)),
         capacity_(BatchSize{info_.batch_tokens}.rounded().tokens),
         model_(*backend_, Checkpoint(folder, config), architecture_,
-               {info_.dtype, options.quantize_int4, options.on_progress}, capacity_),
+               {info_.dtype, options.quantize, options.on_progress}, capacity_),
         workspace_(backend_->allocate(backend_->workspace_bytes(model_.workspace_limits()))),
         arena_(*backend_, (3 * capacity_ + EncoderModel::kMostSequences + 1) * sizeof(int32_t) +
                               4 * StepArena::kAlignment),
@@ -87,7 +89,7 @@ class Encoder::Impl {
   const EncoderInfo& info() const { return info_; }
 
   void check(std::span<const EncoderInput> inputs, Encoding encoding) const {
-    require(encoding != Encoding::logits || info_.head != Head::none,
+    require(encoding != Encoding::logits || info_.head != OutputHead::none,
             "this model has no head for classifying or reranking: it only embeds");
     for (size_t i = 0; i < inputs.size(); ++i) {
       const auto& [tokens, types, mask] = inputs[i];
@@ -113,7 +115,7 @@ class Encoder::Impl {
                  const std::function<void(int64_t)>& on_progress) {
     check(inputs, encoding);
     const bool is_pooled = encoding == Encoding::embedding ||
-                           (encoding == Encoding::logits && info_.head == Head::sequence_labels);
+                           (encoding == Encoding::logits && info_.head == OutputHead::sequence_labels);
     Encoded result{.columns = encoding == Encoding::hidden_states ? info_.width
                               : encoding == Encoding::embedding   ? info_.embedding_width
                                                                   : info_.logits_width};
@@ -240,7 +242,7 @@ Encoder::Encoder(const std::filesystem::path& checkpoint, const EncoderOptions& 
 
 Encoder::~Encoder() = default;
 
-const EncoderInfo& Encoder::model() const { return impl_->info(); }
+const EncoderInfo& Encoder::info() const { return impl_->info(); }
 
 void Encoder::check(std::span<const EncoderInput> inputs, Encoding encoding) const {
   impl_->check(inputs, encoding);

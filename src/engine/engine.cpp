@@ -197,14 +197,14 @@ Engine::Engine(const std::filesystem::path& checkpoint, const EngineOptions& opt
 
 Engine::~Engine() = default;
 
-const ModelInfo& Engine::model() const { return impl_->model().info; }
+const EngineInfo& Engine::info() const { return impl_->model().info; }
 
 EngineStats Engine::stats() const { return impl_->stats(); }
 
 std::string_view Engine::spelling(int32_t token) const { return impl_->model().vocabulary.spelling(token); }
 
 void Engine::check(const Request& request) const {
-  tercel::check(request, model(), impl_->model().vocabulary);
+  tercel::check(request, info(), impl_->model().vocabulary);
 }
 
 RequestId Engine::submit(const Request& request, Listener listener) {
@@ -217,7 +217,7 @@ void Engine::cancel(RequestId id) { impl_->cancel(id); }
 void Engine::set_paused(RequestId id, bool paused) { impl_->set_paused(id, paused); }
 
 void Engine::set_mask(RequestId id, std::vector<uint32_t> mask) {
-  const int32_t words = ceil_div(model().vocabulary, 32);
+  const int32_t words = ceil_div(info().vocabulary, 32);
   require(std::ssize(mask) == words, "the mask has {} words, expected {}", mask.size(), words);
   impl_->set_mask(id, std::move(mask));
 }
@@ -232,7 +232,7 @@ std::vector<float> Engine::logits(std::span<const int32_t> tokens) {
   const auto sequence = job.sequence();
   sequence->scoring = true;
   with_own_errors("making room for the logits",
-                  [&] { sequence->logits.resize(tokens.size() * model().vocabulary); });
+                  [&] { sequence->logits.resize(tokens.size() * info().vocabulary); });
   impl_->run(std::move(job));
   return std::move(sequence->logits);
 }

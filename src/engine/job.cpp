@@ -37,7 +37,7 @@ void Output::append(const Output& piece) {
   error = piece.error;
 }
 
-Job::Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary)
+Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary)
     : sequence_(std::make_shared<Sequence>(Sequence{.tokens = request.prompt,
                                                     .salt = request.cache_salt,
                                                     .sampling = request.sampling,

@@ -15,7 +15,7 @@ namespace tercel {
 class Job {
  public:
   /// The request must have been checked.
-  Job(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary);
+  Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary);
 
   const std::shared_ptr<Sequence>& sequence() const { return sequence_; }
 

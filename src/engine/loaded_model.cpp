@@ -97,8 +97,9 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
     return tokenizer ? Vocabulary::read(tokenizer, generation.end_token_text) : Vocabulary{};
   });
 
-  LoadedModel loaded{.backend =
-                         open_backend(options.device, {options.threads, options.quantize_activations})};
+  const bool rounds = options.quantize_activations;
+  const BackendOptions arithmetic{options.threads, rounds, rounds && options.dtype != DType::float32};
+  LoadedModel loaded{.backend = open_backend(options.device, arithmetic)};
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options.dtype, model, device);
@@ -108,10 +109,7 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
       options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
   loaded.decoder = std::make_unique<Decoder>(
       backend, checkpoint, model,
-      LoadOptions{.dtype = device.is_host ? DType::float32 : dtype,
-                  .quantize_int4 = options.quantize_int4,
-                  .on_progress = options.on_progress,
-                  .quantize_head = options.quantize_head},
+      LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize, options.on_progress},
       BatchLimits{std::max(step_tokens, options.max_batch), options.max_batch, context});
   loaded.vocabulary = vocabulary.get();
 

@@ -14,7 +14,7 @@ namespace tercel {
 struct LoadedModel {
   static LoadedModel load(const std::filesystem::path& folder, const EngineOptions& options);
 
-  ModelInfo info;
+  EngineInfo info;
   Vocabulary vocabulary;  ///< empty if there is no tokenizer.json
   Scheduler::Limits limits;
   std::shared_ptr<Backend> backend;

@@ -13,7 +13,7 @@ void check_token(const char* name, int32_t token, int32_t tokens) {
   require(token >= 0 && token < tokens, "{} has the token {}, expected 0 to {}", name, token, tokens - 1);
 }
 
-void check_prompt(const Request& request, const ModelInfo& model) {
+void check_prompt(const Request& request, const EngineInfo& model) {
   require(!request.prompt.empty(), "the prompt is empty");
   require(std::ssize(request.prompt) + (request.max_tokens == 0 ? 0 : 1) <= model.max_context,
           "the prompt has {} tokens, too many for the context of {}", request.prompt.size(),
@@ -25,7 +25,7 @@ void check_prompt(const Request& request, const ModelInfo& model) {
           request.cache_salt.size(), Request::kMaxSaltBytes);
 }
 
-void check_sampling(const Request& request, const ModelInfo& model) {
+void check_sampling(const Request& request, const EngineInfo& model) {
   const Sampling& sampling = request.sampling;
   check_between("temperature", sampling.temperature, 0, 100);
   check_between("top_p", sampling.top_p, 0, 1);
@@ -44,7 +44,7 @@ void check_sampling(const Request& request, const ModelInfo& model) {
   require(request.logprobs || !request.scores_prompt, "scores_prompt needs logprobs");
 }
 
-void check_ending(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary) {
+void check_ending(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary) {
   const int32_t most = request.max_tokens.value_or(model.max_context);
   require(most >= 0, "max_tokens is {}, expected 0 or more", most);
   require(request.min_tokens >= 0 && request.min_tokens <= most, "min_tokens is {}, expected 0 to {}",
@@ -64,7 +64,7 @@ void check_ending(const Request& request, const ModelInfo& model, const Vocabula
 
 }  // namespace
 
-void check(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary) {
+void check(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary) {
   check_prompt(request, model);
   check_sampling(request, model);
   check_ending(request, model, vocabulary);

@@ -6,6 +6,6 @@
 namespace tercel {
 
 /// Throws `InvalidArgument`, naming the field, unless the model can serve the request.
-void check(const Request& request, const ModelInfo& model, const Vocabulary& vocabulary);
+void check(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary);
 
 }  // namespace tercel

@@ -19,8 +19,8 @@ class Scheduler {
     int32_t pages = 0;
     int32_t page_size = 0;
     int32_t kept_pages = 0;  ///< that only the prefix cache holds; with none, no page is shared
-    int64_t costly_position =
-        std::numeric_limits<int32_t>::max();  ///< where attention doubles the work for a token
+    /// Where attention doubles the work for a token.
+    int64_t costly_position = std::numeric_limits<int32_t>::max();
   };
 
   explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages, limits.kept_pages) {}

@@ -13,11 +13,11 @@ EncoderArchitecture EncoderArchitecture::read(const std::filesystem::path& folde
   return {model, Readout::for_embeddings(folder, model), Readout::for_logits(config, model)};
 }
 
-Head EncoderArchitecture::head() const {
-  if (!logits) return Head::none;
-  if (!logits->pooling.empty()) return Head::sequence_labels;
-  return logits->stages[0].kind == Readout::Stage::Kind::language_head ? Head::next_token
-                                                                       : Head::token_labels;
+OutputHead EncoderArchitecture::head() const {
+  if (!logits) return OutputHead::none;
+  if (!logits->pooling.empty()) return OutputHead::sequence_labels;
+  return logits->stages[0].kind == Readout::Stage::Kind::language_head ? OutputHead::next_token
+                                                                       : OutputHead::token_labels;
 }
 
 EncoderModel::EncoderModel(Backend& backend, const Checkpoint& checkpoint, const EncoderArchitecture& model,

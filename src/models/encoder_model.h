@@ -23,7 +23,7 @@ struct EncoderArchitecture {
   static EncoderArchitecture read(const std::filesystem::path& folder, const Settings& config);
 
   int32_t max_length() const { return transformer.positions - transformer.first_position(); }
-  Head head() const;
+  OutputHead head() const;
 
   Architecture transformer;
   Readout embedding;

@@ -11,7 +11,7 @@
 namespace tercel {
 namespace {
 
-/// The group size of `quantize_int4`. Rounding to nearest loses noticeably less at 64 than at the usual 128.
+/// Of `Quantization::int4`. Rounding to nearest loses noticeably less at 64 than at the usual 128.
 constexpr int64_t kGroupSize = 64;
 constexpr int kMostThreads = 8;
 
@@ -97,9 +97,9 @@ class Loader {
 
     const bool tied = model_.head.empty();
     HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
-    if (const auto* dense = std::get_if<DenseMatrix>(&head); dense && options_.quantize_head)
+    if (const auto* dense = std::get_if<DenseMatrix>(&head); dense && rounds_head())
       head = quantize(*dense, kGroupSize);
-    weights_.head = tied && !options_.quantize_head ? weights_.token_embedding : keep(head);
+    weights_.head = tied && !rounds_head() ? weights_.token_embedding : keep(head);
     weights_.bytes_per_step += stored_bytes(head);
   }
 
@@ -125,6 +125,9 @@ class Loader {
   }
 
  private:
+  bool rounds_layers() const { return options_.quantize != Quantization::none; }
+  bool rounds_head() const { return options_.quantize == Quantization::int4_all; }
+
   void report_progress(double share) const {
     if (options_.on_progress) options_.on_progress(share);
   }
@@ -141,11 +144,11 @@ class Loader {
       needed += static_cast<double>(tensor.size) / stored * (quantized ? 0.5 : keeps_type ? stored : 2);
     };
     count(prefix_ + model_.token_embedding, false);
-    count(model_.head, options_.quantize_head);
-    if (model_.head.empty() && options_.quantize_head) count(prefix_ + model_.token_embedding, true);
+    count(model_.head, rounds_head());
+    if (model_.head.empty() && rounds_head()) count(prefix_ + model_.token_embedding, true);
     for (const LayerArchitecture& layer : model_.layers) {
       for (const auto* names : layer.projections()) {
-        for (const auto& part : names->parts) count(prefix_ + part.name, options_.quantize_int4);
+        for (const auto& part : names->parts) count(prefix_ + part.name, rounds_layers());
       }
     }
     const auto bytes = static_cast<size_t>(needed);
@@ -192,7 +195,7 @@ class Loader {
     if (options_.replacements) return options_.replacements->at(name);
     HostMatrix matrix = checkpoint_.matrix(name, outputs, inputs, model_.transposed);
     const auto* dense = std::get_if<DenseMatrix>(&matrix);
-    return dense && options_.quantize_int4 ? quantize(*dense, kGroupSize) : std::move(matrix);
+    return dense && rounds_layers() ? quantize(*dense, kGroupSize) : std::move(matrix);
   }
 
   Arranged arrange(const ProjectionNames& names, const Order& order) const {

@@ -31,11 +31,10 @@ struct LayerWeights {
 
 struct LoadOptions {
   DType dtype = DType::float32;  ///< of the activations
-  bool quantize_int4 = false;
+  Quantization quantize = Quantization::none;
   std::function<void(double)> on_progress;
-  const std::map<std::string, Int4Matrix>* replacements =
-      nullptr;  ///< optional: all the layers' matrices, by name
-  bool quantize_head = false;
+  /// Optional: all the layers' matrices, by name.
+  const std::map<std::string, Int4Matrix>* replacements = nullptr;
 };
 
 /// A transformer's weights on a device.

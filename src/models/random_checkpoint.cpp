@@ -26,7 +26,7 @@ void fill_from(const std::array<T, 256>& table, uint64_t key, std::span<T> value
 
 class RandomTensors {
  public:
-  RandomTensors(const Architecture& model, std::optional<Quantization> gptq, uint64_t seed)
+  RandomTensors(const Architecture& model, std::optional<QuantizationConfig> gptq, uint64_t seed)
       : model_(model), gptq_(gptq), bfloat16_(model.dtype == DType::bfloat16 && !gptq), seed_(seed) {
     add_dense(model.prefix + model.token_embedding, {model.vocabulary, model.width}, model.width);
     if (!model.position_embedding.empty()) {
@@ -106,7 +106,7 @@ class RandomTensors {
   }
 
   const Architecture& model_;
-  std::optional<Quantization> gptq_;
+  std::optional<QuantizationConfig> gptq_;
   bool bfloat16_;
   uint64_t seed_;
   std::vector<TensorToWrite> tensors_;
@@ -119,8 +119,8 @@ void write_random_weights(const std::filesystem::path& folder, uint64_t seed) {
   require(!std::filesystem::exists(path), "{} exists already", path.string());
   const Settings config = Settings::read(folder / "config.json");
   const Architecture model = Architecture::read(config);
-  const auto quantization = Quantization::read(config, folder);
-  require(!quantization || quantization->format == Quantization::Format::gptq,
+  const auto quantization = QuantizationConfig::read(config, folder);
+  require(!quantization || quantization->format == QuantizationConfig::Format::gptq,
           "random weights can be dense or GPTQ, but in no other format");
   write_safetensors(path, RandomTensors(model, quantization, seed).all());
 }

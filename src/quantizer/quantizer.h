@@ -14,8 +14,8 @@ struct QuantizerOptions {
   std::optional<int64_t> group_size;
   bool symmetric = true;  ///< makes version 1 of the format; otherwise version 2, which can store a zero of 0
   bool quantizes_head = false;
-  std::vector<std::vector<int32_t>>
-      calibration;  ///< windows of a text, for GPTQ; with none, it rounds to nearest
+  /// Windows of a text, for GPTQ. With none, it rounds to nearest.
+  std::vector<std::vector<int32_t>> calibration;
   int threads = 0;
   std::function<void(double)> on_progress;  ///< it may throw, to stop the work
 };

@@ -74,9 +74,9 @@ TEST(ArchitectureTest, ReadsPublishedEncoders) {
   const EncoderArchitecture mini = read("all-minilm-l6-v2");
   EXPECT_EQ(mini.embedding.pooling, std::vector{Pooling::mean});
   EXPECT_EQ(mini.embedding.stages.at(0).kind, Readout::Stage::Kind::unit_length);
-  EXPECT_EQ(read("bge-large-en").head(), Head::none);  // although it names a label
-  EXPECT_EQ(read("bert-base-cased-classifier").head(), Head::sequence_labels);
-  EXPECT_EQ(read("gpt2").head(), Head::next_token);
+  EXPECT_EQ(read("bge-large-en").head(), OutputHead::none);  // although it names a label
+  EXPECT_EQ(read("bert-base-cased-classifier").head(), OutputHead::sequence_labels);
+  EXPECT_EQ(read("gpt2").head(), OutputHead::next_token);
   EXPECT_THAT([&] { read("qwen2-7b"); }, refuses<CheckpointError>("only generates text"));
 }
 

@@ -50,7 +50,7 @@ void generate(const std::filesystem::path& folder) {
                          .step_tokens = 2,
                          .page_size = 2});
   const Output output =
-      engine.generate({.prompt = {0, 0, 0}, .sampling = engine.model().sampling, .seed = 1, .max_tokens = 3});
+      engine.generate({.prompt = {0, 0, 0}, .sampling = engine.info().sampling, .seed = 1, .max_tokens = 3});
   insist(!output.token_ids.empty(), "an answer has a token");
 }
 
@@ -71,7 +71,7 @@ void fuzz(std::string_view input) {
   unless_refused([&] {
     const Settings config = Settings::read(folder / "config.json");
     unless_refused([&] { GenerationConfig::read(folder, config); });
-    unless_refused([&] { Quantization::read(config, folder); });
+    unless_refused([&] { QuantizationConfig::read(config, folder); });
     unless_refused([&] { EncoderArchitecture::read(folder, config); });
     if (!is_small(Architecture::read(config))) return;
     write_random_weights(folder, 1);

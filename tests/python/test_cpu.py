@@ -12,15 +12,20 @@ import pytest
 import tercel
 from conftest import is_available
 from servers import Server
+from tercel import _native
 
 pytestmark = pytest.mark.skipif(not is_available("cpu"), reason="this build has no CPU back end")
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 
 
-def test_quantized_activations_move_perplexity_by_under_one_percent(real_model):
+@pytest.mark.parametrize("quantize", ["int4", None])
+def test_quantized_activations_move_perplexity_by_under_one_percent(real_model, quantize):
+    if not quantize and "BF16" not in _native.open_backend("cpu").info.description:
+        pytest.skip("this processor multiplies bfloat16 weights in float32")
+
     def perplexity(quantize_activations):
-        llm = tercel.LLM(real_model(), "cpu", quantize="int4", quantize_activations=quantize_activations)
+        llm = tercel.LLM(real_model(), "cpu", quantize=quantize, quantize_activations=quantize_activations)
         ids = llm.tokenize(topics["compound"])[:2048]
         logits = llm.logits(ids[:-1])
         chosen = logits[np.arange(len(logits)), ids[1:]]
@@ -48,6 +53,17 @@ def test_int4_all_rounds_the_output_layer_too(make_tiny, tied):
     assert everything._model.weight_bytes < layers._model.weight_bytes
     expected = layers.logits([1, 2, 3])
     assert 0 < np.linalg.norm(everything.logits([1, 2, 3]) - expected) < 0.15 * np.linalg.norm(expected)
+
+
+def test_float32_means_float32_whatever_the_weights_are(make_tiny):
+    folder = make_tiny(torch_dtype="bfloat16")
+    usual, exact = (tercel.LLM(folder, "cpu", "float32", quantize_activations=each) for each in (True, False))
+    assert np.array_equal(usual.logits([1, 2, 3]), exact.logits([1, 2, 3]))
+
+
+def test_an_encoder_refuses_int4_all(tiny_bert):
+    with pytest.raises(tercel.InvalidArgument, match="takes only int4"):
+        tercel.Encoder(tiny_bert, "cpu", quantize="int4-all")
 
 
 def test_instructions_can_be_left_out():

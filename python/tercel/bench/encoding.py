@@ -69,18 +69,17 @@ def run(
             for length in lengths or model.lengths
         ]
         with random_checkpoint.of(model.config) as folder:
-            for row in _Passes(timer, model, folder, max(b * n for b, n in shapes)).rows(shapes):
+            for row in _Race(timer, model, folder, max(b * n for b, n in shapes)).rows(shapes):
                 say(f"Timed {name} at batch {row['batch']}, length {row['length']}")
                 report.rows.append({"model": name} | row)
     return report
 
 
-class _Passes:
+class _Race:
     def __init__(self, timer: Timer, model: Model, folder: Path, tokens: int) -> None:
         self._timer = timer
         self._model = model
-        self._kernels = arrays.kernels_on(timer.device)
-        self._ours = self._kernels.load(folder, timer.dtype, tokens)
+        self._ours = _native.Passes(arrays.kernels_on(timer.device), folder, timer.dtype, tokens)
         if timer.torch:
             from tercel.bench import torch_encoders
 
@@ -139,6 +138,6 @@ class _Passes:
 
         def forward(attention: Callable[[object, object], None] | None = None) -> object:
             stream = arrays.stream_of(ids) if timer.stream is None else timer.stream
-            return self._kernels.forward(stream, self._ours, batch, self._model.encoding, attention)
+            return self._ours.queue(stream, batch, self._model.encoding, attention)
 
         return ids, forward

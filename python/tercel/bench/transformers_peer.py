@@ -13,7 +13,7 @@ from tercel import _native
 class TransformersPeer:
     """The same architecture with random dense weights: transformers has no int4 kernels of its own."""
 
-    def __init__(self, folder: Path, ours: _native.ModelInfo, threads: int | None) -> None:
+    def __init__(self, folder: Path, ours: _native.EngineInfo, threads: int | None) -> None:
         self._device = "cpu" if ours.device.is_host else "cuda"
         dtype = "float32" if ours.device.is_host else ours.dtype  # most processors are far slower in 16 bits
         self.name = f"transformers {transformers.__version__}, {dtype} weights"

@@ -21,11 +21,11 @@ Model = Annotated[
     str | None, Argument(help=f"A Hub id or a folder.  [default: {DEFAULT_MODEL}]", show_default=False)
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|rocm", help="Where to run.")]
-DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="On a CPU, of the cache alone.")]
+DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="A CPU uses it for the cache.")]
 Quantize = Annotated[
     str | None, Option(metavar="int4|int4-all", help="Round the layers' weights, or the output layer's too.")
 ]
-QuantizeActivations = Annotated[bool, Option(help="On a CPU, multiply int4 weights by 8-bit activations.")]
+QuantizeActivations = Annotated[bool, Option(help="Let a CPU round activations where that is faster.")]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]

@@ -38,7 +38,7 @@ class Calling:
 class Grammars:
     """Slow to make, and it holds the GIL meanwhile: so it is made before the server listens."""
 
-    def __init__(self, source: str | None, model: _native.ModelInfo) -> None:
+    def __init__(self, source: str | None, model: _native.EngineInfo) -> None:
         self._known_tokens = model.known_tokens
         self._tokenizer: llguidance.LLTokenizer | None = None
         self._obstacle = "the model has no tokenizer.json"

@@ -27,7 +27,7 @@ _SAMPLING = [
 
 class Response:
     def __init__(
-        self, generation: Generation, answers: Sequence[Answer], head: Json, model: _native.ModelInfo
+        self, generation: Generation, answers: Sequence[Answer], head: Json, model: _native.EngineInfo
     ) -> None:
         """`head` is what every chunk starts with."""
         self._generation = generation

@@ -32,7 +32,7 @@ class CpuBackend final : public HostBackend {
  public:
   explicit CpuBackend(const BackendOptions& options)
       : pool_(options.threads > 0 ? options.threads : available_processors()),
-        quantizes_activations_(options.quantize_activations),
+        options_(options),
         description_(fmt::format("{} x {}", pool_.threads(), instructions().name)) {}
 
  private:
@@ -73,8 +73,7 @@ class CpuBackend final : public HostBackend {
     require(is_dense(op.weight) || dynamic_cast<const Int4Panels*>(op.weight) != nullptr,
             "linear: the weight was packed by another back end");
     const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
-    cpu::linear(pool_, op, quantizes_activations_,
-                std::span(row_of(scratch(context, 1, floats, floats), 0), floats));
+    cpu::linear(pool_, op, options_, std::span(row_of(scratch(context, 1, floats, floats), 0), floats));
   }
 
   void run(const Context&, const Quantize& op) override { for_each_group(op, quantize_on_host); }
@@ -100,7 +99,7 @@ class CpuBackend final : public HostBackend {
   }
 
   ThreadPool pool_;
-  bool quantizes_activations_;
+  BackendOptions options_;
   std::string description_;
 };
 

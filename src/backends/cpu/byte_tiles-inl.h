@@ -32,7 +32,9 @@ class ByteTiles {
     float outlier;  ///< 0 if there is none
   };
 
-  static int64_t slice_depth(const Int4Panels& weight) { return std::min(kSliceDepth, weight.group_size); }
+  static constexpr int64_t kDeepest = kSliceDepth;
+
+  static int64_t slice_depth(const Int4Panels& weight) { return std::min(kDeepest, weight.group_size); }
 
   static void stage(const float* given, Slice& slice) {
     HWY_ALIGN float values[kSliceDepth];

@@ -24,7 +24,9 @@ class FloatTiles {
     float values[kSliceDepth];
   };
 
-  static int64_t slice_depth(const Weight&) { return kSliceDepth; }
+  static constexpr int64_t kDeepest = kSliceDepth;
+
+  static int64_t slice_depth(const Weight&) { return kDeepest; }
   static void stage(const float* values, Slice& slice) {
     for (int64_t k = 0; k < kSliceDepth; k += kLanes) store(load(values + k), slice.values + k);
   }
@@ -33,7 +35,7 @@ class FloatTiles {
   static void multiply(std::span<const Slice> rows, const DensePanels& weight, int64_t panel, int64_t first,
                        float* sums) {
     with_type(weight.dtype, [&]<class T>(T) {
-      const Dense<T> weights{weight.values.data<T>() + (panel * weight.depth + first) * kPanelWidth};
+      const Dense<T> weights{weight.at<T>(panel, first)};
       multiply_slice(rows[0].values, std::ssize(rows), weights, std::min(kSliceDepth, weight.depth - first),
                      sums);
     });
@@ -52,18 +54,26 @@ class FloatTiles {
     }
   }
 
- private:
+ protected:
   static constexpr int64_t kTileRows = 6;
 
-  // The weights of a slice. `at` gives a vector of outputs for the input k + step.
+  // The weights of a slice. `at` gives a vector of outputs for the input k + step, which `add` multiplies.
   template <class T>
   struct Dense {
     static constexpr int64_t kStepBytes = kInputStep * kPanelWidth * sizeof(T);
     const T* values;
 
     HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
-      return load(values + (k + step) * kPanelWidth + output);
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        const IntVec pairs =
+            load_words(reinterpret_cast<const uint32_t*>(values) + (k / 2 + step / 2) * kPanelWidth + output);
+        return hn::BitCast(
+            kFloats, step % 2 == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(kInts, ~0xffff)));
+      } else {
+        return load(values + (k + step) * kPanelWidth + output);
+      }
     }
+    static HWY_INLINE void add(Vec& sum, Vec input, Vec weights) { add_product(sum, input, weights); }
   };
 
   struct Int4 {
@@ -76,6 +86,7 @@ class FloatTiles {
       const IntVec code = load_codes(values + k / kInputStep * kPanelWidth + output, step);
       return hn::MulAdd(hn::ConvertTo(kFloats, code), load(scales + output), load(offsets + output));
     }
+    static HWY_INLINE void add(Vec& sum, Vec input, Vec weights) { add_product(sum, input, weights); }
   };
 
   /// Asks for the next slice's weights, a few lines at each step through this one.
@@ -121,7 +132,7 @@ class FloatTiles {
           for (int64_t v = 0; v < kVectors; ++v) factors[v] = weights.at(k, step, first + v * kLanes);
           TERCEL_IN_REGISTERS
           for (int64_t i = 0; i < kRows * kVectors; ++i)
-            add_product(sums[i], splat(input[i / kVectors * kSliceDepth + k + step]), factors[i % kVectors]);
+            Weights::add(sums[i], splat(input[i / kVectors * kSliceDepth + k + step]), factors[i % kVectors]);
         }
       }
       TERCEL_IN_REGISTERS
@@ -147,10 +158,11 @@ class FloatTiles {
     const Lookahead lookahead{
         reinterpret_cast<const std::byte*>(weights.values) + kSliceDepth / kInputStep * Weights::kStepBytes,
         ceil_div(Weights::kStepBytes / kCacheLine, passes)};
-    if (std::is_same_v<Weights, Dense<float>> || rows <= 2 * kTileRows)
+    if (std::is_base_of_v<Dense<float>, Weights> || rows <= 2 * kTileRows)
       return multiply_rows(input, rows, weights, depth, sums, lookahead);
     HWY_ALIGN float expanded[kSliceDepth * kPanelWidth];
     for (int64_t k = 0; k < depth; k += kInputStep) {
+      TERCEL_IN_REGISTERS
       for (int step = 0; step < kInputStep; ++step) {
         for (int64_t n = 0; n < kPanelWidth; n += kLanes)
           store(weights.at(k, step, n), expanded + (k + step) * kPanelWidth + n);

@@ -47,6 +47,15 @@ bool has_dot([[maybe_unused]] int64_t target) {
 #endif
 }
 
+/// Some of Intel's processors have it too, but only on AMD's is it known to beat two multiply-adds.
+bool has_bfloat16([[maybe_unused]] int64_t target) {
+#if HWY_ARCH_X86
+  return target < HWY_AVX2 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 Instructions choose() {
   constexpr int64_t kAvx512 = HWY_AVX2 - 1;  // better targets have lower bits
   bool wants_dot = true;
@@ -59,8 +68,10 @@ Instructions choose() {
   }
   // Not from `hwy::SupportedTargets`, which in some releases also undoes the disabling.
   const int64_t best = HWY_DYNAMIC_DISPATCH(own_target)();
-  Instructions chosen{(best & kAvx512) != 0 ? "AVX-512" : hwy::TargetName(best), wants_dot && has_dot(best)};
+  Instructions chosen{(best & kAvx512) != 0 ? "AVX-512" : hwy::TargetName(best), wants_dot && has_dot(best),
+                      wants_dot && has_bfloat16(best)};
   if (chosen.has_dot) chosen.name += HWY_ARCH_X86 ? " with VNNI" : " with SDOT";
+  if (chosen.has_bfloat16) chosen.name += " and BF16";
   return chosen;
 }
 

@@ -8,7 +8,8 @@ namespace tercel::cpu {
 
 struct Instructions {
   std::string name;
-  bool has_dot;  ///< one instruction adds the products of four bytes: VNNI, or Arm's SDOT
+  bool has_dot;       ///< one instruction adds the products of four bytes: VNNI, or Arm's SDOT
+  bool has_bfloat16;  ///< likewise of two bfloat16 values
 };
 
 /// The first call settles Highway's choice too, so it must come before any kernel.

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "backends/cpu/thread_pool.h"
-#include "tercel/attention.h"
+#include "tercel/backend.h"
 
 namespace tercel::cpu {
 
@@ -15,8 +15,8 @@ void normalize(ThreadPool& pool, const Normalize& op);
 void pool_rows(ThreadPool& pool, const Pool& op);
 void rotary_append(ThreadPool& pool, const RotaryAppend& op);
 
-/// `scratch` has `linear_scratch` floats. With `quantizes_input`, an int4 weight multiplies 8-bit integers.
-void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, std::span<float> scratch);
+/// `scratch` has `linear_scratch` floats. The options say how the input may be rounded.
+void linear(ThreadPool& pool, const Linear& op, const BackendOptions& options, std::span<float> scratch);
 int64_t linear_scratch(const ThreadPool& pool, int64_t rows, int64_t inputs);
 
 void combine(ThreadPool& pool, const Combine& op);

@@ -15,6 +15,7 @@
 #include "backends/cpu/activation-inl.h"
 #include "backends/cpu/byte_tiles-inl.h"
 #include "backends/cpu/float_tiles-inl.h"
+#include "backends/cpu/pair_tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
@@ -88,7 +89,7 @@ class Multiplication {
  private:
   using Slice = typename Tiles::Slice;
   static_assert(sizeof(Slice) <=
-                (std::is_same_v<Tiles, FloatTiles> ? kSliceDepth : kSliceDepth / 2) * sizeof(float));
+                (std::is_base_of_v<FloatTiles, Tiles> ? kSliceDepth : kSliceDepth / 2) * sizeof(float));
 
   /// One slice of each row in the block that starts at `first_row`.
   std::span<Slice> staged(int64_t first_row, int64_t slice) const {
@@ -112,11 +113,11 @@ class Multiplication {
     for (int64_t slice = 0, first = 0; slice < slices_; ++slice, first += slice_depth_) {
       Slice& to = staged(row - in_block, slice)[in_block];
       const int64_t count = std::min(slice_depth_, input.columns - first);
-      if (count == kSliceDepth && order.empty()) {
+      if (count == Tiles::kDeepest && order.empty()) {
         Tiles::stage(values + first, to);
         continue;
       }
-      float gathered[kSliceDepth] = {};
+      float gathered[Tiles::kDeepest] = {};
       for (int64_t k = 0; k < count; ++k) gathered[k] = values[order.empty() ? first + k : order[first + k]];
       Tiles::stage(gathered, to);
     }
@@ -147,15 +148,20 @@ void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, std
   Multiplication<Tiles, Panels>(op, weight, scratch).run(pool);
 }
 
-void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] bool quantizes_input,
+void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] const BackendOptions& options,
                   std::span<float> scratch) {
-  if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight))
+  if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight)) {
+#if HWY_TARGET < HWY_AVX2
+    if (options.bfloat16_activations && dense->dtype == DType::bfloat16 && instructions().has_bfloat16)
+      return multiply_with<PairTiles>(pool, op, *dense, scratch);
+#endif
     return multiply_with<FloatTiles>(pool, op, *dense, scratch);
+  }
   const auto& int4 = static_cast<const Int4Panels&>(*op.weight);
 #if HWY_TARGET != HWY_SCALAR
-  if (quantizes_input && instructions().has_dot)
+  if (options.quantize_activations && instructions().has_dot)
     return multiply_with<ByteTiles<QuadDots>>(pool, op, int4, scratch);
-  if (quantizes_input) return multiply_with<ByteTiles<PairDots>>(pool, op, int4, scratch);
+  if (options.quantize_activations) return multiply_with<ByteTiles<PairDots>>(pool, op, int4, scratch);
 #endif
   multiply_with<FloatTiles>(pool, op, int4, scratch);
 }
@@ -169,8 +175,8 @@ namespace tercel::cpu {
 
 HWY_EXPORT(choose_tiles);
 
-void linear(ThreadPool& pool, const Linear& op, bool quantizes_input, std::span<float> scratch) {
-  HWY_DYNAMIC_DISPATCH(choose_tiles)(pool, op, quantizes_input, scratch);
+void linear(ThreadPool& pool, const Linear& op, const BackendOptions& options, std::span<float> scratch) {
+  HWY_DYNAMIC_DISPATCH(choose_tiles)(pool, op, options, scratch);
 }
 
 int64_t linear_scratch(const ThreadPool& pool, int64_t rows, int64_t inputs) {

@@ -26,6 +26,13 @@ void for_each_panel(ThreadPool& pool, int64_t outputs, const Fill& fill) {
   });
 }
 
+/// Of a weight within its dense panel.
+template <class T>
+int64_t place_of(int64_t input, int64_t output) {
+  constexpr int64_t kTogether = std::is_same_v<T, BFloat16> ? 2 : 1;
+  return (input / kTogether * kPanelWidth + output) * kTogether + input % kTogether;
+}
+
 uint32_t reorder_codes(uint32_t word) {
   uint32_t reordered = 0;
   for (int input = 0; input < kInputStep; ++input)
@@ -38,14 +45,14 @@ uint32_t reorder_codes(uint32_t word) {
 DensePanels::DensePanels(const DenseMatrix& matrix, ThreadPool& pool)
     : Weight(matrix.outputs, matrix.inputs),
       dtype(matrix.dtype),
-      depth(round_up(matrix.inputs, kInputStep)),
+      depth(round_up(matrix.inputs, dtype == DType::bfloat16 ? 2 * kInputStep : kInputStep)),
       values(allocate_panels(matrix.outputs, depth * size_of(dtype))) {
   with_type(dtype, [&]<class T>(T) {
     for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {
       const T* from = reinterpret_cast<const T*>(matrix.values.get()) + first * matrix.inputs;
-      T* to = values.data<T>() + panel * depth * kPanelWidth;
+      T* to = at<T>(panel, 0);
       for (int64_t k = 0; k < matrix.inputs; ++k) {
-        for (int64_t n = 0; n < width; ++n) to[k * kPanelWidth + n] = from[n * matrix.inputs + k];
+        for (int64_t n = 0; n < width; ++n) to[place_of<T>(k, n)] = from[n * matrix.inputs + k];
       }
     });
   });
@@ -53,8 +60,9 @@ DensePanels::DensePanels(const DenseMatrix& matrix, ThreadPool& pool)
 
 void DensePanels::add_row(int64_t output, float* sum) const {
   with_type(dtype, [&]<class T>(T) {
-    const T* column = values.data<T>() + output / kPanelWidth * depth * kPanelWidth + output % kPanelWidth;
-    for (int64_t k = 0; k < inputs(); ++k) sum[k] += static_cast<float>(column[k * kPanelWidth]);
+    const T* panel = at<T>(output / kPanelWidth, 0);
+    for (int64_t k = 0; k < inputs(); ++k)
+      sum[k] += static_cast<float>(panel[place_of<T>(k, output % kPanelWidth)]);
   });
 }
 

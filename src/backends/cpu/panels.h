@@ -17,16 +17,23 @@ constexpr int64_t kInputStep = Int4Matrix::kCodesPerWord;
 /// A product takes this many inputs at a time, whose weights stay in the first-level cache even as float32.
 constexpr int64_t kSliceDepth = 64;
 
-/// Dense weights stay in the type that they were stored in.
+/// Dense weights stay in the type that they were stored in. In bfloat16, an output's weights for two
+/// neighbouring inputs share a word: one instruction widens either, or multiplies both.
 struct DensePanels final : Weight {
   DensePanels(const DenseMatrix& matrix, ThreadPool& pool);
 
   /// Adds one output's weights to `sum`.
   void add_row(int64_t output, float* sum) const;
 
+  /// The panel's weights from an even input on.
+  template <class T>
+  T* at(int64_t panel, int64_t input) const {
+    return values.data<T>() + (panel * depth + input) * kPanelWidth;
+  }
+
   DType dtype;
   int64_t depth;  ///< the padded inputs
-  Buffer values;  ///< [panels, depth, kPanelWidth]
+  Buffer values;  ///< [panels, depth, kPanelWidth], or [panels, depth / 2, kPanelWidth, 2]
 };
 
 struct Int4Panels final : Weight {

@@ -78,11 +78,10 @@ struct RingShape {
   constexpr int copies_bytes(int warps) const { return warps * stages * kCopyBytes; }
 
   int32_t stages = 0;
-
   int32_t offset = 0;  ///< in shared memory
   int32_t copies_offset = 0;
-  int32_t turns =
-      1;  ///< for int4: so many warps take stages from one run in turn, which the memory serves best
+  /// For int4: so many warps take stages from one run in turn, which the memory serves best.
+  int32_t turns = 1;
 };
 
 /// The product for a few rows, which stay whole in shared memory while the weights stream past.

@@ -85,7 +85,7 @@ struct Plan {
   int32_t row_tiles = 1;  ///< of a portable attention kernel, in a sequence
   ProductTiling product;
   DenseTiling dense;
-  QueryTiling tiling;
+  QueryTiling attention;
 };
 
 /// No plan with splits has more blocks than this, so their partial results have a fixed size.

@@ -52,7 +52,7 @@ Plan plan_warpgroups(const Device& device, const Attention& op, const WarpgroupS
   tiling.per_head = ceil_div(1 << 16, tiling.heads);
   return {.kernel = Kernel::attention_warpgroups,
           .blocks = std::min(tiling.most_tiles, device.multiprocessors),
-          .tiling = tiling};
+          .attention = tiling};
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
-// The CPU's int4 products with an input that is rounded to 8 bits.
+// The CPU's products with an input that is rounded: to 8 bits for int4 weights, or to bfloat16 for such.
 #include <algorithm>
 #include <cmath>
 #include <functional>
 
+#include "core/float16.h"
 #include "support/device.h"
 #include "support/int4.h"
 
@@ -15,9 +16,8 @@ class CpuQuantizedActivationsTest : public ::testing::Test {
     if (!TERCEL_WITH_CPU) GTEST_SKIP() << "this build has no CPU back end";
   }
 
-  static Floats product(const char* name, const Int4Matrix& matrix, const Floats& input, int threads = 2) {
-    return Device({name, DType::float32}, {.threads = threads, .quantize_activations = true})
-        .product(matrix, input);
+  static Floats product(const char* name, const HostMatrix& matrix, const Floats& input, int threads = 2) {
+    return Device({name, DType::float32}, {threads, true, true}).product(matrix, input);
   }
 
   /// To 127 steps either way, in runs of 64 in the weight's order, or of a group if that is less, but for an
@@ -59,6 +59,20 @@ TEST_F(CpuQuantizedActivationsTest, MatchTheReferenceOnTheRoundedInput) {
   }
 }
 
+TEST_F(CpuQuantizedActivationsTest, AreRoundedToBfloat16OnlyWhereTheDeviceSaysSo) {
+  const bool rounds = open_backend("cpu")->info().description.ends_with("BF16");
+  for (const int64_t inputs : {1, 7, 24, 64, 75, 128, 129, 576}) {
+    const DenseMatrix matrix = dense_matrix(random_floats(70 * inputs, 6, 0.1F), inputs, DType::bfloat16);
+    for (const int32_t rows : {1, 2, 5, 6, 13, 150}) {
+      Floats input = random_floats(rows * inputs, 7);
+      const Floats output = product("cpu", matrix, input);
+      for (float& value : input) value = rounds ? static_cast<float>(BFloat16(value)) : value;
+      EXPECT_TRUE(are_close(output, product("reference", matrix, input), tolerance_of(DType::float32)))
+          << rows << " rows of " << inputs;
+    }
+  }
+}
+
 TEST_F(CpuQuantizedActivationsTest, AreExactAtTheEndsOfBothRanges) {
   Int4Matrix matrix = int4_matrix(256, 128, 128, [](int64_t, int64_t n) { return n % 16; });
   for (int n = 0; n < 256; ++n) matrix.zeros[n] = n / 16;
@@ -66,24 +80,33 @@ TEST_F(CpuQuantizedActivationsTest, AreExactAtTheEndsOfBothRanges) {
   EXPECT_EQ(product("cpu", matrix, input), product("reference", matrix, input));
 }
 
+std::vector<HostMatrix> both_kinds(int64_t outputs, int64_t inputs) {
+  return {random_int4(outputs, inputs, 128, false),
+          dense_matrix(random_floats(outputs * inputs, 8), inputs, DType::bfloat16)};
+}
+
 TEST_F(CpuQuantizedActivationsTest, GiveARowTheSameBitsInAnyBatchOnAnyThreads) {
-  const Int4Matrix matrix = random_int4(100, 448, 128, false);
-  const Floats input = random_floats(151 * matrix.inputs, 4);
-  const Floats together = product("cpu", matrix, input, 3);
-  for (const int64_t row : {0, 77, 150}) {
-    const Floats alone(input.begin() + row * matrix.inputs, input.begin() + (row + 1) * matrix.inputs);
-    EXPECT_THAT(product("cpu", matrix, alone, 1),
-                ::testing::ElementsAreArray(&together[row * matrix.outputs], matrix.outputs));
+  constexpr int64_t kOutputs = 100;
+  constexpr int64_t kInputs = 448;
+  const Floats input = random_floats(151 * kInputs, 4);
+  for (const HostMatrix& matrix : both_kinds(kOutputs, kInputs)) {
+    const Floats together = product("cpu", matrix, input, 3);
+    for (const int64_t row : {0, 77, 150}) {
+      const Floats alone(input.begin() + row * kInputs, input.begin() + (row + 1) * kInputs);
+      EXPECT_THAT(product("cpu", matrix, alone, 1),
+                  ::testing::ElementsAreArray(&together[row * kOutputs], kOutputs));
+    }
   }
 }
 
 TEST_F(CpuQuantizedActivationsTest, DoNotHideNanOrInfinity) {
-  const Int4Matrix matrix = random_int4(16, 128, 128, true);
-  for (const float bad : {NAN, INFINITY, -INFINITY}) {
-    Floats input = random_floats(2 * matrix.inputs, 5);
-    input[70] = bad;
-    const Floats output = product("cpu", matrix, input);
-    for (size_t i = 0; i < output.size(); ++i) EXPECT_EQ(std::isfinite(output[i]), i >= 16) << bad;
+  for (const HostMatrix& matrix : both_kinds(16, 128)) {
+    for (const float bad : {NAN, INFINITY, -INFINITY}) {
+      Floats input = random_floats(256, 5);
+      input[70] = bad;
+      const Floats output = product("cpu", matrix, input);
+      for (size_t i = 0; i < output.size(); ++i) EXPECT_EQ(std::isfinite(output[i]), i >= 16) << bad;
+    }
   }
 }
 

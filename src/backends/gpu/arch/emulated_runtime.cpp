@@ -4,7 +4,7 @@
 
 #include "backends/gpu/arch/lane_maps.h"
 #include "backends/gpu/runtime.h"
-#include "core/host.h"
+#include "backends/host_backend.h"
 
 namespace tercel::gpu {
 

@@ -34,7 +34,7 @@ struct Warpgroups {
 
   static void start(Stream* stream, const Plan& plan, const AttentionParams& params) {
     const Attention& op = params.op;
-    const QueryTiling& tiling = plan.tiling;
+    const QueryTiling& tiling = plan.attention;
     const int size = op.shape.head_size;
     launch<Warpgroups>({stream, plan.blocks, sizeof(Shared)},
                        {{op.queries, size, tiling.heads, tiling.queries, op.output.data},

@@ -65,8 +65,7 @@ class WarpgroupProduct {
       : params_(params),
         weight_(params.product.weight),
         tiling_(params.product.tiling),
-        first_row_(block_index() / tiling_.splits % tiling_.row_tiles *
-                   kRows),  // neighbours share their weights
+        first_row_(block_index() / tiling_.splits % tiling_.row_tiles * kRows),  // neighbours share weights
         chunks_(first_chunk(split() + 1) - first_chunk(split())),
         k_(first_chunk(split()) * Weights::kDepth),
         end_k_(k_ + chunks_ * Weights::kDepth),
