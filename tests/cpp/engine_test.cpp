@@ -43,10 +43,13 @@ std::future<Output> start(Engine& engine, const Request& request, RequestId* id 
   return future;
 }
 
+/// The engine's own thread submits them, so none can finish before the last has come.
 std::vector<Output> run_together(Engine& engine, const std::vector<Request>& requests) {
   std::vector<std::future<Output>> answers;
   answers.reserve(requests.size());
-  for (const Request& request : requests) answers.push_back(start(engine, request));
+  start(engine, greedy({0}, 2), nullptr, [&](const Output&) {
+    for (const Request& request : requests) answers.push_back(start(engine, request));
+  }).wait();
   std::vector<Output> outputs;
   outputs.reserve(answers.size());
   for (auto& answer : answers) outputs.push_back(answer.get());
