@@ -8,6 +8,7 @@ from typing import Any
 from tercel import _native
 from tercel.errors import Error
 
+_SPIN_MICROSECONDS = "session.intra_op.spin_duration_us"
 _registering = threading.Lock()
 
 
@@ -18,6 +19,8 @@ def session(model: str | os.PathLike[str] | bytes, device: str = "cpu", options:
     """
     onnxruntime = _import()
     options = options or onnxruntime.SessionOptions()
+    if _native.open_backend(device).info.is_host:
+        _shorten_spinning(options)
     options.add_provider_for_devices([_register(device)], {})
     return onnxruntime.InferenceSession(model, options, enable_fallback=False)
 
@@ -31,6 +34,14 @@ def to_device(array: Any, device: str = "cpu") -> Any:
     return onnxruntime.OrtValue.ortvalue_from_numpy(
         array.copy(), "gpu", memory.device_id, memory.device_vendor_id
     )
+
+
+def _shorten_spinning(options: Any) -> None:
+    """ONNX Runtime's idle threads would otherwise keep the cores busy while one of our nodes wants them."""
+    try:
+        options.get_session_config_entry(_SPIN_MICROSECONDS)
+    except RuntimeError:  # the caller has not chosen
+        options.add_session_config_entry(_SPIN_MICROSECONDS, "50")
 
 
 def _import() -> Any:

@@ -200,3 +200,15 @@ def test_a_decoder_generates_the_cpu_providers_tokens_with_its_cache_in_place(ta
         if event["op_name"] in ("MatMulNBits", "GroupQueryAttention")
     }
     assert ran == {("MatMulNBits", f"Tercel-{target}"), ("GroupQueryAttention", f"Tercel-{target}")}
+
+
+@pytest.mark.skipif("cpu" not in graphs.DEVICES, reason="this build has no CPU back end")
+@pytest.mark.parametrize(("given", "used"), [(None, "50"), ("2000", "2000")])
+def test_its_threads_spin_briefly_unless_the_caller_says_otherwise(given, used):
+    options = onnxruntime.SessionOptions()
+    if given:
+        options.add_session_config_entry("session.intra_op.spin_duration_us", given)
+    feeds = {"x": np.ones(2, np.float32)}
+    model = graphs.model_of([onnx.helper.make_node("Relu", ["x"], ["y"])], feeds, ["y"])
+    session = tercel.onnxruntime.session(model, "cpu", options)
+    assert session.get_session_options().get_session_config_entry("session.intra_op.spin_duration_us") == used
