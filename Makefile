@@ -6,6 +6,8 @@ CUDA ?= AUTO
 # Likewise, for an AMD GPU.
 ROCM ?= AUTO
 ROCM_TARGETS ?= gfx90a gfx942 gfx950 gfx1100 gfx1201
+# What `make measure` measures: cuda, rocm or cpu.
+DEVICE ?= cuda
 # For the build of the C++ tests.
 CMAKE_OPTIONS ?=
 
@@ -18,7 +20,7 @@ PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev lib
 NATIVE := $(shell find CMakeLists.txt cmake include src plugins python/CMakeLists.txt python/binding)
 INSTALLED := .venv/installed-with-cuda-$(CUDA)-rocm-$(ROCM)$(if $(ONNXRUNTIME_ROOT),-onnxruntime)
 
-.PHONY: run install test test-cpp test-python rocm-check clean
+.PHONY: run install test test-cpp test-python build-tests test-packages measure rocm-check clean
 
 run: install
 	@$(BIN)/tercel generate --max-tokens 128 --prompt "$$PROMPT"
@@ -27,15 +29,24 @@ install: $(INSTALLED)
 
 test: test-cpp test-python
 
-test-cpp:
+test-cpp: build-tests
+	ctest --test-dir build/test --parallel $$(nproc) --verbose
+
+test-python: test-packages
+	$(BIN)/pytest
+
+# All of a device's figures in the manual.
+measure: test-packages $(if $(filter cpu,$(DEVICE)),,build-tests)
+	$(BIN)/pip install --quiet pytest-xdist matplotlib torch transformers sentence-transformers gguf
+	$(BIN)/python -m benchmarks $(DEVICE)
+
+build-tests:
 	@scripts/install-packages $(PACKAGES) libgtest-dev libgmock-dev
 	cmake -S . -B build/test -G Ninja -DTERCEL_TESTS=ON -DTERCEL_CUDA=$(CUDA) -DTERCEL_ROCM=$(ROCM) $(CMAKE_OPTIONS)
 	cmake --build build/test
-	ctest --test-dir build/test --parallel $$(nproc) --verbose
 
-test-python: install
+test-packages: install
 	$(BIN)/pip install --quiet pytest safetensors openai playwright $(if $(ONNXRUNTIME_ROOT),onnxruntime 'onnx==1.22.*')
-	$(BIN)/pytest
 
 # Compiles the ROCm back end and checks its machine code. That needs no GPU, and without ROCm it fetches a compiler.
 ifeq ($(ROCM_PATH)$(wildcard /opt/rocm),)

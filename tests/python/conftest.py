@@ -27,8 +27,25 @@ TINY_CONFIG = {
 }
 
 
+class Foreign:
+    """An array of a library that Tercel does not know."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the whole grid of attention cases")
+    parser.addoption("--only-on", metavar="DEVICE", help="run only the tests that are for this GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for(item, device):
+        """`any_case` runs on whatever GPU there is."""
+        return device in item.name.partition("[")[2] or {device, "any_case"} & set(item.fixturenames)
+
+    if device := config.getoption("--only-on"):
+        items[:] = [item for item in items if is_for(item, device)]
 
 
 def pytest_generate_tests(metafunc):

@@ -5,7 +5,7 @@ import inspect
 import numpy as np
 import pytest
 import tercel
-from conftest import is_available
+from conftest import Foreign, is_available
 from tercel import flash_attn as fa
 
 pytestmark = pytest.mark.skipif(not is_available("cpu"), reason="this build has no CPU back end")
@@ -112,10 +112,6 @@ def test_queries_rotate_even_if_they_are_not_as_many_as_the_new_keys():
 
 
 def test_any_dlpack_array_serves():
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
     out = fa.flash_attn_qkvpacked_func(Foreign(QKV))
     assert np.array_equal(np.from_dlpack(out), fa.flash_attn_qkvpacked_func(QKV))
 

@@ -2,6 +2,7 @@
 
 import pytest
 import tercel
+from conftest import Foreign
 from tercel import flash_attn as fa
 
 torch = pytest.importorskip("torch")
@@ -51,10 +52,6 @@ def test_it_runs_on_the_current_stream(cuda):
 
 
 def test_a_foreign_array_on_the_gpu_serves(cuda):
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
     qkv = normal(1, 70, 3, 2, 64)
     assert_close(torch.from_dlpack(fa.flash_attn_qkvpacked_func(Foreign(qkv))), by_pytorch(*qkv.unbind(2)))
 

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import tercel
+from conftest import Foreign
 from safetensors.numpy import load_file, save_file
 
 IDS = list(range(3, 40))
@@ -201,10 +202,6 @@ def test_spurious_biases_and_sidecar_settings_change_nothing(make_tiny):
 
 @pytest.mark.parametrize("shape", [(64,), (3, 64), (2, 1, 3, 64)])
 def test_a_layer_takes_any_librarys_array(shape):
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
     layer = Layer(64, 8)
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     result = np.from_dlpack(tercel.Int4Linear.from_gptq(**layer.gptq())(Foreign(x)))

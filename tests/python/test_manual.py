@@ -25,6 +25,13 @@ def commands(page):
     return [words[1:] for words in lines if words and words[0] == "tercel"]
 
 
+def parses(words):
+    command = typer.main.get_command(app)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    return command.make_context("tercel", words).args == []
+
+
 def run_python(page, **names):
     names |= {"tercel": tercel}
     exec(blocks(page, "python")[0], names)
@@ -67,11 +74,7 @@ def test_the_servers_program(byte_server, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse(page):
-    for words in commands(page):
-        command = typer.main.get_command(app)
-        while hasattr(command, "commands"):
-            command = command.commands[words.pop(0)]
-        assert command.make_context("tercel", words).args == []
+    assert all(map(parses, commands(page)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

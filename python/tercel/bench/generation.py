@@ -55,11 +55,13 @@ def run(
 ) -> Report:
     backend = _native.open_backend(options["device"])
     free_memory = backend.free_memory
+    started = time.perf_counter()
     llm = LLM(folder, max_batch=max(128, *workload.streams), prefix_cache=False, **options)
     model = llm._model
     report = Report(
         {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens}
     )
+    report.setting["seconds to load"] = round(time.perf_counter() - started, 1)
     report.setting["MB of weights read for a token"] = round(model.weight_bytes / 1e6)
     engines: Engines = {"Tercel": partial(_time, llm)}
     with tempfile.TemporaryDirectory(prefix="tercel-") as scratch:

@@ -136,6 +136,8 @@ def _race(name: str, device: str, model: bytes, inputs: Arrays, outputs: Arrays)
 
     runners = {"Tercel": session(model, device)}
     if device == "cpu":
-        runners["CPU provider"] = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+        runners[f"CPU provider {onnxruntime.__version__}"] = onnxruntime.InferenceSession(
+            model, providers=["CPUExecutionProvider"]
+        )
     calls = {who: _bound(runner, device, inputs, outputs) for who, runner in runners.items()}
     return {"graph": name, **{who: 1e6 * seconds for who, seconds in take_turns(calls).items()}}

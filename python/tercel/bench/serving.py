@@ -31,6 +31,7 @@ class Target:
 class Load:
     clients: list[int]
     requests: int
+    prefix: int
     context: int
     tokens: int
     interrupt: int
@@ -64,23 +65,27 @@ async def _run(target: Target, load: Load, say: Callable[[str], None]) -> Report
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=600),
         headers={"Authorization": f"Bearer {target.api_key}"} if target.api_key else {},
     ) as session:
-        client = _Client(session, target)
+        client = _Client(session, target, load.prefix)
         await client.find_model()
         report = Report(
-            {"model": client.model, "words in a prompt": load.context, "tokens in an answer": load.tokens}
+            {
+                "model": client.model,
+                "words in a prompt": load.prefix + load.context,
+                "tokens in an answer": load.tokens,
+            }
         )
         for clients in load.clients:
             say(f"Timing {clients} at once")
-            await asyncio.gather(
-                *(client.ask(client.body(8, 16), _Timing()) for _ in range(clients))
-            )  # to warm up
+            warm_up = [client.ask(client.body(8, 16), _Timing()) for _ in range(clients)]
+            await asyncio.gather(*warm_up)
             report.rows.append(await _measure(client, load, clients))
         return report
 
 
 class _Client:
-    def __init__(self, session: aiohttp.ClientSession, target: Target) -> None:
+    def __init__(self, session: aiohttp.ClientSession, target: Target, prefix: int) -> None:
         self.model = target.model
+        self._prefix = random.choices(_WORDS, k=prefix)
         self._session = session
         self._chat = target.chat
         url = target.url.rstrip("/") if "://" in target.url else f"http://{target.url.rstrip('/')}"
@@ -93,7 +98,7 @@ class _Client:
                 self.model = (await response.json())["data"][0]["id"]
 
     def body(self, words: int, tokens: int) -> bytes:
-        text = " ".join(random.choices(_WORDS, k=words))  # never the same twice, so no prefix cache helps
+        text = " ".join(self._prefix + random.choices(_WORDS, k=words))  # no cache can know the rest
         prompt = {"messages": [{"role": "user", "content": text}]} if self._chat else {"prompt": text}
         options = {"max_tokens": tokens, "temperature": 1, "ignore_eos": True}
         return msgspec.json.encode(

@@ -12,7 +12,7 @@ from rich.table import Table
 from typer import Argument, Option
 
 from tercel import _native
-from tercel.bench.report import Report, Row
+from tercel.bench.report import Report, Row, format_cell
 from tercel.cli import models
 from tercel.cli.terminal import note, write
 
@@ -157,6 +157,7 @@ def serve(
     ] = None,
     requests: Annotated[int, Option(min=1, help="From each client, one after another.")] = 4,
     context: Annotated[int, Option(min=1, help="Words in each prompt, each of about one token.")] = 1024,
+    prefix: Annotated[int, Option(min=0, help="More words, with which every prompt starts.")] = 0,
     tokens: Annotated[int, Option(min=2, help="Tokens in each answer.")] = 256,
     interrupt: Annotated[
         int, Option(min=0, help="Once all clients are being answered, add one prompt of so many words.")
@@ -166,7 +167,7 @@ def serve(
     """Load a server with streaming requests, and report its throughput and latencies."""
     from tercel.bench import serving
 
-    load = serving.Load(clients or [1], requests, context, tokens, interrupt)
+    load = serving.Load(clients or [1], requests, prefix, context, tokens, interrupt)
     _show(serving.run(serving.Target(url, model, api_key, chat), load, say=note), as_json)
 
 
@@ -185,11 +186,5 @@ def _show_table(rows: list[Row]) -> None:
     for index, name in enumerate(columns):
         table.add_column(name, justify="right" if index else "left")
     for row in rows:
-        table.add_row(*(_cell(row.get(name)) for name in columns))
+        table.add_row(*(format_cell(row.get(name)) for name in columns))
     Console(markup=False, highlight=False, width=160).print(table)
-
-
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
-    return "" if value is None else str(value)

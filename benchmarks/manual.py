@@ -1,0 +1,163 @@
+"""The figures in docs/performance.md, each section between `<!-- DEVICE NAME -->` and `<!-- end -->`."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from tercel.bench.report import format_cell
+
+from benchmarks.results import LIMIT, ROOT, Row, Run, by_engine
+from benchmarks.steps import Bench, steps_for
+
+PAGE = ROOT / "docs/performance.md"
+READ, WRITTEN = "prompt tokens/s", "generated tokens/s"
+
+
+def rewritten(runs: Mapping[str, Run]) -> str:
+    """The sections of a device with no run stay as they are."""
+
+    def fill(found: re.Match[str]) -> str:
+        opening, device, name = found.groups()
+        if device not in runs:
+            return found[0]
+        paragraphs = getattr(_Sections(device, runs[device]), name)()
+        return "\n\n".join([opening, *paragraphs, "<!-- end -->"])
+
+    return re.sub(r"(<!-- (\w+) (\w+) -->).*?<!-- end -->", fill, PAGE.read_text(), flags=re.DOTALL)
+
+
+class _Sections:
+    """Each method yields one's paragraphs."""
+
+    def __init__(self, device: str, run: Run) -> None:
+        self._steps = steps_for(device)
+        self._run = run
+
+    def machine(self) -> Iterator[str]:
+        device = self._run["onnxruntime"].setting["device"]
+        yield f"Measured on {max(result.date for result in self._run.values())}, on {device}."
+        if tests := [(name, self._run[name].setting) for name in ("c++", "python") if name in self._run]:
+            yield _table([{"Tests": name.capitalize(), **counts} for name, counts in tests])
+
+    def generating(self) -> Iterator[str]:
+        decode, prompt, peer = (self._run[name] for name in ("decode", "prompt", "transformers"))
+        yield self._commands("decode", "prompt", "transformers")
+        yield _race(
+            {
+                "One stream, after 1,024 tokens": by_engine(WRITTEN, 1, decode, peer),
+                "64 streams, likewise": by_engine(WRITTEN, 64, decode, peer),
+                "One prompt of 2,048 tokens": by_engine(READ, 1, prompt),
+            }
+        )
+        seconds, size = map(decode.setting.get, ["seconds to load", "GB of device memory besides the cache"])
+        yield f"The engine loads in {seconds} s, and takes {size} GB of the GPU's memory besides the cache."
+
+    def serving(self) -> Iterator[str]:
+        yield self._commands("serve", "interrupt")
+        waits = {row["clients"]: row["worst gap meanwhile"] for row in self._run["interrupt"].rows}
+        yield _table(
+            {
+                "Clients": row["clients"],
+                "Tokens/s, with the prompts' time": row[WRITTEN],
+                "While all stream": row["while all stream"],
+                "To the first token": _pair(row["first ms p50"], row["first ms p99"]),
+                "Between tokens": _pair(row["gap ms p50"], row["gap ms p99"]),
+                "Longest wait behind 8,000 tokens": waits.get(row["clients"]),
+            }
+            for row in self._run["serve"].rows
+        )
+
+    def passes(self) -> Iterator[str]:
+        rows = self._run["encode"].rows
+        yield self._commands("encode")
+        yield _table((row for row in rows if "lean PyTorch" in row), without=["unfused", "gain over unfused"])
+
+    def fusing(self) -> Iterator[str]:
+        grids: dict[str, dict[object, Row]] = {}
+        for row in self._run["encode"].rows:
+            model, length = row["model"], row["length"]
+            gain = f" ({row['gain over unfused']:.2f})" if "unfused" in row else ""
+            line = grids.setdefault(model, {}).setdefault(length, {model: f"length {length}"})
+            line[f"batch {row['batch']}"] = format_cell(row["Tercel"]) + gain
+        yield from (_table(grid.values()) for grid in grids.values())
+
+    def int4(self) -> Iterator[str]:
+        yield self._commands("int4")
+        yield _table(self._run["int4"].rows, without=["qkv", "o", "gate and up", "down"])
+
+    def attention(self) -> Iterator[str]:
+        result = self._run["attention"]
+        yield self._commands("attention")
+        yield _table((row for row in result.rows if "-s" in row["shape"]), without=["memory's limit"])
+        yield _table((row for row in result.rows if "-c" in row["shape"]), without=["TFLOP/s"])
+        yield _table(
+            {"In geometric mean": name.partition(" (")[0].removeprefix("speed "), "Gain": gain}
+            for name, gain in result.setting.items()
+            if name.endswith("(geometric mean)")
+        )
+
+    def onnxruntime(self) -> Iterator[str]:
+        yield self._commands("onnxruntime")
+        yield _table(self._run["onnxruntime"].rows)
+
+    def decoders(self) -> Iterator[str]:
+        decode, streams, dense = (self._run[name] for name in ("decode", "streams", "dense"))
+        yield self._commands("decode", "streams", "dense")
+        yield _race(
+            {
+                "Qwen2.5-0.5B's shapes in int4, one stream": by_engine(WRITTEN, 1, decode),
+                "Eight streams": by_engine(WRITTEN, 8, streams),
+                "A prompt of 512 tokens": by_engine(READ, 1, decode),
+                "SmolLM2-135M as published, one stream": by_engine(WRITTEN, 1, dense),
+                "The same, a prompt of 512 tokens": by_engine(READ, 1, dense),
+            }
+        )
+        ours, theirs = map(decode.setting.get, ["MB of weights read for a token", "MB that llama.cpp reads"])
+        comparison = f", and llama.cpp {theirs} MB" if theirs else ""
+        yield f"For each int4 token Tercel reads {ours} MB of weights{comparison}."
+
+    def prefixes(self) -> Iterator[str]:
+        new, cached = (self._run[name].rows[0]["first ms p50"] for name in ("new-prefix", "cached-prefix"))
+        yield self._commands("new-prefix", "cached-prefix")
+        yield f"With 2,000 tokens cached, the first token takes {cached:,.0f} ms instead of {new:,.0f}."
+
+    def encoders(self) -> Iterator[str]:
+        yield self._commands("bert", "minilm")
+        works = {
+            "bert-base in float32, batch 8, length 128": by_engine("ms", None, self._run["bert"]),
+            "MiniLM, 128 texts of mixed length": by_engine("ms", None, self._run["minilm"]),
+        }
+        yield _race(works, best=min)
+
+    def _commands(self, *names: str) -> str:
+        steps = [step for name in names if isinstance(step := self._steps[name], Bench)]
+        return "\n".join(["```sh", *dict.fromkeys(line for step in steps for line in step.commands()), "```"])
+
+
+def _race(works: Mapping[str, Mapping[str, float]], best: Callable[..., str] = max) -> str:
+    """Tercel beside the best of its peers."""
+    rows = []
+    for work, figures in works.items():
+        row: Row = {"Work": work, "Tercel": figures["Tercel"]}
+        if peers := [name for name in figures if name not in ("Tercel", LIMIT)]:
+            peer = best(peers, key=figures.get)
+            ratio = figures["Tercel"] / figures[peer]
+            row |= {"Best peer": figures[peer], "Which": peer, "Gain": ratio if best is max else 1 / ratio}
+        if LIMIT in figures:
+            row[LIMIT] = figures[LIMIT]
+        rows.append(row)
+    return _table(rows)
+
+
+def _pair(*figures: object) -> str:
+    return " / ".join(map(format_cell, figures))
+
+
+def _table(given: Iterable[Row], without: Sequence[str] = ()) -> str:
+    rows = list(given)
+    columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in without]
+    lines = [
+        columns,
+        ["---"] * len(columns),
+        *([format_cell(row.get(name)) for name in columns] for row in rows),
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,70 @@
+"""What is run on each kind of device."""
+
+import shlex
+from dataclasses import dataclass
+
+_QWEN_7B = "examples/qwen2-7b-gptq-int4 --random"
+_QWEN_HALF = "examples/qwen2.5-0.5b-gptq-int4 --random --quantize int4-all"
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Tests:
+    command: str
+    """It runs in the project's folder, and must write JUnit's XML to `{report}`."""
+
+
+@dataclass(frozen=True)
+class Bench:
+    arguments: str
+    """Of `tercel bench`."""
+    server: str = ""
+    """Of `tercel serve`, if the benchmark loads one."""
+
+    def commands(self) -> list[str]:
+        return [f"tercel serve {self.server}"] * bool(self.server) + [f"tercel bench {self.arguments}"]
+
+
+Step = Tests | Bench
+
+
+def steps_for(device: str) -> dict[str, Step]:
+    return _on_cpu() if device == "cpu" else _on_gpu(shlex.quote(device))
+
+
+def _on_gpu(device: str) -> dict[str, Step]:
+    on = f"--device {device}"
+    clients = "--clients 1 --clients 16 --clients 64"
+    return {
+        "c++": Tests(
+            f"build/test/tests/tercel_tests --gtest_filter=*/{device.replace('-', '_')}* "
+            "--gtest_brief=1 --gtest_output=xml:{report}"
+        ),
+        "python": Tests(
+            f"python -m pytest tests/python --only-on={device} --full --numprocesses=4 --junitxml={{report}}"
+        ),
+        "decode": Bench(f"generate {_QWEN_7B} {on} --no-peers --streams 1 --streams 64"),
+        "prompt": Bench(f"generate {_QWEN_7B} {on} --no-peers --context 2048 --tokens 8"),
+        "serve": Bench(f"serve --requests 2 {clients} --clients 256", f"{_QWEN_7B} {on}"),
+        "interrupt": Bench(f"serve --requests 1 --interrupt 8000 {clients}", f"{_QWEN_7B} {on}"),
+        "int4": Bench(f"int4 {on}"),
+        "attention": Bench(f"attention {on}"),
+        "encode": Bench(f"encode {on}"),
+        "onnxruntime": Bench(f"onnxruntime {on}"),
+        # Last, and by itself, because it compiles a 7B model twice.
+        "transformers": Bench(f"generate {_QWEN_7B} {on} --streams 1 --streams 64 --repeats 1"),
+    }
+
+
+def _on_cpu() -> dict[str, Step]:
+    on = "--device cpu"
+    return {
+        "decode": Bench(f"generate {_QWEN_HALF} {on} --context 512 --tokens 64"),
+        "streams": Bench(f"generate {_QWEN_HALF} {on} --context 64 --tokens 32 --streams 8"),
+        "dense": Bench(f"generate {_SMOL} {on} --context 512 --tokens 64"),
+        "new-prefix": Bench("serve --context 2008 --tokens 2", f"{_SMOL} {on}"),
+        "cached-prefix": Bench("serve --prefix 2000 --context 8 --tokens 2", f"{_SMOL} {on}"),
+        "bert": Bench("embed google-bert/bert-base-cased --count 8 --length 128"),
+        "minilm": Bench("embed sentence-transformers/all-MiniLM-L6-v2 --count 128"),
+        "onnxruntime": Bench(f"onnxruntime {on}"),
+    }

@@ -1,0 +1,66 @@
+"""The command that measures the manual's figures, and the figures that it has written."""
+
+import html
+import json
+import shlex
+
+import pytest
+from tercel.bench.report import format_cell
+from test_manual import parses
+
+from benchmarks import chart, manual, results, runner, steps
+
+
+@pytest.fixture
+def run_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr(results, "FOLDER", tmp_path / "results")
+
+    def run(chosen, timeout=120):
+        monkeypatch.setattr(results, "steps_for", lambda device: chosen)
+        return runner.run("cpu", chosen, {}, tmp_path / "the logs", timeout), results.read("cpu")
+
+    return run
+
+
+def suite(folder, body):
+    (folder / "test_it.py").write_text(f"import pytest, time\n{body}\n")
+    return steps.Tests(f"python -m pytest {folder} --junitxml {{report}}")
+
+
+def test_the_manual_gives_the_saved_figures():
+    runs = results.complete_runs()
+    assert runs
+    assert manual.rewritten(runs) == manual.PAGE.read_text(), "run python -m benchmarks"
+    drawn = html.unescape(chart.FILE.read_text())
+    for device, run in runs.items():
+        for panel in chart.panels_of(device, run):
+            assert all(f": {format_cell(rate)}<" in drawn for rate in panel.rates.values())
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_every_command_parses(kind):
+    for step in steps.steps_for(kind).values():
+        for line in step.commands() if isinstance(step, steps.Bench) else []:
+            assert parses(shlex.split(line)[1:])
+
+
+def test_a_failure_is_named_and_loses_no_other_result(run_steps, byte_model, tmp_path, capsys):
+    failed, saved = run_steps(
+        {
+            "tests": suite(tmp_path, "def test_a(): pass\ndef test_b(): pytest.skip('no card')"),
+            "missing": steps.Tests("no-such-program"),
+            "refused": steps.Bench("serve", "no/such/folder"),
+            "served": steps.Bench("serve --prefix 9 --context 2 --tokens 4 --requests 1", str(byte_model)),
+        }
+    )
+    assert failed == ["missing", "refused"]
+    assert "neither a folder nor a Hub id" in capsys.readouterr().err
+    assert saved["tests"].setting == {"passed": 1, "skipped": 1}
+    assert saved["tests"].rows == [{"skipped": 1, "because": "no card"}]
+    assert saved["served"].setting["words in a prompt"] == 11
+    assert list(json.loads((results.FOLDER / "cpu.json").read_text())) == ["tests", "served"]
+
+
+@pytest.mark.parametrize("body", ["assert False", "pytest.skip()", "time.sleep(600)"])
+def test_tests_that_fail_or_all_skip_or_hang_do_not_count(run_steps, tmp_path, body):
+    assert run_steps({"tests": suite(tmp_path, f"def test_a(): {body}")}, timeout=4) == (["tests"], {})
