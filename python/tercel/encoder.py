@@ -28,7 +28,7 @@ class Encoder:
     """BERT, RoBERTa, XLM-RoBERTa, DistilBERT or GPT-2 on a device. Any thread may call it.
 
     Args:
-        model: A Hub id, or a folder in Hugging Face's layout.
+        model: A Hub id, which may end in `@revision`, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: On a GPU: `auto`, `float16` or `bfloat16`. A CPU computes in float32.
         quantize: `int4` rounds the layers' weights while loading.
@@ -94,6 +94,10 @@ class Encoder:
         """
         if not self._labels.names:
             raise InvalidArgument("this model has no head for classifying")
+        if isinstance(texts, tuple) and _is_pair(texts):
+            raise InvalidArgument(
+                "(a, b) could mean either: pass [(a, b)] for a pair, or [a, b] for two texts"
+            )
         sequences = self._read(_texts(texts, pairs=True))
         rows = iter(self._run(sequences, Encoding.logits).tolist())
         name_of = self._reader.tokenizer.name_of
@@ -212,12 +216,7 @@ def _texts(texts: Any, *, pairs: bool = False) -> list[Any]:
 
 def _checked(texts: Iterable[Any], pairs: bool) -> Iterator[Text]:
     for index, text in enumerate(texts):
-        if (
-            pairs
-            and isinstance(text, list | tuple)
-            and len(text) == 2
-            and all(isinstance(part, str) for part in text)
-        ):
+        if pairs and _is_pair(text):
             yield text[0], text[1]
         elif isinstance(text, str):
             yield text
@@ -225,6 +224,10 @@ def _checked(texts: Iterable[Any], pairs: bool) -> Iterator[Text]:
             raise InvalidArgument(
                 f"text {index} is {type(text).__name__}, expected a string{' or a pair' * pairs}"
             )
+
+
+def _is_pair(text: Any) -> bool:
+    return isinstance(text, list | tuple) and len(text) == 2 and all(isinstance(part, str) for part in text)
 
 
 def _rows(ids: Any, mask: Any, token_types: Any) -> tuple[list[Any], list[Any], list[Any]]:

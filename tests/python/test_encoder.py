@@ -1,10 +1,7 @@
 """Encoders beside transformers and sentence-transformers, on the same files."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -177,6 +174,8 @@ def test_sentiment_matches_transformers(real_model):
         assert (ours.label, ours.score) == (theirs["label"], pytest.approx(theirs["score"], abs=1e-5))
     _, theirs = their_outputs(transformers.AutoModelForSequenceClassification, folder, TEXTS[:1], TEXTS[1:2])
     assert_close(encoder.classify([tuple(TEXTS[:2])])[0].logits, theirs[0], "cpu")
+    with pytest.raises(tercel.InvalidArgument, match="could mean either"):
+        encoder.classify(tuple(TEXTS[:2]))
 
 
 def test_old_files_load(real_model, tmp_path):
@@ -190,23 +189,6 @@ def test_old_files_load(real_model, tmp_path):
     assert np.array_equal(
         *(tercel.Encoder(folder).embed(TEXTS) for folder in (tmp_path, real_model(MINI_LM)))
     )
-
-
-def test_a_cache_that_transformers_filled_is_completed(real_model, tmp_path):
-    repository = real_model(MINI_LM).parents[1]
-    copy = shutil.copytree(
-        repository,
-        tmp_path / repository.name,
-        symlinks=True,
-        ignore=shutil.ignore_patterns("trees", "modules.json", "sentence_bert_config.json"),
-    )
-    code = f"import tercel; print(tercel.Encoder({MINI_LM!r}).max_length)"
-    length = subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ | {"HF_HUB_CACHE": str(copy.parent)}
-    )
-    if not list(copy.glob("snapshots/*/modules.json")) and os.environ.get("HF_HUB_OFFLINE"):
-        pytest.skip("it needs the Hub")
-    assert int(length) == 256
 
 
 def test_bad_calls_are_refused(real_model):

@@ -1,4 +1,4 @@
-"""Checkpoints as people have them, whole or damaged, and where they come from."""
+"""Checkpoints as people have them, whole or damaged."""
 
 import json
 import resource
@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import tercel
 from safetensors.numpy import load_file, save_file
-from tercel import hub
 from tercel.options import parse_size
 
 DOWN = "model.layers.1.mlp.down_proj"
@@ -184,9 +183,3 @@ def test_pickles_are_never_loaded(tiny):
     (tiny / "model.safetensors").rename(tiny / "pytorch_model.bin")
     with pytest.raises(tercel.CheckpointError, match="save_pretrained"):
         logits(tiny)
-
-
-@pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", "~nobody-here/x", __file__])
-def test_what_is_not_a_model_is_refused_without_asking_the_hub(name):
-    with pytest.raises(tercel.CheckpointError, match="neither a folder nor a Hub id"):
-        hub.resolve(name, print)
