@@ -61,7 +61,8 @@ struct EngineStats {
   std::optional<std::string> failure;  ///< the device has failed, and every request now ends with this error
 };
 
-/// Generates from one checkpoint, batching all the requests in progress. Any thread may call it.
+/// Generates from one checkpoint, batching all the requests in progress. Any thread may call it, but
+/// the child of a fork must make its own.
 class Engine {
  public:
   /// Loads a folder in Hugging Face's layout.

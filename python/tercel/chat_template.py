@@ -50,19 +50,30 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The prompt for the assistant's next turn. The template also sees `variables`, such as `tools`."""
-        if not messages or not all(
-            isinstance(message, Mapping) and "role" in message for message in messages
-        ):
+        given = messages if isinstance(messages, Sequence) else []
+        if not given or not all(isinstance(message, Mapping) and "role" in message for message in given):
             raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
         name = "tool_use" if variables.get("tools") and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise CheckpointError("the checkpoint has several chat templates, and none is named default")
+        messages = list(map(_with_parts_joined, messages))
         template = _compile(self._sources[name])
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens}
         try:
             return template.render(defaults | variables | {"messages": messages})
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidArgument(f"the chat template refuses these messages: {first_line(error)}") from error
+
+
+def _with_parts_joined(message: Message) -> Message:
+    """OpenAI's content may be a list of parts, and the templates of text models expect a string."""
+    parts = message.get("content")
+    if not isinstance(parts, list):
+        return message
+    texts = [part.get("text") if isinstance(part, Mapping) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise InvalidArgument('content is text, or a list of parts like {"type": "text", "text": "Hi"}')
+    return {**message, "content": "\n".join(map(str, texts))}
 
 
 class _GenerationTag(ext.Extension):

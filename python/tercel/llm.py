@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native, hub
@@ -28,7 +29,7 @@ class LLM:
     """A decoder on a device. Any thread may call it, and calls that overlap share their batches.
 
     Args:
-        model: A Hub id, or a folder in Hugging Face's layout.
+        model: A Hub id, which may end in `@revision`, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU uses it for the cache.
         quantize: `int4` rounds the layers' weights while loading, and `int4-all` the output layer's too.
@@ -85,6 +86,15 @@ class LLM:
         if template_variables:
             raise InvalidArgument("template_variables are for a conversation, and this is plain text")
         return self._tokenizer.encode(prompt)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of token ids, with their special tokens."""
+        tokens, known = plain(ids), range(self._model.vocabulary)
+        if not isinstance(tokens, list) or not all(
+            isinstance(each, Integral) and int(each) in known for each in tokens
+        ):
+            raise InvalidArgument(f"expected a list of token ids, each from 0 to {known[-1]}")
+        return self._tokenizer.decode(list(map(int, tokens)))
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[GenerationOptions]) -> Completion: ...  # type: ignore[overload-overlap]

@@ -78,6 +78,8 @@ def make_request(
             value = [value]
         elif name == "logit_bias" and isinstance(value, Mapping):
             value = list(value.items())
+        elif name == "logprobs" and isinstance(value, bool):  # as in OpenAI's chats
+            value = 0 if value else None
         elif name == "seed" and isinstance(value, int):
             value %= 2**64
         assign(request if hasattr(request, name) else request.sampling, **{name: value})

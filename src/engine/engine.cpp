@@ -5,10 +5,12 @@
 #include <future>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 
 #include "core/check.h"
+#include "core/host.h"
 #include "engine/job.h"
 #include "engine/loaded_model.h"
 #include "engine/request_checks.h"
@@ -29,6 +31,7 @@ class Engine::Impl {
   }
 
   const LoadedModel& model() const { return model_; }
+  bool has_thread() const { return birthplace_.is_here(); }
 
   EngineStats stats() const {
     const std::scoped_lock lock(mutex_);
@@ -41,6 +44,7 @@ class Engine::Impl {
   }
 
   RequestId start(Job job, Listener listener) {
+    require<Error>(has_thread(), "the model was loaded before this process forked: load it in the child");
     require<Error>(!closed_, "the engine is shutting down");
     const RequestId id = job.sequence()->id = next_id_++;
     job.listener = std::move(listener);
@@ -85,6 +89,7 @@ class Engine::Impl {
   using Command = std::function<void()>;
 
   void post(Command command) {
+    if (!has_thread()) return;
     const std::scoped_lock lock(mutex_);
     commands_.push_back(std::move(command));
     commands_posted_.notify_one();
@@ -173,6 +178,7 @@ class Engine::Impl {
   }
 
   LoadedModel model_;
+  Birthplace birthplace_;
   std::atomic<RequestId> next_id_ = 1;
   std::atomic<bool> closed_ = false;
 
@@ -195,7 +201,9 @@ Engine::Engine(const std::filesystem::path& checkpoint, const EngineOptions& opt
                             [&] { return std::make_unique<Impl>(LoadedModel::load(checkpoint, options)); })) {
 }
 
-Engine::~Engine() = default;
+Engine::~Engine() {
+  if (!impl_->has_thread()) std::ignore = impl_.release();  // it would wait for that thread for ever
+}
 
 const EngineInfo& Engine::info() const { return impl_->model().info; }
 

@@ -71,6 +71,10 @@ def test_logprobs_are_those_of_the_logits(tiny):
     assert entry.top == [
         (token, pytest.approx(expected[token], abs=1e-4)) for token in np.argsort(-logits)[:2]
     ]
+    assert llm.generate([3, 4], max_tokens=1, logprobs=False).logprobs == []
+    assert llm.generate([3, 4], max_tokens=1, logprobs=True).logprobs == [
+        tercel.TokenLogprobs(entry.logprob, [])
+    ]
 
 
 def test_the_models_own_sampling_is_the_default(tiny):
@@ -119,6 +123,49 @@ def test_the_chat_template_sees_its_variables(byte_model):
     assert ("".join(stream), stream.completion) == (expected.text, expected)
     with pytest.raises(tercel.InvalidArgument, match="plain text"):
         llm.tokenize("Hi", **options)
+
+
+def test_content_may_come_in_parts(smol):
+    def with_content(content):
+        return smol.tokenize([{"role": "user", "content": content}])
+
+    assert with_content([{"type": "text", "text": text} for text in "ab"]) == with_content("a\nb")
+    with pytest.raises(tercel.InvalidArgument, match="list of parts"):
+        with_content([{"type": "image_url"}])
+    with pytest.raises(tercel.InvalidArgument, match="messages must be a list"):
+        smol.tokenize(5)
+
+
+def test_ids_give_their_text_back(smol):
+    text = "<|im_start|>你好 🦅"
+    assert smol.detokenize(smol.tokenize(text)) == smol.detokenize(np.array(smol.tokenize(text))) == text
+    for ids in [-1], [49152], [1.0], "a", 1:
+        with pytest.raises(tercel.InvalidArgument, match="from 0 to 49151"):
+            smol.detokenize(ids)
+
+
+FORKING = """
+import os, sys, threading, tercel
+llm, encoder = tercel.LLM(sys.argv[1], "cpu", threads=3), tercel.Encoder(sys.argv[2], "cpu", threads=3)
+answer, vector = llm.generate([1], max_tokens=4), encoder.embed("a b c " * 9)
+if os.fork():
+    assert os.wait()[1] == 0
+    assert llm.generate([1], max_tokens=4) == answer
+    sys.exit()
+try:
+    llm.generate([1])
+except tercel.Error as error:
+    print(error)
+assert (encoder.embed("a b c " * 9) == vector).all()
+own = tercel.LLM(sys.argv[1], "cpu", threads=8)  # its threads take the stacks of the lost ones
+del llm, encoder
+assert own.generate([1], max_tokens=4) == answer
+"""
+
+
+def test_nothing_hangs_after_a_fork(tiny, tiny_bert):
+    said = subprocess.check_output([sys.executable, "-c", FORKING, tiny, tiny_bert], text=True, timeout=120)
+    assert said == "the model was loaded before this process forked: load it in the child\n"
 
 
 def test_every_public_name_is_there_after_a_plain_import():

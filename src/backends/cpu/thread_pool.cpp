@@ -2,6 +2,7 @@
 
 #include <hwy/cache_control.h>
 
+#include <memory>
 #include <system_error>
 
 #include "core/check.h"
@@ -37,7 +38,10 @@ void ThreadPool::stop() {
   stopping_ = true;
   ++loops_started_;
   loops_started_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  for (std::thread& worker : workers_) {
+    if (birthplace_.is_here()) worker.join();
+    std::construct_at(&worker);  // after a fork, its handle may have passed to another thread
+  }
 }
 
 void ThreadPool::run(int64_t count, const void* closure, Call call) {

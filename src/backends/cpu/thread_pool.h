@@ -6,6 +6,8 @@
 #include <thread>
 #include <vector>
 
+#include "core/host.h"
+
 namespace tercel::cpu {
 
 constexpr int64_t kCacheLine = 64;
@@ -45,6 +47,7 @@ class ThreadPool {
 
   std::mutex one_loop_at_a_time_;
   std::vector<std::thread> workers_;
+  Birthplace birthplace_;
 };
 
 }  // namespace tercel::cpu
