@@ -11,6 +11,7 @@ from tercel import _native
 from tercel.errors import CheckpointError, InvalidArgument
 from tercel.files import read_json
 
+_WRITTEN = ["model.safetensors", "config.json", "quantize_config.json"]
 _COPIED = [
     "tokenizer*",
     "*_tokens*.json",
@@ -35,6 +36,10 @@ def check_destination(source: Path, out: Path, *, overwrite: bool) -> None:
             raise InvalidArgument(
                 f"{out} is not a quantized checkpoint, and --overwrite replaces nothing else"
             )
+        replaced = {*_WRITTEN, *(path.name for path in _to_copy(source))}
+        if lost := sorted(path.name for path in out.iterdir() if path.name not in replaced):
+            names = ", ".join(lost[:5] + ["..."] * (len(lost) > 5))
+            raise InvalidArgument(f"{out} also holds {names}, which --overwrite would delete")
 
 
 def write(source: Path, out: Path, options: _native.QuantizerOptions, *, overwrite: bool) -> int:
@@ -74,8 +79,12 @@ def _write_settings(source: Path, folder: Path, options: _native.QuantizerOption
         config["tie_word_embeddings"] = False
     for name, settings in {"config.json": config, "quantize_config.json": quantization}.items():
         (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
-    for path in {path for pattern in _COPIED for path in source.glob(pattern) if path.is_file()}:
+    for path in _to_copy(source):
         shutil.copyfile(path, folder / path.name)
+
+
+def _to_copy(source: Path) -> set[Path]:
+    return {path for pattern in _COPIED for path in source.glob(pattern) if path.is_file()}
 
 
 @contextlib.contextmanager

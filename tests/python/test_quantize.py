@@ -86,6 +86,20 @@ def test_nothing_is_overwritten_unasked(tiny, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
+def test_overwriting_deletes_nothing_that_the_user_added(tiny, tmp_path):
+    out = tmp_path / "out"
+    assert tercel("quantize", tiny, out).returncode == 0
+    (out / ".git").mkdir()
+    (out / "LICENSE").write_text("Mine")
+    assert "also holds .git, LICENSE, which" in tercel("quantize", tiny, out, "--overwrite").stderr
+    assert (out / "LICENSE").read_text() == "Mine"
+
+
+def test_a_tiny_calibration_gets_a_warning(byte_model, tmp_path):
+    result = tercel("quantize", byte_model, tmp_path / "out", "--calibration", "-", stdin="Hello there")
+    assert (result.returncode, "With so few" in result.stderr) == (0, True)
+
+
 def test_a_failure_keeps_the_old_checkpoint(tiny, tmp_path):
     assert tercel("quantize", tiny, tmp_path / "out").returncode == 0
     old = (tmp_path / "out/model.safetensors").read_bytes()
