@@ -11,6 +11,8 @@ DEVICE ?= cuda
 # For the build of the C++ tests.
 CMAKE_OPTIONS ?=
 
+# As it was typed, dollars and all.
+override PROMPT := $(value PROMPT)
 export PROMPT
 # So that the builds share what they have compiled.
 export CXX

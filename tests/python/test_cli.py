@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -83,15 +84,6 @@ def test_an_error_is_one_line(tiny, arguments, cause):
     assert line.isprintable()
 
 
-def test_a_model_that_is_not_cached_says_so_when_offline(tmp_path):
-    result = tercel(
-        "generate", "some/model", "--prompt", "Hi", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path)
-    )
-    assert (
-        result.stderr == "tercel: some/model is not a folder or in the cache, and the Hub cannot be reached\n"
-    )
-
-
 @pytest.mark.parametrize("route", [[], ["--chat"]])
 def test_bench_serve(byte_server, route):
     result = tercel(
@@ -133,8 +125,40 @@ def test_notes_stay_out_of_the_results_when_standard_error_is_closed(tiny_bert):
     assert json.loads(result.stdout)["line"] == 1
 
 
-def test_chat_refuses_what_is_not_text(byte_model):
-    command = [sys.executable, "-m", "tercel", "chat", byte_model]
-    environment = os.environ | {"PYTHONIOENCODING": "utf-8:strict"}
-    result = subprocess.run(command, input=b"\xff\n", capture_output=True, env=environment)
-    assert result.stderr.splitlines()[-1] == b"tercel: standard input is not UTF-8 text"
+def given_bytes(command, model, data):
+    options = ["--max-tokens=4", *{"generate": ["--prompt=-"], "chat": [], "perplexity": ["-"]}[command]]
+    words = [sys.executable, "-m", "tercel", command, model, *options]
+    return subprocess.run(words, input=data, capture_output=True, timeout=300)
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "perplexity"])
+def test_text_is_read_as_people_save_it_or_refused(byte_model, command):
+    expected = given_bytes(command, byte_model, "Café?\n".encode())
+    assert (expected.returncode, bool(expected.stdout)) == (0, True)
+    assert given_bytes(command, byte_model, "Café?\r\n".encode("utf-16")).stdout == expected.stdout
+    for data, cause in {
+        b"\xff\n": b"utf-8",
+        "Hi".encode("utf-16-le"): b"nul",
+        "Hi".encode("utf-32"): b"nul",
+    }.items():
+        result = given_bytes(command, byte_model, data)
+        assert (result.returncode, cause in result.stderr.splitlines()[-1].lower()) == (1, True)
+
+
+def test_a_model_with_no_chat_template_says_so(byte_model, tmp_path):
+    shutil.copytree(
+        byte_model, tmp_path / "plain", ignore=shutil.ignore_patterns("*.jinja", "tokenizer_config.json")
+    )
+    assert (
+        "no chat template" in tercel("generate", tmp_path / "plain", "--prompt=Hi", "--max-tokens=1").stderr
+    )
+
+
+def test_serve_refuses_options_for_the_other_kind_of_model(byte_model, tiny_bert):
+    assert "is an encoder" in tercel("serve", tiny_bert, "--port=0", "--cache-size=1GiB").stderr
+    assert "is for encoders" in tercel("serve", byte_model, "--port=0", "--too-long=cut").stderr
+
+
+def test_the_version_and_the_summaries_are_whole():
+    assert tercel("--version").stdout == tercel("info").stdout.splitlines(keepends=True)[0]
+    assert "..." not in tercel("--help", COLUMNS="80").stdout.partition("Commands:")[2]

@@ -54,6 +54,7 @@ def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
         ("t.jsonl", b'"a"\n{"text": ', "line 2 of {} is not valid JSON"),
         ("t.jsonl", b'{"text": "a", "id": NaN}', "line 1 of {} is not valid JSON"),
         ("t.jsonl", b"[" * 100_000, "line 1 of {} is not valid JSON"),
+        ("t.json", b'["a", "b"]', "line 1 of {} is a JSON array"),
         ("t.jsonl", b'{"body": "a"}', "line 1 of {} has no text in the field 'text'"),
     ],
     ids=lambda value: value[:30],

@@ -4,12 +4,13 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 import tercel
 from tercel.cli import bench, embed, info, int4, serve, text
-from tercel.cli.terminal import note
+from tercel.cli.terminal import note, write
 
 app = typer.Typer(
     help="Runs transformer checkpoints from Hugging Face on GPUs and CPUs.",
@@ -28,6 +29,19 @@ app.command()(int4.perplexity)
 app.command()(info.info)
 app.command()(info.selftest)
 app.add_typer(bench.app, name="bench")
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        write(f"Tercel {tercel.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

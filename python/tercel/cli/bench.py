@@ -16,9 +16,7 @@ from tercel.bench.report import Report, Row, format_cell
 from tercel.cli import models
 from tercel.cli.terminal import note, write
 
-app = typer.Typer(
-    help="Measure speed, beside the installed peers and the hardware's limit.", no_args_is_help=True
-)
+app = typer.Typer(help="Measure speed, beside peers and the hardware's limit.", no_args_is_help=True)
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Peers = Annotated[bool, Option(help="Also time the peers that are installed.")]

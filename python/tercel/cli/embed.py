@@ -40,7 +40,7 @@ def embed(
     quantize: Annotated[str | None, Option(metavar="int4", help="Round the layers' weights.")] = None,
     threads: models.Threads = None,
 ) -> None:
-    """Write a vector for each line that is not blank, in their order."""
+    """Write a vector for each line that is not blank."""
     from tercel.cli import vector_files  # NumPy is slow to import
 
     vector_files.check(output, file)
@@ -52,6 +52,8 @@ def embed(
     )
     encoder._check_dimensions(dimensions)
     note(f"Loaded {encoder._describe()}")
+    if encoder.labels:
+        note("This model was trained to classify or rerank, and its vectors may make poor embeddings")
 
     started = time.perf_counter()
     done = cuts = last = 0

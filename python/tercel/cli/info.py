@@ -25,7 +25,7 @@ def info() -> None:
 
 
 def selftest(device: models.Device = "auto") -> None:
-    """Check a device's kernels against plain loops, and print a report for a bug."""
+    """Check a device's kernels, and print a report for a bug."""
     from tercel.selftest import checks  # NumPy is slow to import
 
     found = _native.open_backend(device).info

@@ -8,11 +8,13 @@ from typer import Argument, Option
 
 from tercel import _native, _quantize
 from tercel.cli import models
+from tercel.cli.lines import read_whole
 from tercel.cli.terminal import note, progress, write
 from tercel.errors import InvalidArgument
-from tercel.files import read_text
 from tercel.options import assign
 from tercel.tokenizer import Tokenizer
+
+_FEW_TOKENS = 1024
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A Hub id or a folder.")]
 Window = Annotated[int, Option(min=2, help="The text is cut into sequences of this many tokens.")]
@@ -49,7 +51,7 @@ def quantize(
         raise InvalidArgument(f"the method is {method!r}, expected rtn or gptq")
     if method and (method == "gptq") != (calibration is not None):
         raise InvalidArgument("--method gptq needs --calibration, and --method rtn takes none")
-    text = _read(calibration) if calibration else None
+    text = read_whole(calibration) if calibration else None
     source = models.find(model)
     _quantize.check_destination(source, out, overwrite=overwrite)
 
@@ -65,10 +67,12 @@ def quantize(
         context = min(context, calibration_tokens, _native.check_decoder_config(source))
         windows = _windows(Tokenizer(source).encode(text), context)
         count = min(len(windows), calibration_tokens // context)
-        options.calibration = [
-            windows[i * len(windows) // count] for i in range(count)
-        ]  # from all over the text
-        note(f"Calibrating on {sum(map(len, options.calibration)):,} tokens")
+        # From all over the text.
+        options.calibration = [windows[i * len(windows) // count] for i in range(count)]
+        tokens = sum(map(len, options.calibration))
+        note(f"Calibrating on {tokens:,} tokens")
+        if tokens < _FEW_TOKENS:
+            note("With so few, GPTQ can lose more than rounding to nearest does")
 
     with progress("Quantizing") as show:
         options.on_progress = show
@@ -79,7 +83,7 @@ def quantize(
 
 def perplexity(
     model: Source,
-    file: Annotated[Path, Argument(metavar="FILE", help="A text.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A text. - is standard input.")],
     *,
     context: Window = 1024,
     max_tokens: Annotated[int | None, Option(min=2, help="Read only the start of the text.")] = None,
@@ -92,7 +96,7 @@ def perplexity(
     """Measure how well a model predicts a text. Lower is better."""
     import numpy as np  # slow to import
 
-    text = _read(file)
+    text = read_whole(file)
     llm = models.load(
         models.find(model),
         device=device,
@@ -117,13 +121,6 @@ def perplexity(
     scored = sum(len(ids) - 1 for ids in windows)
     write(f"{np.exp(surprise / scored):.4f}\n")
     note(f"{scored:,} tokens scored, in sequences of {len(windows[0]):,}")
-
-
-def _read(path: Path) -> str:
-    text = read_text(path)
-    if text is None:
-        raise InvalidArgument(f"there is no file {path}")
-    return text
 
 
 def _windows(ids: list[int], size: int) -> list[list[int]]:

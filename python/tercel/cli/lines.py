@@ -1,4 +1,4 @@
-"""Reads a text on each line of a file, or in each record of JSON Lines, without holding the file."""
+"""Reads the texts that commands are given: whole, or a line or a JSON record at a time."""
 
 import codecs
 import contextlib
@@ -13,8 +13,22 @@ from typing import Any
 import msgspec
 
 from tercel.errors import InvalidArgument, first_line
+from tercel.files import MAX_BYTES, decode
 
 MAX_LINE_CHARACTERS = 1 << 24
+STANDARD_INPUT = Path("-")
+_HOLDS_A_NUL = "holds a NUL: it is not text, or is UTF-32, or UTF-16 without its mark"
+
+
+def read_whole(path: Path) -> str:
+    with _opened(path) as file:
+        data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InvalidArgument(f"{_name_of(path)} is larger than the limit of {MAX_BYTES} bytes")
+        text = decode(data)
+    if "\0" in text:
+        raise InvalidArgument(f"{_name_of(path)} {_HOLDS_A_NUL}")
+    return text
 
 
 @dataclass
@@ -27,40 +41,30 @@ class Line:
 
 class Lines:
     def __init__(self, path: Path, field: str | None) -> None:
-        """`-` is standard input. With a `field`, or a name like *.jsonl, each line is JSON."""
-        self.name = "standard input" if str(path) == "-" else str(path)
-        self.is_stream = str(path) == "-" or (os.path.exists(path) and not os.path.isfile(path))  # noqa: PTH110, PTH113
+        """With a `field`, or a name like *.jsonl, each line is JSON."""
+        self.name = _name_of(path)
+        self.is_stream = path == STANDARD_INPUT or (os.path.exists(path) and not os.path.isfile(path))  # noqa: PTH110, PTH113
         self._path = path
         self.looks_like_json = False
         """It is being read as plain text, although a line looks like a record."""
         self._field = field or ("text" if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else None)
 
     def __iter__(self) -> Iterator[Line]:
-        try:
-            with self._open() as file:
-                for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                    text = text.removesuffix("\n")
-                    if len(text) > MAX_LINE_CHARACTERS:
-                        raise self.refusal(
-                            number, f"is longer than the limit of {MAX_LINE_CHARACTERS} characters"
-                        )
-                    if text.strip().strip("\ufeff\x1a"):
-                        yield self._parse(
-                            number, text.removeprefix("\ufeff")
-                        )  # files joined by cat have more marks
-        except (OSError, UnicodeError) as error:
-            raise InvalidArgument(f"cannot read {self.name}: {first_line(error)}") from error
+        with _opened(self._path) as raw:
+            is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            file = io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", errors="surrogateescape")
+            for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+                text = text.removesuffix("\n")
+                if len(text) > MAX_LINE_CHARACTERS:
+                    raise self.refusal(
+                        number, f"is longer than the limit of {MAX_LINE_CHARACTERS} characters"
+                    )
+                if text.strip().strip("\ufeff\x1a"):
+                    # Files joined by cat have more marks.
+                    yield self._parse(number, text.removeprefix("\ufeff"))
 
     def refusal(self, number: int, problem: str) -> InvalidArgument:
         return InvalidArgument(f"line {number} of {self.name} {problem}")
-
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[io.TextIOWrapper]:
-        with open(
-            sys.stdin.fileno() if str(self._path) == "-" else self._path, "rb", closefd=str(self._path) != "-"
-        ) as raw:
-            is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            yield io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", errors="surrogateescape")
 
     def _parse(self, number: int, text: str) -> Line:
         self.looks_like_json |= self._field is None and number == 1 and text.startswith('{"')
@@ -70,7 +74,7 @@ class Lines:
         except UnicodeError as error:
             raise self.refusal(number, "is not valid UTF-8") from error
         if "\0" in text:
-            raise self.refusal(number, "holds a NUL: the file is not text, or is UTF-16 without its mark")
+            raise self.refusal(number, _HOLDS_A_NUL)
         return line
 
     def _parse_record(self, number: int, text: str) -> Line:
@@ -81,6 +85,24 @@ class Lines:
             raise self.refusal(number, problem) from error
         if isinstance(record, str):
             return Line(number, record)
+        if isinstance(record, list):
+            raise self.refusal(number, "is a JSON array: expected one record on each line")
         if not isinstance(record, dict) or not isinstance(record.get(self._field), str):
             raise self.refusal(number, f"has no text in the field {self._field!r}: name another with --field")
         return Line(number, record[self._field], record.get("id"))
+
+
+def _name_of(path: Path) -> str:
+    return "standard input" if path == STANDARD_INPUT else str(path)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[io.BufferedReader]:
+    is_file = path != STANDARD_INPUT
+    try:
+        with open(path if is_file else sys.stdin.fileno(), "rb", closefd=is_file) as file:
+            yield file
+    except FileNotFoundError as error:
+        raise InvalidArgument(f"there is no file {path}") from error
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgument(f"cannot read {_name_of(path)}: {first_line(error)}") from error

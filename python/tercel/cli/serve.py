@@ -58,7 +58,7 @@ def serve(
     cache_size: models.CacheSize = None,
     max_context: models.MaxContext = None,
 ) -> None:
-    """Serve a model with OpenAI's API: a decoder's completions, or an encoder's embeddings and ranks."""
+    """Serve completions, embeddings or ranks with OpenAI's API."""
     from tercel.server import gate, lifetime  # slow to import
     from tercel.server.service import Service
 
@@ -79,12 +79,16 @@ def serve(
         if _native.is_encoder(folder):
             from tercel.server.encoder_service import EncoderService
 
+            if chat_template or cache_size:
+                raise InvalidArgument(f"{name} is an encoder, so it takes no --chat-template or --cache-size")
             encoder = models.load_encoder(folder, **loading, max_length=max_context, batch_tokens=step_tokens)
             note(f"Loaded {encoder._describe()}")
             service = EncoderService(encoder, names, too_long and too_long.value)
         else:
             from tercel.server.text_service import TextService
 
+            if too_long:
+                raise InvalidArgument(f"--too-long is for encoders, and {name} generates text")
             llm = models.load(
                 folder,
                 **loading,

@@ -3,17 +3,20 @@
 import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Option
 
 from tercel.cli import models
+from tercel.cli.lines import STANDARD_INPUT, Lines, read_whole
 from tercel.cli.terminal import note, write
 from tercel.completion import Completion
 from tercel.errors import InvalidArgument
-from tercel.files import decode
 from tercel.llm import LLM
 from tercel.options import GenerationOptions
+
+_CHAT_HELP = "/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends."
 
 MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
 Temperature = Annotated[float | None, Option(help="0 takes the likeliest token.  [default: the model's]")]
@@ -47,7 +50,7 @@ def generate(
     if raw and system is not None:
         raise InvalidArgument("--system needs the chat template, which --raw turns off")
     if prompt == "-":
-        prompt = _read_standard_input()
+        prompt = read_whole(STANDARD_INPUT)
     llm = models.load(
         models.find(model),
         device=device,
@@ -60,6 +63,8 @@ def generate(
     )
     is_plain = raw or (system is None and llm._tokenizer.chat_template is None)
     ids = llm.tokenize(prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}])
+    if is_plain and not raw:
+        note("This model has no chat template, so it continues the text")
     _answer(
         llm,
         ids,
@@ -102,11 +107,15 @@ def chat(
     options = GenerationOptions(
         max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
     )
-    note("/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends.")
+    note(_CHAT_HELP)
     messages = _opening(system)
-    while (line := _read_turn()) not in ("/exit", "/quit"):
+    for line in _turns():
+        if line in ("/exit", "/quit"):
+            break
         if line == "/clear":
             messages = _opening(system)
+        elif line == "/help":
+            note(_CHAT_HELP)
         elif line:
             question = {"role": "user", "content": line}
             try:
@@ -118,26 +127,24 @@ def chat(
                 if not sys.stdin.isatty():
                     raise
                 note(f"tercel: {error}")
+                note(_CHAT_HELP)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _read_standard_input() -> str:
-    try:
-        return decode(sys.stdin.buffer.read())
-    except UnicodeError as error:
-        raise InvalidArgument("standard input is not UTF-8 text") from error
-
-
-def _read_turn() -> str:
+def _turns() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.text.strip() for line in Lines(STANDARD_INPUT, None))
+        return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (importing it gives input its line editing)
     try:
-        return input("> " if sys.stdin.isatty() else "").lstrip("\ufeff").strip()
+        while True:
+            yield input("> ").strip()
     except EOFError:
-        return "/exit"
+        return
     except UnicodeError as error:
         raise InvalidArgument("standard input is not UTF-8 text") from error
 
