@@ -161,7 +161,12 @@ def test_a_body_as_an_editor_saves_it(byte_server, encoding):
 def test_routes_and_methods(byte_server):
     assert byte_server.address[0] == "127.0.0.1"
     assert byte_server.fetch("/health").status == byte_server.fetch("/health", method="HEAD").status == 200
-    assert byte_server.fetch("/v1/%0Anothing").data["error"]["message"] == "this server has no such route"
+    message = byte_server.fetch("/v1/%0Anothing").data["error"]["message"]
+    assert ("no such route" in message, "/v1/completions" in message, "nothing" in message) == (
+        True,
+        True,
+        False,
+    )
     response = byte_server.fetch(CHAT)
     assert (response.status, response.getheader("Allow")) == (405, "POST")
 

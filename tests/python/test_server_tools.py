@@ -99,6 +99,22 @@ def test_forced_calls_obey_their_schemas(byte_server):
     assert set(calls_of(allowed, 0)) == {("ring", "{}")}
 
 
+@pytest.mark.parametrize(
+    ("changes", "keys"),
+    [
+        ({}, {"id"}),
+        ({"required": ["id", "x"], "additionalProperties": {"const": 1}, "maxProperties": 2}, {"id", "x"}),
+    ],
+)
+def test_a_forced_call_invents_no_argument(byte_server, changes, keys):
+    parameters = {"type": "object", "properties": LOOKUP["properties"], "required": ["id"]} | changes
+    tool = {"type": "function", "function": {"name": "look_up", "parameters": parameters}}
+    for seed in range(8):
+        options = {"tools": [tool], "tool_choice": tool, "seed": seed}
+        [(_, arguments)] = reply_of(byte_server, **with_variables(options, enable_thinking=False))[2]
+        assert json.loads(arguments).keys() == keys
+
+
 def test_vllms_other_constraints(byte_server):
     def text_of(**extra):
         return byte_server.complete("a", max_tokens=50, extra_body=extra).choices[0].text

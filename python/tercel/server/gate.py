@@ -62,7 +62,9 @@ class Gate:
         try:
             self._check_origin(exchange)
             if route is None:
-                raise Refusal("this server has no such route", status=404)
+                raise Refusal(
+                    f"there is no such route for this model: it has {', '.join(self._routes)}", status=404
+                )
             if exchange.request.method == "OPTIONS":
                 await exchange.reply(b"", 204)
             elif exchange.request.method.replace("HEAD", "GET") != route.method:

@@ -16,7 +16,16 @@ from tercel.server.refusal import Json, Refusal
 
 # With a free choice of white space, small models write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_PLAIN_KEYWORDS = {
+    "type",
+    "properties",
+    "required",
+    "title",
+    "description",
+    "$schema",
+    "$defs",
+    "definitions",
+}
 
 
 class Guide(Protocol):
@@ -159,7 +168,7 @@ class _Grammar:
                 '"parameters"' if is_bare else '"arguments"',
                 ": ",
             ]
-            arguments = self._json({"type": "object"} | (function.parameters or _NO_ARGUMENTS))
+            arguments = self._json(_closed({"type": "object"} | (function.parameters or {"properties": {}})))
             forms.append(" ".join([*map(_literal, head), arguments, '"}"']))
         call = f"({' | '.join(forms)})"
         if is_bare:
@@ -200,6 +209,15 @@ class _Grammar:
             if not rest and self._tokenizer.is_special_token(token):
                 return f"<[{token}]>"
         return _literal(text)
+
+
+def _closed(parameters: Json) -> Json:
+    """A schema allows keys that it does not name, but a function would not take them."""
+    named, required = parameters.get("properties"), parameters.get("required", [])
+    is_plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(named, dict) and isinstance(required, list)
+    if is_plain and set(map(str, required)) <= set(parameters["properties"]):
+        return parameters | {"additionalProperties": False}
+    return parameters
 
 
 def _literal(text: str) -> str:
