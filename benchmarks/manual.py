@@ -156,7 +156,7 @@ def _table(given: Iterable[Row], without: Sequence[str] = ()) -> str:
     rows = list(given)
     columns = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in without]
     lines = [
-        columns,
+        [name.capitalize() if re.fullmatch("[a-z' ]+", name) else name for name in columns],
         ["---"] * len(columns),
         *([format_cell(row.get(name)) for name in columns] for row in rows),
     ]
