@@ -136,13 +136,20 @@ def test_text_is_read_as_people_save_it_or_refused(byte_model, command):
     expected = given_bytes(command, byte_model, "Café?\n".encode())
     assert (expected.returncode, bool(expected.stdout)) == (0, True)
     assert given_bytes(command, byte_model, "Café?\r\n".encode("utf-16")).stdout == expected.stdout
+    where = "line 1 of standard input" if command == "chat" else "standard input"
+    nul = f"{where} holds a NUL: it is not text, or is UTF-32, or UTF-16 without its mark"
+    invalid = (
+        f"{where} is not valid UTF-8"
+        if command == "chat"
+        else f"cannot read {where}: 'utf-8' codec can't decode byte 0xff in position 0: invalid start byte"
+    )
     for data, cause in {
-        b"\xff\n": b"utf-8",
-        "Hi".encode("utf-16-le"): b"nul",
-        "Hi".encode("utf-32"): b"nul",
+        b"\xff\n": invalid,
+        "Hi".encode("utf-16-le"): nul,
+        "Hi".encode("utf-32"): nul,
     }.items():
         result = given_bytes(command, byte_model, data)
-        assert (result.returncode, cause in result.stderr.splitlines()[-1].lower()) == (1, True)
+        assert (result.returncode, result.stderr.decode().splitlines()[-1]) == (1, f"tercel: {cause}")
 
 
 def test_a_model_with_no_chat_template_says_so(byte_model, tmp_path):
