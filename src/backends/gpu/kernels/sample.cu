@@ -21,6 +21,7 @@ struct Row {
         count,
         logits.summaries + params.segments,
         {is_greedy() ? 1 : 1 / settings.sampling.temperature, noise_key(settings.seed, settings.position)}};
+    if (!adjusted && settings.logprobs < 0) logits = scores;  // only their best is wanted
   }
 
   TERCEL_DEVICE bool is_greedy() const { return settings.sampling.temperature < Sampling::kGreedyBelow; }
@@ -45,7 +46,7 @@ struct Summarize {
     if (!row.settings.result) return;
     if (row.adjusted) adjust(row, first);
     if (const int segment = first + warp_index(); segment < params.segments) {
-      row.logits.summarize(segment, false);
+      if (row.logits.summaries != row.scores.summaries) row.logits.summarize(segment, false);
       row.scores.summarize(segment, !row.is_greedy());
     }
   }
