@@ -135,7 +135,10 @@ Plan plan_warpgroups(const Device& device, const PackedWeight& weight, int64_t r
 Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced,
                  bool ends_simply) {
   const auto kernel = forced_kernel(device, forced, "linear");
-  if (!kernel || kernel == Kernel::few_rows) {
+  // In the few rows' kernel every block fetches all of the input, which costs more than warpgroups do.
+  const bool is_too_wide =
+      device.is_hopper && weight.format == Format::int4 && rows > 4 && weight.padded_inputs() >= 3072;
+  if (kernel ? kernel == Kernel::few_rows : !is_too_wide) {
     if (const auto plan = plan_few_rows(device, weight, rows)) return *plan;
     require(!kernel, "{} cannot hold {} rows of {} inputs", forced, rows, weight.padded_inputs());
   }
