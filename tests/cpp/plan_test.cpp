@@ -22,6 +22,12 @@ TEST(PlanTest, OneTokenOfA7BModelStreamsEveryWeight) {
   }
 }
 
+TEST(PlanTest, FiveWideRowsGoToWarpgroups) {
+  EXPECT_EQ(plan_linear(kH100, weight_of(Format::int4, 37888, 3584), 4).kernel, Kernel::few_rows);
+  EXPECT_EQ(plan_linear(kH100, weight_of(Format::int4, 37888, 3584), 5).kernel, Kernel::product_warpgroups);
+  EXPECT_EQ(plan_linear(kH100, weight_of(Format::int4, 9728, 896), 8).kernel, Kernel::few_rows);
+}
+
 TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {
   Attention op{.batch = 1,
                .shape = {28, 4, 128},
@@ -30,6 +36,31 @@ TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {
   EXPECT_GE(plan_attention(kH100, op).blocks, 128);
   op.batch = 256;
   EXPECT_EQ(plan_attention(kH100, op).splits, 1);
+}
+
+TEST(PlanTest, SparePartsFitTheWorkspaceAndLeaveEvenLengthsEven) {
+  std::mt19937 random(3);
+  const auto up_to = [&](int bits) { return static_cast<int32_t>(1 + random() % (1 << random() % bits)); };
+  const int32_t length = 0;
+  int uneven = 0;
+  for (int i = 0; i < 5000; ++i) {
+    const Device device{"cuda", "any", up_to(10)};
+    const int32_t kv_heads = up_to(7);
+    const Attention op{.batch = up_to(11),
+                       .shape = {kv_heads * up_to(5), kv_heads, up_to(9)},
+                       .query_extents = {.max_length = up_to(2)},
+                       .key_extents = {.lengths = &length, .max_length = up_to(20)}};
+    const Plan plan = plan_attention(device, op);
+    if (plan.spare_parts == 0) continue;
+    ++uneven;
+    const int64_t strands = plan.row_tiles * kv_heads;
+    ASSERT_EQ(plan.blocks, (op.batch * plan.splits + plan.spare_parts) * strands);
+    ASSERT_LE(2 * plan.spare_parts * strands, max_split_blocks(device.multiprocessors));
+    ASSERT_TRUE(plan.splits == 1 ||
+                op.batch * plan.splits * strands <= max_split_blocks(device.multiprocessors));
+    ASSERT_LT(plan.spare_parts / op.batch, plan.splits);
+  }
+  EXPECT_GT(uneven, 100);
 }
 
 TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {

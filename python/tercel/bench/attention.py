@@ -26,17 +26,20 @@ class Shape(NamedTuple):
     kv_heads: int
     size: int
     causal: bool = False
+    longest: int = 0
+    """The last sequence's keys, if it has more than the others."""
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.keys] * (self.batch - 1) + [self.longest or self.keys]
 
     @property
     def operations(self) -> float:
-        return 4 * self.batch * self.queries * self.keys * self.heads * self.size / (2 if self.causal else 1)
+        return 4 * self.queries * sum(self.lengths) * self.heads * self.size / (2 if self.causal else 1)
 
     def values(self, query_tensors: int) -> int:
-        return (
-            self.batch
-            * self.size
-            * (query_tensors * self.queries * self.heads + 2 * self.keys * self.kv_heads)
-        )
+        queries = query_tensors * self.batch * self.queries * self.heads
+        return self.size * (queries + 2 * sum(self.lengths) * self.kv_heads)
 
 
 SHAPES = {
@@ -57,6 +60,8 @@ SHAPES = {
     "qwen7b-b16-c4k": Shape(16, 1, 4096, 28, 4, 128),
     "qwen7b-b64-c1k": Shape(64, 1, 1024, 28, 4, 128),
     "llama8b-b64-c4k": Shape(64, 1, 4096, 32, 8, 128),
+    "qwen7b-b16-c512+32k": Shape(16, 1, 512, 28, 4, 128, longest=32768),
+    "qwen7b-b64-c512+32k": Shape(64, 1, 512, 28, 4, 128, longest=32768),
 }
 _MOST_HOST_OPERATIONS = 1e10
 
@@ -101,36 +106,55 @@ def run(device: str, names: list[str], *, peers: bool, say: Callable[[str], None
 
 
 def _ours(timer: Timer, shape: Shape, **keys: Any) -> Call:
-    q, out = (timer.random(shape.batch, shape.queries, shape.heads, shape.size) for _ in range(2))
+    tokens = [shape.batch * shape.queries] if "cu_seqlens_q" in keys else [shape.batch, shape.queries]
+    q, out = (timer.random(*tokens, shape.heads, shape.size) for _ in range(2))
     return partial(
         attend, q, q=q, out=out, window_right=0 if shape.causal else None, stream=timer.stream, **keys
     )
 
 
 def _contiguous(timer: Timer, shape: Shape) -> Call:
+    if shape.longest:
+        return _packed(timer, shape)
     k, v = (timer.random(shape.batch, shape.keys, shape.kv_heads, shape.size) for _ in range(2))
     if shape.queries > 1:
         return _ours(timer, shape, k=k, v=v)
-    return _ours(timer, shape, k_cache=k, v_cache=v, cache_seqlens=timer.integers([shape.keys] * shape.batch))
+    return _ours(timer, shape, k_cache=k, v_cache=v, cache_seqlens=timer.integers(shape.lengths))
+
+
+def _packed(timer: Timer, shape: Shape) -> Call:
+    k, v = (timer.random(sum(shape.lengths), shape.kv_heads, shape.size) for _ in range(2))
+    return _ours(
+        timer,
+        shape,
+        k=k,
+        v=v,
+        cu_seqlens_q=timer.integers(np.arange(shape.batch + 1) * shape.queries),
+        cu_seqlens_k=timer.integers(np.cumsum([0, *shape.lengths])),
+        max_seqlen_q=shape.queries,
+        max_seqlen_k=shape.longest,
+    )
 
 
 def _paged(timer: Timer, shape: Shape) -> Call:
     """As an engine calls it, with the lengths on the device."""
-    pages = shape.batch * shape.keys // PAGE_SIZE
+    counts = np.array(shape.lengths) // PAGE_SIZE
+    pages = int(counts.sum())
     k, v = (timer.random(pages, PAGE_SIZE, shape.kv_heads, shape.size) for _ in range(2))
-    table = timer.integers(np.random.default_rng().permutation(pages).reshape(shape.batch, -1))
+    table = np.zeros((shape.batch, counts.max()), int)
+    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng().permutation(pages)
     return _ours(
         timer,
         shape,
         k_cache=k,
         v_cache=v,
-        block_table=table,
-        cache_seqlens=timer.integers([shape.keys] * shape.batch),
+        block_table=timer.integers(table),
+        cache_seqlens=timer.integers(shape.lengths),
     )
 
 
 def _peers(timer: Timer, shape: Shape, copies: int) -> Iterator[tuple[str, float]]:
-    if not timer.torch:
+    if not timer.torch or shape.longest:  # its attention would have to pad every sequence to the longest
         return
     from torch.nn.attention import SDPBackend, sdpa_kernel
 

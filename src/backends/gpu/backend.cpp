@@ -110,7 +110,7 @@ class GpuBackend final : public Backend, public LaneProbe {
 
   SplitSpace split_space(const Context& context, const Plan& plan) const {
     if (plan.kernel == Kernel::product_warpgroups) return {};  // its blocks meet in a cluster
-    if (plan.splits == 1 && plan.kernel != Kernel::attention_warpgroups) return {};
+    if (plan.splits == 1 && plan.spare_parts == 0 && plan.kernel != Kernel::attention_warpgroups) return {};
     std::byte* start = scratch(context, 0) - split_bytes();
     return {plan.splits, reinterpret_cast<int32_t*>(start),
             reinterpret_cast<float*>(start + counter_bytes())};
@@ -196,7 +196,10 @@ class GpuBackend final : public Backend, public LaneProbe {
                                  op.shape.query_heads / op.shape.kv_heads,
                                  plan.row_tiles,
                                  op.shape.kv_heads,
-                                 plan.splits};
+                                 plan.row_tiles * op.shape.kv_heads,
+                                 plan.splits,
+                                 plan.spare_parts,
+                                 plan.spares_lead ? static_cast<int32_t>(plan.blocks - 1) : 0};
     if (plan.kernel == Kernel::split_keys) return launch_split_keys(context.stream, plan, params);
     if (plan.kernel == Kernel::query_tiles) return launch_query_tiles(context.stream, plan, params);
     if constexpr (TERCEL_WITH_HOPPER) launch_warpgroups(context.stream, plan, params);

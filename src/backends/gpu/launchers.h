@@ -39,7 +39,10 @@ struct AttentionParams {
   Divisor group;  ///< the query heads of a KV head
   Divisor row_tiles;
   Divisor kv_heads;
+  Divisor strands;  ///< `row_tiles * kv_heads`
   Divisor splits;
+  int32_t spare_parts = 0;
+  int32_t backwards_from = 0;  ///< the last block, if the grid runs backwards
 };
 
 struct NormalizeParams {

@@ -1,6 +1,7 @@
 // Which kernel serves an op, and in what grid. These are pure functions, tested without a GPU.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -81,16 +82,24 @@ struct Plan {
   Kernel kernel;
   int64_t blocks = 0;
   int64_t shared_bytes = 0;
-  int32_t splits = 1;     ///< blocks that share one result; the last to finish merges their parts
-  int32_t row_tiles = 1;  ///< of a portable attention kernel, in a sequence
+  int32_t splits = 1;        ///< blocks that share one result; the last to finish merges their parts
+  int32_t row_tiles = 1;     ///< of a portable attention kernel, in a sequence
+  int32_t spare_parts = 0;   ///< for long sequences, beyond their `splits`. See kernels/key_parts.h
+  bool spares_lead = false;  ///< the grid runs backwards
   ProductTiling product;
   DenseTiling dense;
   QueryTiling attention;
 };
 
-/// No plan with splits has more blocks than this, so their partial results have a fixed size.
+constexpr int32_t kMostKeyParts = 32;          ///< of one sequence
+constexpr int32_t kMostUnevenSequences = 512;  ///< since every block reads all their lengths
+
+/// No plan has more blocks in splits, or over half as many spare. So partial results have a fixed size.
 constexpr int64_t max_split_blocks(int64_t multiprocessors) { return 2 * multiprocessors; }
-constexpr int64_t kMaxPartialFloats = int64_t{tiled_shape(true, Family::nvidia).rows} * TiledShape::kOutputs;
+/// A product's tile, or two of attention's.
+constexpr int64_t kMaxPartialFloats =
+    std::max(tiled_shape(true, Family::nvidia).rows * TiledShape::kOutputs,
+             2 * kTile * (Attention::kMaxHeadSize + AttentionShape::kPartialExtra));
 
 /// Whether copies of 16 bytes can fetch 16-bit values that are these distances apart.
 bool is_aligned(const void* data, std::initializer_list<int64_t> distances);

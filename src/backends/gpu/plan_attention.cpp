@@ -55,6 +55,30 @@ Plan plan_warpgroups(const Device& device, const Attention& op, const WarpgroupS
           .attention = tiling};
 }
 
+/// Given a plan with a block for each tile.
+void split_keys(const Device& device, const Attention& op, const AttentionShape& shape, Plan& plan) {
+  const int64_t tiles = plan.blocks;
+  const int64_t strands = tiles / op.batch;
+  const int64_t most = std::clamp(ceil_div(op.key_extents.max_length, shape.keys), 1, kMostKeyParts);
+
+  // One block on a multiprocessor can draw all its bandwidth, and leaves room for the next kernel to start.
+  int64_t splits = std::clamp<int64_t>(device.multiprocessors / tiles, 1, most);
+  if (tiles * splits < device.multiprocessors * 3 / 4)
+    splits = std::clamp<int64_t>(max_split_blocks(device.multiprocessors) / tiles, 1, most);
+  plan.splits = static_cast<int32_t>(splits);
+  plan.blocks = tiles * splits;
+
+  // Among four sequences, the longest has enough of the device already.
+  const bool lengths_vary = op.key_extents.lengths || op.key_extents.ends;
+  if (!lengths_vary || op.batch <= 4 || op.batch > kMostUnevenSequences || splits == most) return;
+  // Few enough that no sequence near the mean length gets one, and that unused blocks cost little.
+  const int64_t spare = std::min(op.batch * (2 * splits - 1) / 2, device.multiprocessors / strands);
+  plan.spare_parts = static_cast<int32_t>(spare);
+  // On a full device they would start last, and end last. On any other, leading would displace the rest.
+  plan.spares_lead = spare > 0 && plan.blocks > device.multiprocessors;
+  plan.blocks += spare * strands;
+}
+
 }  // namespace
 
 bool is_aligned(const Attention& op) {
@@ -64,7 +88,6 @@ bool is_aligned(const Attention& op) {
 }
 
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced) {
-  constexpr int32_t kMostSplits = 32;
   const int64_t rows = int64_t{op.query_extents.max_length} * (op.shape.query_heads / op.shape.kv_heads);
   const Kernel for_prompts =
       device.is_hopper && suits_tensor_maps(op) ? Kernel::attention_warpgroups : Kernel::query_tiles;
@@ -76,23 +99,15 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
   }
 
   const AttentionShape shape(op.shape.head_size, kernel == Kernel::split_keys, device.family);
-  require(rows < kUnbounded, "attention: a KV head has {} rows of queries, and the limit is 2^30", rows);
+  require(rows * op.shape.kv_heads < kUnbounded,
+          "attention: a sequence has {} rows of queries, and the limit is 2^30", rows * op.shape.kv_heads);
   const auto row_tiles = static_cast<int32_t>(ceil_div(rows, shape.rows));
-  const int64_t tiles = int64_t{row_tiles} * op.shape.kv_heads * op.batch;
-
-  // One block on a multiprocessor can draw all its bandwidth, and leaves room for the next kernel to start.
-  const auto splits_for = [&](int64_t blocks) {
-    return std::clamp<int64_t>(
-        std::min<int64_t>(blocks / tiles, ceil_div(op.key_extents.max_length, shape.keys)), 1, kMostSplits);
-  };
-  int64_t splits = kernel == Kernel::split_keys ? splits_for(device.multiprocessors) : 1;
-  if (kernel == Kernel::split_keys && tiles * splits < device.multiprocessors * 3 / 4)
-    splits = splits_for(max_split_blocks(device.multiprocessors));
-  return {.kernel = kernel,
-          .blocks = tiles * splits,
-          .shared_bytes = shape.shared_bytes(),
-          .splits = static_cast<int32_t>(splits),
-          .row_tiles = row_tiles};
+  Plan plan{.kernel = kernel,
+            .blocks = int64_t{row_tiles} * op.shape.kv_heads * op.batch,
+            .shared_bytes = shape.shared_bytes(),
+            .row_tiles = row_tiles};
+  if (kernel == Kernel::split_keys) split_keys(device, op, shape, plan);
+  return plan;
 }
 
 }  // namespace tercel::gpu

@@ -18,7 +18,19 @@ Ints starts_of(const Ints& lengths) {
   return starts;
 }
 
-int32_t longest(const Ints& lengths) { return lengths.empty() ? 0 : std::ranges::max(lengths); }
+int32_t largest(const Ints& values) { return values.empty() ? 0 : std::ranges::max(values); }
+
+/// A row of `stride` for each sequence. All that lies past a length is one more page.
+Ints shuffled_pages(const Ints& lengths, int32_t page_size, int32_t stride) {
+  std::vector<size_t> used;
+  for (size_t b = 0; b < lengths.size(); ++b) {
+    for (int32_t page = 0; page * page_size < lengths[b]; ++page) used.push_back(b * stride + page);
+  }
+  std::ranges::shuffle(used, std::mt19937(4));
+  Ints table(lengths.size() * stride, static_cast<int32_t>(used.size()));
+  for (int32_t page = 0; page < std::ssize(used); ++page) table[used[page]] = page;
+  return table;
+}
 
 Floats given_or_random(const Floats& given, const Ints& lengths, int64_t width, uint32_t seed) {
   return given.empty() ? random_floats(std::reduce(lengths.begin(), lengths.end()) * width, seed) : given;
@@ -33,7 +45,7 @@ Heads scatter(Device& on, const AttentionProblem& problem, const Floats& packed,
   const bool heads_first = problem.layout != Layout::bsnh;
   Heads cache{nullptr, on.dtype(), size * heads * channels, heads_first ? channels : heads * channels,
               heads_first ? size * channels : channels};
-  Floats values(table.size() * cache.outer, NAN);
+  Floats values((largest(table) + 1) * cache.outer, NAN);
   auto from = packed.begin();
   for (size_t b = 0; b < problem.keys.size(); ++b) {
     for (int64_t t = 0; t < problem.keys[b]; ++t) {
@@ -63,8 +75,8 @@ Attention AttentionProblem::place(Device& on) const {
                .shape = shape,
                .queries = packed(all_queries, query_width),
                .output = packed(Floats(all_queries.size(), NAN), query_width),
-               .query_extents = {on.put(starts_of(queries)), on.put(queries), longest(queries)},
-               .key_extents = {nullptr, on.put(keys), std::max(capacity, longest(keys))},
+               .query_extents = {on.put(starts_of(queries)), on.put(queries), largest(queries)},
+               .key_extents = {nullptr, on.put(keys), std::max(capacity, largest(keys))},
                .window = window,
                .scale = 1 / std::sqrt(static_cast<float>(shape.head_size))};
   if (layout == Layout::packed) {
@@ -79,7 +91,7 @@ Attention AttentionProblem::place(Device& on) const {
   Ints table(keys.size() * blocks);
   std::iota(table.begin(), table.end(), 0);
   if (layout == Layout::paged) {
-    std::ranges::shuffle(table, std::mt19937(4));
+    table = shuffled_pages(keys, size, blocks);
     op.pages = {on.put(table), blocks, size};
   }
   op.keys = scatter(on, *this, all_keys, table, size);

@@ -54,9 +54,23 @@ TEST_P(AttentionTest, DecodesWithOnlyABoundOnTheLength) {
 }
 
 TEST_P(AttentionTest, OneBlockTakesManyPages) {
-  Ints keys(140, 1);  // so many sequences that none is split
+  Ints keys(513, 1);  // so many sequences that none is split
   keys.back() = 8500;
   EXPECT_TRUE(is_solved({{1, 1, 8}, Ints(keys.size(), 1), keys, kCausal, paged}));
+}
+
+TEST_P(AttentionTest, DecodesLongSequencesAmongShortOnes) {
+  for (const auto& [batch, kv_heads] : {std::pair{5, 1}, {12, 2}, {140, 1}}) {
+    for (const Window window : {kCausal, Window{600, 0}}) {
+      AttentionProblem problem{{4, kv_heads, 16}, Ints(batch, 1), Ints(batch, 3), window, paged, 64};
+      problem.keys[0] = 300;
+      problem.keys[batch / 2] = 1100;
+      problem.keys.back() = 1900;
+      EXPECT_TRUE(is_solved(problem)) << batch << ", " << window.left;
+    }
+  }
+  // Two tiles of rows for each, and sequences with no queries or no keys.
+  EXPECT_TRUE(is_solved({{8, 1, 16}, {3, 0, 1, 4, 2}, {900, 800, 0, 1000, 2}, kCausal}));
 }
 
 TEST_P(AttentionTest, StartingEarlyChangesNoBit) {

@@ -9,7 +9,7 @@
 namespace tercel::gpu {
 
 Device open_device() {
-  constexpr int kMultiprocessors = 6;  // few, so that small tests fill it, and enough that they split
+  constexpr int kMultiprocessors = 10;  // few, so that small tests fill it, and enough that they split
   return {.backend = TERCEL_EMULATED_NAME,
           .name = "the lane emulator",
           .multiprocessors = kMultiprocessors,

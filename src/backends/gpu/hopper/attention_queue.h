@@ -56,13 +56,7 @@ class TileQueue {
       const int queries =
           sequence < op.batch ? AttentionSequence::tokens_of(op, op.query_extents, sequence).size() : 0;
       const int tiles = ceil_div(queries, tiling_.queries);
-      int end = tiles * strands;
-      TERCEL_UNROLL
-      for (int step = 1; step < kLanes; step *= 2) {
-        const int before = __shfl_up_sync(~0U, end, step);
-        if (lane_index() >= step) end += before;
-      }
-      end += first_ticket_;
+      const int end = first_ticket_ + sum_up_to_lane(tiles * strands);
       if (const int passed = __popc(__ballot_sync(~0U, end <= ticket)); passed < kLanes) {
         return among(first_sequence_ + passed, strands, from_lane(tiles, passed),
                      ticket - from_lane(end - tiles * strands, passed));

@@ -2,6 +2,7 @@
 // warps split each block's. Each warp streams its own keys and values, and waits for no other.
 // The warps merge in shared memory, and the last block to finish merges the blocks.
 #include "backends/gpu/kernels/attention.h"
+#include "backends/gpu/kernels/key_parts.h"
 
 namespace tercel::gpu {
 namespace {
@@ -17,20 +18,21 @@ class SplitKeys {
   static constexpr int kSharedBytes = Block::shape().shared_bytes();
 
   TERCEL_DEVICE static void run(const Params& params) {
-    const SplitSpace& space = params.split;
-    const int tile = block_index() / params.splits;
-    const int split = block_index() % params.splits;
+    KeyPart part(params);
     const bool starts_early = kStartsEarly && params.op.follows_append;
-    if (!starts_early) await_with_pages(params.op, tile / params.row_tiles / params.kv_heads);
-    const Block block(params, tile);
+    if (!starts_early) await_with_pages(params.op, part.sequence);
+    // An unused block must leave before the next kernel starts, or that one's blocks would land unevenly.
+    if (!part.settle()) return;
+    if (!starts_early) release_successor();
+    const Block block(params, part.sequence * params.strands.value() + part.strand);
 
-    // The plan knew only a bound on the length, so a short sequence leaves some of its blocks unused.
+    // A sequence may have too few keys for all of its parts.
     Range keys = block.keys();
     if (Block::kIsInOnePage) keys.begin -= keys.begin % kTile;
     const int rounds = ceil_div(std::max(keys.size(), 1), Block::kKeys);
-    const int share = (rounds - 1) / params.splits + 1;
-    if (block.rows() <= 0 || split * share >= rounds) return await_predecessor();
-    const int start = keys.begin + split * share * Block::kKeys;
+    const int share = ceil_div(rounds, part.count);
+    if (block.rows() <= 0 || part.index * share >= rounds) return await_predecessor();
+    const int start = keys.begin + part.index * share * Block::kKeys;
     const Range mine{start + warp_index() * kTile, std::min(start + share * Block::kKeys, keys.end)};
 
     // A lookup would queue behind the copies, so the lanes find the pages of many rounds at once.
@@ -51,6 +53,7 @@ class SplitKeys {
     block.fetch_keys(key_copies, settled);
     block.fetch_values(value_copies, settled);
     const int used = ceil_div(rounds, share);
+    const int first_result = part.first_result();
     if (starts_early) {
       await_copies<0>();
       await_predecessor();
@@ -103,12 +106,13 @@ class SplitKeys {
 
     if (used == 1) return merge<Block::kWarps>(shared, Block::kWarps, block.rows(), size, write_output);
 
-    float* parts = space.partials + tile * space.splits * kPart;
+    float* parts = params.split.partials + first_result * kPart;
     merge<Block::kWarps>(shared, Block::kWarps, block.rows(), size,
                          [&](int row, int channel, const PartialResult& result) {
-                           result.store(parts + split * kPart + row * kRow, kHead, channel);
+                           result.store(parts + part.index * kPart + row * kRow, kHead, channel);
                          });
-    if (is_last_to_arrive(space.arrivals + tile, used, reinterpret_cast<int32_t*>(shared))) {
+    if (is_last_to_arrive(params.split.arrivals + first_result / 2, used,
+                          reinterpret_cast<int32_t*>(shared))) {
       merge<4>(parts, used, block.rows(), size, write_output);
     }
   }
@@ -118,18 +122,18 @@ class SplitKeys {
   static constexpr bool kFetchesAhead = Block::CacheCopies::kAreAllHeld && !kGeneral;
   static constexpr int kRow = kHead + AttentionShape::kPartialExtra;
   static constexpr int kPart = Block::kRows * kRow;
-  static_assert(kPart <= kMaxPartialFloats);
+  static_assert(2 * kPart <= kMaxPartialFloats);
   static_assert(Block::kWarps * kPart * 4 <= kSharedBytes);
 
   /// Has the page numbers arrive together with the length, which says which of them are needed.
   TERCEL_DEVICE static void await_with_pages(const Attention& op, int sequence) {
     const Pages& pages = op.pages;
     const int entry = thread_index() * 8;
-    const bool exists =
-        pages.table && entry < pages.stride && int64_t{entry} * pages.size < op.key_extents.max_length;
+    const bool exists = pages.table && sequence < op.batch && entry < pages.stride &&
+                        int64_t{entry} * pages.size < op.key_extents.max_length;
     const int32_t* mine = pages.table + (exists ? sequence * pages.stride + entry : 0);
     if (exists) prefetch(mine);
-    await_predecessor();
+    await_predecessor_only();
     if (exists) touch(mine);
   }
 

@@ -9,7 +9,10 @@ namespace tercel::gpu {
 constexpr int kLanes = Lanes::kCount;
 
 struct Add {
-  TERCEL_DEVICE float operator()(float a, float b) const { return a + b; }
+  template <class T>
+  TERCEL_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Max {
@@ -36,6 +39,16 @@ TERCEL_DEVICE T from_lane(T value, int lane) {
   TERCEL_UNROLL
   for (uint32_t& word : words.at) word = shuffle(word, lane);
   return bits_as<T>(words);
+}
+
+/// The sum of this lane's value and those of the lanes before it.
+TERCEL_DEVICE int sum_up_to_lane(int value) {
+  TERCEL_UNROLL
+  for (int step = 1; step < kLanes; step *= 2) {
+    const int before = from_lane(value, (lane_index() - step) & (kLanes - 1));
+    if (lane_index() >= step) value += before;
+  }
+  return value;
 }
 
 /// Neighbouring warps that work on one thing. All of a block's teams must call `reduce` together.

@@ -1,0 +1,99 @@
+// The parts into which decoding splits each sequence's keys.
+//
+// A part has a block for each *strand*, which is a KV head's tile of rows. The grid starts with as many parts
+// for every sequence, and may end with spare ones for those that prove to be long. Think of all the batch's
+// keys in a line, cut into a stretch for each spare part: a sequence may use those that end within it.
+#pragma once
+
+#include "backends/gpu/kernels/collectives.h"
+#include "backends/gpu/launchers.h"
+
+namespace tercel::gpu {
+
+/// For one whole warp. The host does not know the lengths, so each warp works this out for itself.
+class KeyPart {
+ public:
+  TERCEL_DEVICE explicit KeyPart(const AttentionParams& params) : params_(params) {
+    const int block = params.backwards_from > 0 ? params.backwards_from - block_index() : block_index();
+    strand = block % params.strands;
+    sequence = block / params.strands / params.splits;
+    index = block / params.strands % params.splits;
+    count = params.splits.value();
+  }
+
+  /// Reads the lengths, and returns whether any sequence has a use for this part.
+  TERCEL_DEVICE bool settle() {
+    if (params_.spare_parts == 0) return true;
+    const int batch = params_.op.batch;
+    const int even = count;
+    const int total = keys_before(batch);
+    const bool is_spare = sequence >= batch;
+    if (!is_spare && int64_t{length_of(sequence)} * params_.spare_parts <= int64_t{total} * even) return true;
+
+    const int stretch = total / params_.spare_parts + 1;
+    const int spare = (sequence - batch) * even + index;
+    if (is_spare) sequence = owner_of((spare + 1) * stretch - 1);
+    count = std::clamp(1 + length_of(sequence) / stretch, even, int{kMostKeyParts});
+    if (count == even) return !is_spare;
+    first_spare_ = keys_before(sequence) / stretch;
+    if (is_spare) index = spare - first_spare_ + 1;
+    return !is_spare || (index >= even && index < count);
+  }
+
+  /// The first of the `count` places where a strand's partial results meet. Halved, it names their counter.
+  TERCEL_DEVICE int first_result() const {
+    // Long sequences come after the room that even splits would take, which is none without splits.
+    const int even = params_.splits.value();
+    const int first =
+        count == even ? sequence * even : (even > 1 ? params_.op.batch * even : 0) + 2 * first_spare_;
+    return first * params_.strands.value() + strand * count;
+  }
+
+  int strand;
+  int sequence;
+  int index;  ///< among the sequence's parts
+  int count;
+
+ private:
+  /// The keys that it reads, roughly. A wrong length only divides the work badly.
+  TERCEL_DEVICE int length_of(int which) const {
+    constexpr int kLongest = kUnbounded / kMostUnevenSequences;
+    const Attention& op = params_.op;
+    const Extents& keys = op.key_extents;
+    if (which >= op.batch) return 0;
+    const uint32_t start = keys.ends && keys.starts ? keys.starts[which] : 0;
+    const uint32_t length = (keys.ends ? keys.ends : keys.lengths)[which] - start;
+    return static_cast<int>(std::min<uint32_t>(length, std::min(op.window.left, int{kLongest})));
+  }
+
+  TERCEL_DEVICE int keys_before(int end) const {
+    constexpr int kAtOnce = 4;
+    int sum = 0;
+    TERCEL_LOOP
+    for (int first = lane_index(); first < end; first += kAtOnce * kLanes) {
+      int lengths[kAtOnce];
+      TERCEL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) lengths[i] = length_of(first + i * kLanes);
+      TERCEL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) sum += first + i * kLanes < end ? lengths[i] : 0;
+    }
+    return reduce_lanes(sum, Add{});
+  }
+
+  /// The sequence that has this key of the line, or one past the batch.
+  TERCEL_DEVICE int owner_of(int key) const {
+    TERCEL_LOOP
+    for (int first = 0; first < params_.op.batch; first += kLanes) {
+      const int end = sum_up_to_lane(length_of(first + lane_index()));
+      const int all = from_lane(end, kLanes - 1);
+      if (key < all) return first + reduce_lanes(end <= key ? 1 : 0, Add{});
+      key -= all;
+    }
+    return params_.op.batch;
+  }
+
+  const AttentionParams& params_;
+  int first_spare_ = 0;
+};
+
+}  // namespace tercel::gpu
