@@ -63,7 +63,8 @@ class KeyPart {
     if (which >= op.batch) return 0;
     const uint32_t start = keys.ends && keys.starts ? keys.starts[which] : 0;
     const uint32_t length = (keys.ends ? keys.ends : keys.lengths)[which] - start;
-    return static_cast<int>(std::min<uint32_t>(length, std::min(op.window.left, int{kLongest})));
+    const uint32_t most = std::min(op.window.left, int{kLongest});
+    return static_cast<int>(std::min(length, most));
   }
 
   TERCEL_DEVICE int keys_before(int end) const {
@@ -77,7 +78,7 @@ class KeyPart {
       TERCEL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) sum += first + i * kLanes < end ? lengths[i] : 0;
     }
-    return reduce_lanes(sum, Add{});
+    return uniform(reduce_lanes(sum, Add{}));
   }
 
   /// The sequence that has this key of the line, or one past the batch.
@@ -85,8 +86,8 @@ class KeyPart {
     TERCEL_LOOP
     for (int first = 0; first < params_.op.batch; first += kLanes) {
       const int end = sum_up_to_lane(length_of(first + lane_index()));
-      const int all = from_lane(end, kLanes - 1);
-      if (key < all) return first + reduce_lanes(end <= key ? 1 : 0, Add{});
+      const int all = uniform(from_lane(end, kLanes - 1));
+      if (key < all) return first + uniform(reduce_lanes(end <= key ? 1 : 0, Add{}));
       key -= all;
     }
     return params_.op.batch;
