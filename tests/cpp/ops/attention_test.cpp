@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/arithmetic.h"
 #include "ops/attention_problem.h"
 
 namespace tercel::testing {
@@ -272,6 +273,18 @@ TEST_P(AttentionTest, BadLengthsAndPagesSetTheStatusAndStayInBounds) {
 TEST_P(AttentionTest, GivesTheSameBitsEveryTime) {
   const AttentionProblem problem{{4, 1, 64}, {1}, {900}, kCausal, paged};
   EXPECT_EQ(problem.solve(device), problem.solve(device));
+}
+
+TEST_P(AttentionTest, WhatRanBeforeChangesNoBit) {
+  // Seven heads leave a row of each tile over, where eight have left their queries in shared memory.
+  const int32_t tiles = needs_alignment() ? 132 : 1;
+  const auto solve_after = [&](float query) {
+    AttentionProblem{
+        .shape = {8, 1, 128}, .queries = {8 * tiles}, .keys = {1}, .q = Floats(64 * tiles * 128, query)}
+        .solve(device);
+    return AttentionProblem{{7, 1, 128}, {9 * ceil_div(tiles, 4)}, {400}}.solve(device);
+  };
+  EXPECT_TRUE(solve_after(0) == solve_after(100));
 }
 
 TEST_P(AttentionTest, RefusesHeadsThatCannotShare) {

@@ -21,6 +21,7 @@ struct Warpgroups {
       prefetch_map(params.keys);
       prefetch_map(params.values);
     }
+    clear_unused_rows(params.tiling);
     publish_barriers();
     await_predecessor();
     if (const int group = group_index(); group == 0) {
@@ -29,6 +30,21 @@ struct Warpgroups {
     } else {
       Registers<kShape.groups>::take();
       if (group <= params.tiling.groups) AttentionConsumer<T, kShape, kChanged>(params, group - 1).run();
+    }
+  }
+
+  /// No copy reaches the rows that a tile's heads leave over. Their scores are never used, but they have a
+  /// vote on when their warp rescales, and so on how it rounds.
+  TERCEL_DEVICE static void clear_unused_rows(const QueryTiling& tiling) {
+    constexpr int kPanels = kShape.query_stages * kShape.head / kPanelWidth;
+    constexpr int kInRow = kPanelBytes / sizeof(uint4);
+    auto* panels = reinterpret_cast<uint4(*)[Shared::kRows * kInRow]>(Shared::get().queries);
+    TERCEL_LOOP
+    for (int i = tiling.queries * tiling.heads * kInRow + thread_index();
+         i < tiling.groups * kGroupRows * kInRow; i += kThreads) {
+      TERCEL_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) panels[panel][i] = {};
+      publish_shared();
     }
   }
 
