@@ -49,7 +49,7 @@ TEST(PlanTest, SparePartsFitTheWorkspaceAndLeaveEvenLengthsEven) {
     const Attention op{.batch = up_to(11),
                        .shape = {kv_heads * up_to(5), kv_heads, up_to(9)},
                        .query_extents = {.max_length = up_to(2)},
-                       .key_extents = {.lengths = &length, .max_length = up_to(20)}};
+                       .key_extents = {.lengths = &length, .max_length = up_to(12) * 256}};
     const Plan plan = plan_attention(device, op);
     if (plan.spare_parts == 0) continue;
     ++uneven;

@@ -68,9 +68,11 @@ void split_keys(const Device& device, const Attention& op, const AttentionShape&
   plan.splits = static_cast<int32_t>(splits);
   plan.blocks = tiles * splits;
 
-  // Among four sequences, the longest has enough of the device already.
-  const bool lengths_vary = op.key_extents.lengths || op.key_extents.ends;
-  if (!lengths_vary || op.batch <= 4 || op.batch > kMostUnevenSequences || splits == most) return;
+  // Spare parts cost a microsecond. Among four sequences, the longest has enough of the device already.
+  constexpr int64_t kKeysWorthHelping = 2048;
+  const Extents& keys = op.key_extents;
+  const bool may_lag = (keys.lengths || keys.ends) && keys.max_length > splits * kKeysWorthHelping;
+  if (!may_lag || op.batch <= 4 || op.batch > kMostUnevenSequences || splits == most) return;
   // Few enough that no sequence near the mean length gets one, and that unused blocks cost little.
   const int64_t spare = std::min(op.batch * (2 * splits - 1) / 2, device.multiprocessors / strands);
   plan.spare_parts = static_cast<int32_t>(spare);

@@ -61,9 +61,10 @@ TEST_P(AttentionTest, OneBlockTakesManyPages) {
 }
 
 TEST_P(AttentionTest, DecodesLongSequencesAmongShortOnes) {
+  constexpr int32_t kBound = 1 << 16;  // so far off that the plan expects long ones
   for (const auto& [batch, kv_heads] : {std::pair{5, 1}, {12, 2}, {140, 1}}) {
     for (const Window window : {kCausal, Window{600, 0}}) {
-      AttentionProblem problem{{4, kv_heads, 16}, Ints(batch, 1), Ints(batch, 3), window, paged, 64};
+      AttentionProblem problem{{4, kv_heads, 16}, Ints(batch, 1), Ints(batch, 3), window, paged, 64, kBound};
       problem.keys[0] = 300;
       problem.keys[batch / 2] = 1100;
       problem.keys.back() = 1900;
@@ -71,7 +72,7 @@ TEST_P(AttentionTest, DecodesLongSequencesAmongShortOnes) {
     }
   }
   // Two tiles of rows for each, and sequences with no queries or no keys.
-  EXPECT_TRUE(is_solved({{8, 1, 16}, {3, 0, 1, 4, 2}, {900, 800, 0, 1000, 2}, kCausal}));
+  EXPECT_TRUE(is_solved({{8, 1, 16}, {3, 0, 1, 4, 2}, {900, 800, 0, 1000, 2}, kCausal, packed, 0, kBound}));
 }
 
 TEST_P(AttentionTest, StartingEarlyChangesNoBit) {
