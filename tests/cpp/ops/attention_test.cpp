@@ -280,10 +280,13 @@ TEST_P(AttentionTest, WhatRanBeforeChangesNoBit) {
   // Seven heads leave a row of each tile over, where eight have left their queries in shared memory.
   const int32_t tiles = needs_alignment() ? 132 : 1;
   const auto solve_after = [&](float query) {
-    AttentionProblem{
-        .shape = {8, 1, 128}, .queries = {8 * tiles}, .keys = {1}, .q = Floats(64 * tiles * 128, query)}
-        .solve(device);
-    return AttentionProblem{{7, 1, 128}, {9 * ceil_div(tiles, 4)}, {400}}.solve(device);
+    const AttentionProblem earlier{
+        .shape = {8, 1, 128}, .queries = {8 * tiles}, .keys = {1}, .q = Floats(64 * tiles * 128, query)};
+    const AttentionProblem later{{7, 1, 128}, {9 * ceil_div(tiles, 4)}, {400}};
+    const Attention ops[] = {earlier.place(device),
+                             later.place(device)};  // so that nothing runs between them
+    for (const Attention& op : ops) device->attention(device.context(), op);
+    return device.fetch(ops[1].output.data, dtype);
   };
   EXPECT_TRUE(solve_after(0) == solve_after(100));
 }
