@@ -76,11 +76,14 @@ TEST_P(AttentionTest, DecodesLongSequencesAmongShortOnes) {
 }
 
 TEST_P(AttentionTest, StartingEarlyChangesNoBit) {
-  const AttentionProblem problem{{7, 1, 64}, {1, 2, 1, 0, 1}, {1, 17, 128, 5, 705}, kCausal, paged, 64, 4096};
-  Attention op = problem.place(device);
-  op.follows_append = true;
-  device->attention(device.context(), op);
-  EXPECT_EQ(device.fetch(op.output.data, dtype), problem.solve(device));
+  for (const int32_t bound : {4096, 1 << 16}) {  // without spare parts, and with them
+    const AttentionProblem problem{{7, 1, 64}, {1, 2, 1, 0, 1}, {1, 17, 128, 5, 705}, kCausal, paged, 64,
+                                   bound};
+    Attention op = problem.place(device);
+    op.follows_append = true;
+    device->attention(device.context(), op);
+    EXPECT_EQ(device.fetch(op.output.data, dtype), problem.solve(device));
+  }
 }
 
 TEST_P(AttentionTest, ARowWithNoKeyIsZero) {

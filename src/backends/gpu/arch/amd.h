@@ -80,6 +80,7 @@ TERCEL_DEVICE uint32_t from_other_half(uint32_t word) {
 TERCEL_DEVICE void await_predecessor_only() {}
 TERCEL_DEVICE void release_successor() {}
 TERCEL_DEVICE void await_predecessor() {}
+TERCEL_DEVICE void forgo_predecessor() {}
 
 // ---- Memory
 

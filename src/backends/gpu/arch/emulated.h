@@ -32,6 +32,7 @@ using emulator::sync_warp;
 using emulator::thread_index;
 
 inline void await_predecessor_only() { await_predecessor(); }
+inline void forgo_predecessor() { await_predecessor(); }
 inline void release_successor() {}
 
 inline int lane_index() { return thread_index() % Lanes::kCount; }

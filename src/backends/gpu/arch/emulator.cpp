@@ -39,6 +39,7 @@ struct Thread {
   std::vector<Access> accesses;  ///< since its warp last met
   int groups_committed = 0;
   int exchanges = 0;
+  bool awaited_predecessor = false;
 };
 
 /// The block that is running. There is one machine, which runs one kernel at a time.
@@ -55,7 +56,6 @@ struct Machine {
   std::vector<std::array<std::byte, kExchangeBytes>> exchanges;
   const char* fault = nullptr;
   char planted_map = 0;
-  bool awaited_predecessor = false;  // any block of this launch
   std::optional<BankCounts> banks;
 } machine;
 
@@ -112,6 +112,7 @@ void run_block(int threads) {
     thread.state = State::ready;
     thread.copies.clear();
     thread.groups_committed = thread.exchanges = 0;
+    thread.awaited_predecessor = false;
   }
   std::ranges::fill(machine.shared, kPoison);
 
@@ -124,6 +125,8 @@ void run_block(int threads) {
     if (finished > 0 && finished < warps && !machine.fault)
       machine.fault = "a warp ended while others wait for it";
   }
+  if (!machine.threads[0].awaited_predecessor && !machine.fault)
+    machine.fault = "it never awaited its predecessor";
 }
 
 }  // namespace
@@ -142,7 +145,6 @@ void run(const Grid& grid, int threads, int lanes, int64_t most_shared_bytes,
   machine.planted_map = planted ? *planted : '\0';
   machine.blocks = static_cast<int>(grid.blocks);
   machine.lanes = lanes;
-  machine.awaited_predecessor = false;
   machine.shared = std::vector<std::byte>(grid.shared_bytes);  // exactly, so that a sanitizer sees overruns
   machine.exchanges.resize(2 * threads / lanes);
 
@@ -153,8 +155,6 @@ void run(const Grid& grid, int threads, int lanes, int64_t most_shared_bytes,
       fail<DeviceError>("block {} of a kernel failed: {}", machine.block, fault);
     }
   }
-  require<DeviceError>(machine.awaited_predecessor || grid.blocks == 0,
-                       "a kernel never awaited its predecessor");
 }
 
 int block_index() { return machine.block; }
@@ -164,7 +164,7 @@ std::byte* shared_memory() { return machine.shared.data(); }
 
 void sync_block() { pause(State::at_block_barrier); }
 void sync_warp() { pause(State::at_warp_barrier); }
-void await_predecessor() { machine.awaited_predecessor = true; }
+void await_predecessor() { machine.current->awaited_predecessor = true; }
 
 void* next_exchange() {
   // Two in turn: one lane may fill the next while another still reads the last.

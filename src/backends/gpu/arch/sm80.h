@@ -63,6 +63,9 @@ TERCEL_DEVICE void await_predecessor() {
   release_successor();
 }
 
+/// For a block that leaves with no work done. Other blocks of its kernel must do the waiting.
+TERCEL_DEVICE void forgo_predecessor() {}
+
 // ---- Memory
 
 TERCEL_DEVICE std::byte* shared_memory() {

@@ -22,7 +22,7 @@ class SplitKeys {
     const bool starts_early = kStartsEarly && params.op.follows_append;
     if (!starts_early) await_with_pages(params.op, part.sequence);
     // An unused block must leave before the next kernel starts, or that one's blocks would land unevenly.
-    if (!part.settle()) return;
+    if (!part.settle()) return forgo_predecessor();
     if (!starts_early) release_successor();
     const Block block(params, part.sequence * params.strands.value() + part.strand);
 
