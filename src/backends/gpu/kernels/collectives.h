@@ -9,10 +9,7 @@ namespace tercel::gpu {
 constexpr int kLanes = Lanes::kCount;
 
 struct Add {
-  template <class T>
-  TERCEL_DEVICE T operator()(T a, T b) const {
-    return a + b;
-  }
+  TERCEL_DEVICE float operator()(float a, float b) const { return a + b; }
 };
 
 struct Max {

@@ -5,6 +5,8 @@
 // keys in a line, cut into a stretch for each spare part: a sequence may use those that end within it.
 #pragma once
 
+#include <functional>
+
 #include "backends/gpu/kernels/collectives.h"
 #include "backends/gpu/launchers.h"
 
@@ -78,7 +80,7 @@ class KeyPart {
       TERCEL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) sum += first + i * kLanes < end ? lengths[i] : 0;
     }
-    return uniform(reduce_lanes(sum, Add{}));
+    return uniform(reduce_lanes(sum, std::plus{}));
   }
 
   /// The sequence that has this key of the line, or one past the batch.
@@ -87,7 +89,7 @@ class KeyPart {
     for (int first = 0; first < params_.op.batch; first += kLanes) {
       const int end = sum_up_to_lane(length_of(first + lane_index()));
       const int all = uniform(from_lane(end, kLanes - 1));
-      if (key < all) return first + uniform(reduce_lanes(end <= key ? 1 : 0, Add{}));
+      if (key < all) return first + uniform(reduce_lanes(end <= key ? 1 : 0, std::plus{}));
       key -= all;
     }
     return params_.op.batch;
