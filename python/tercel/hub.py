@@ -45,30 +45,52 @@ def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, w
     if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or os.path.lexists(folder):
         raise CheckpointError(f"{name!r} is neither a folder nor a Hub id")
 
-    with contextlib.suppress(CheckpointError):
-        folder = _snapshot(name, _SETTINGS, cached=True)
-        if _is_whole(name, folder, weights):
-            return folder
-    folder = _snapshot(name, _SETTINGS)
+    if (cached := _in_cache(name)) and _is_whole(name, cached, weights):
+        return cached
+    folder = _download(name, "config.json").parent
+    _complete(name, folder, _SETTINGS)
     check(folder)
-    _listing(name, folder.name)  # so that the next time needs no Hub
-    return _snapshot(name, _WEIGHTS) if weights else folder
+    if weights:
+        _complete(name, folder, _WEIGHTS)
+    return folder
+
+
+def _in_cache(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
+
+    repository, _, revision = name.partition("@")
+    with contextlib.suppress(OSError, ValueError):  # the download will say what is wrong
+        if isinstance(
+            config := try_to_load_from_cache(repository, "config.json", revision=revision or None), str
+        ):
+            return Path(config).parent
+    return None
 
 
 def _is_whole(name: str, folder: Path, weights: bool) -> bool:
     """Other tools cache only the files that they read, and any of the rest may change the results."""
+    try:
+        return not _missing(name, folder, _SETTINGS + _WEIGHTS * weights)
+    except CheckpointError:  # offline, what is there has to do
+        return not weights or any(folder.glob("*.safetensors"))
+
+
+def _complete(name: str, folder: Path, patterns: list[str]) -> None:
+    """File by file, because some mirrors lack the route by which `snapshot_download` lists them."""
+    for file in _missing(name, folder, patterns):
+        _download(name, file, commit=folder.name)
+
+
+def _missing(name: str, folder: Path, patterns: list[str]) -> list[str]:
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined, unused-ignore]
 
-    listing = _listing(name, folder.name)
-    if listing is None:
-        return (folder / "config.json").exists() and (not weights or any(folder.glob("*.safetensors")))
-    patterns = _SETTINGS + _WEIGHTS * weights
+    listing = _listing(name, commit=folder.name)
     wanted = filter_repo_objects(listing, allow_patterns=patterns, ignore_patterns=_UNWANTED)
-    return all((folder / file).exists() for file in wanted)
+    return [file for file in wanted if not (folder / file).exists()]
 
 
-def _listing(name: str, commit: str) -> list[str] | None:
-    """A commit's files, for which the Hub is asked only once. None if it does not say."""
+def _listing(name: str, commit: str) -> list[str]:
+    """A commit's files, for which the Hub is asked only once."""
     from huggingface_hub import constants, model_info
 
     record = Path(constants.HF_ASSETS_CACHE, "tercel", f"{commit}.json")
@@ -76,30 +98,23 @@ def _listing(name: str, commit: str) -> list[str] | None:
         return list(read_json(record)["files"])
     try:
         siblings = model_info(name.partition("@")[0], revision=commit, timeout=10).siblings
-    except Exception:  # as below
-        return None
+    except Exception as error:  # its HTTP library, and so the errors, differ between releases
+        raise _unavailable(name, error) from error
     if not (files := [sibling.rfilename for sibling in siblings or []]):
-        return None
+        raise CheckpointError(f"cannot download {name}: the Hub lists none of its files")
     with contextlib.suppress(OSError):  # a cache may be read-only
         record.parent.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps({"files": files}))
     return files
 
 
-def _snapshot(name: str, patterns: list[str], *, cached: bool = False) -> Path:
-    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder does not need it
+def _download(name: str, file: str, *, commit: str | None = None) -> Path:
+    """Into a folder that is named for the commit."""
+    from huggingface_hub import errors, hf_hub_download
 
     repository, _, revision = name.partition("@")
     try:
-        return Path(
-            snapshot_download(
-                repository,
-                revision=revision or None,
-                allow_patterns=patterns,
-                ignore_patterns=_UNWANTED,
-                local_files_only=cached,
-            )
-        )
+        return Path(hf_hub_download(repository, file, revision=commit or revision or None))
     except errors.GatedRepoError as error:
         raise CheckpointError(f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN") from error
     except errors.RepositoryNotFoundError as error:
@@ -107,8 +122,14 @@ def _snapshot(name: str, patterns: list[str], *, cached: bool = False) -> Path:
     except errors.RevisionNotFoundError as error:
         raise CheckpointError(f"{repository} has no revision {revision or 'main'}") from error
     except errors.LocalEntryNotFoundError as error:
-        response = getattr(error.__cause__, "response", None)
-        trouble = "cannot be reached" if response is None else f"answers with status {response.status_code}"
-        raise CheckpointError(f"{name} is not a folder or in the cache, and the Hub {trouble}") from error
-    except Exception as error:  # its HTTP library, and so the errors, differ between releases
+        raise _unavailable(name, error.__cause__) from error
+    except errors.EntryNotFoundError as error:
+        raise CheckpointError(f"{name} has no {file}") from error
+    except Exception as error:  # as above
         raise CheckpointError(f"cannot download {name}: {first_line(error)}") from error
+
+
+def _unavailable(name: str, cause: BaseException | None) -> CheckpointError:
+    response = getattr(cause, "response", None)
+    trouble = "cannot be reached" if response is None else f"answers with status {response.status_code}"
+    return CheckpointError(f"{name} is not a folder or in the cache, and the Hub {trouble}")

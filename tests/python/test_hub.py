@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -19,19 +20,21 @@ CONTENTS = b"{}"
 
 
 class Hub(BaseHTTPRequestHandler):
-    """It has the model `our/model`, on the branches `main` and `v1`, and forbids any other."""
+    """It has `our/model`, on the branches `main` and `v1`. Like some mirrors, it lists no trees."""
 
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.asked.append(path)
         status, body, headers = 200, CONTENTS, {"X-Repo-Commit": COMMIT}
-        if "/our/model" not in path:
+        revision = re.search("/(?:revision|resolve)/([^/]+)", path)
+        if path == "/our/gguf/resolve/main/config.json":
+            status, headers = 404, {"X-Error-Code": "EntryNotFound"}
+        elif "/our/model" not in path:
             status = 403
-        elif "/revision/" in path and not path.endswith(("/main", "/v1", COMMIT)):
+        elif revision and revision[1] not in ("main", "v1", COMMIT):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
-            listed = [{"type": "file", "path": name, "size": 2, "oid": tag_of(name)} for name in FILES]
-            body = json.dumps(listed).encode()
+            status = 404
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in FILES]
             body = json.dumps({"id": "our/model", "sha": COMMIT, "siblings": siblings}).encode()
@@ -98,6 +101,19 @@ def test_a_model_that_cannot_be_had_says_why(site):
     assert files_of(site, "other/model") == opening + "answers with status 403"
     assert files_of(site, "other/model", HF_HUB_OFFLINE="1") == opening + "cannot be reached"
     assert files_of(site, "our/model@v2") == "our/model has no revision v2"
+    assert files_of(site, "our/gguf") == "our/gguf has no config.json"
+
+
+def test_all_files_come_from_the_commit_of_the_first(site):
+    files_of(site, "our/model")
+    by_branch = {path for path in site.asked if "/main" in path}
+    assert by_branch == {"/our/model/resolve/main/config.json"}
+
+
+def test_a_model_is_refused_before_its_weights_are_fetched(site):
+    result = site.run("import tercel; tercel.LLM('our/model')")
+    assert "CheckpointError" in result.stderr
+    assert not any(path.endswith(".safetensors") for path in site.asked)
 
 
 @pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", "~nobody-here/x", "a/b@", "a/b@../c", __file__])
