@@ -5,6 +5,8 @@ import json
 import shlex
 
 import pytest
+import tercel
+from tercel.bench import llama_cpp_peer
 from tercel.bench.report import format_cell
 from test_manual import parses
 
@@ -64,3 +66,11 @@ def test_a_failure_is_named_and_loses_no_other_result(run_steps, byte_model, tmp
 @pytest.mark.parametrize("body", ["assert False", "pytest.skip()", "time.sleep(600)"])
 def test_tests_that_fail_or_all_skip_or_hang_do_not_count(run_steps, tmp_path, body):
     assert run_steps({"tests": suite(tmp_path, f"def test_a(): {body}")}, timeout=4) == (["tests"], {})
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("kill -ILL $$", "Illegal instruction"), ("echo no file >&2; exit 1", "no file")]
+)
+def test_a_peer_that_fails_says_why(ending, cause):
+    with pytest.raises(tercel.Error, match=cause):
+        llama_cpp_peer._call("sh", "-c", f"ulimit -c 0; {ending}")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -57,7 +58,9 @@ def _call(*words: object) -> str:
     done = subprocess.run(
         list(map(str, words)), capture_output=True, text=True, errors="replace", check=False
     )
-    if done.returncode != 0:
+    if done.returncode < 0:  # what it last wrote is then beside the point
+        raise Error(f"{words[0]} was ended by a signal: {signal.strsignal(-done.returncode)}")
+    if done.returncode > 0:
         raise Error(f"{words[0]} failed: {done.stderr[-400:].strip()}")
     return done.stdout
 
