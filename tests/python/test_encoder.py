@@ -8,6 +8,7 @@ import pytest
 import tercel
 from conftest import MINI_LM, RERANKER, ROOT
 from tercel import _native
+from test_against_transformers import largest_error, logits_of
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -81,10 +82,13 @@ def test_gpt2_scores_every_position(real_model, device):
     folder = real_model("distilbert/distilgpt2")
     llm = tercel.LLM(folder, "cpu", cache_size="64MiB")
     ids = [llm.tokenize(text) for text in TEXTS[3:]]
+    halved = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float16)
     for ours, row in zip(tercel.Encoder(folder, device).logits(ids), ids, strict=True):
-        np.testing.assert_allclose(
-            ours, llm.logits(row), rtol=1e-4 if device == "cpu" else 1e-2, equal_nan=False
-        )
+        expected = llm.logits(row)
+        if device == "cpu":
+            np.testing.assert_allclose(ours, expected, rtol=1e-4, equal_nan=False)
+        else:  # logits near zero are differences of large sums, so float16 keeps few of their digits
+            assert largest_error(ours, expected) < 2 * largest_error(logits_of(halved, row), expected)
 
 
 def test_minilm_matches_sentence_transformers(real_model, device):
