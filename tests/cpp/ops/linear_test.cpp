@@ -158,6 +158,32 @@ TEST_P(LinearTest, GivesTheSameBitsEveryTime) {
   for (int i = 0; i < (is_emulated() ? 1 : 100); ++i) ASSERT_EQ(device.product(matrix, input), first);
 }
 
+/// Scattered reads of the host's memory hold up the reads of a ring, but not the copies that refill it.
+TEST_P(LinearTest, ASlowNeighbourChangesNoBit) {
+  if (GetParam().device != "cuda") GTEST_SKIP() << "only a real GPU has this race";
+  constexpr int64_t kInputs = 4096;
+  constexpr int64_t kOutputs = 8448;
+  constexpr int64_t kSlowRows = 64 * 66;
+  constexpr int64_t kSlowStride = 256;
+  constexpr int64_t kRepeats = 200;
+  const Buffer on_host = device->allocate_staging(kSlowRows * kSlowStride * sizeof(float));
+  const Combine slow{.left = {on_host.data(), DType::float32, kSlowRows, 8, kSlowStride},
+                     .output = device.blank(kSlowRows, 8, DType::float32)};
+  const Matrix input = device.matrix(random_floats(kInputs, 14), kInputs, dtype);
+  const Weight* weight = device.pack(random_int4(kOutputs, kInputs, 128, true));
+  std::vector<Matrix> outputs;
+  for (int i = 0; i < kRepeats; ++i) outputs.push_back(device.blank(1, kOutputs, dtype));
+
+  const auto beside = device->create_stream();
+  for (const Matrix& output : outputs) {
+    device->combine({beside.get()}, slow);
+    device->linear(device.context(), {.input = input, .weight = weight, .output = output});
+  }
+  beside->synchronize();
+  const Floats first = device.fetch(outputs[0]);
+  EXPECT_EQ(std::ranges::count_if(outputs, [&](const Matrix& y) { return device.fetch(y) != first; }), 0);
+}
+
 /// Enough work that rings wrap round, blocks have several strips, and tall tiles are chosen.
 TEST_P(LinearTest, LargeProductsMatchTheReference) {
   if (is_emulated()) GTEST_SKIP() << "too slow to emulate";

@@ -167,8 +167,9 @@ class BulkCopy {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
-  /// The addresses and the size are multiples of 16 bytes.
+  /// The addresses and the size are multiples of 16 bytes. The warp has met since it last read the target.
   TERCEL_DEVICE void start(void* to, const void* from, int bytes) {
+    follow_reads();
     uint64_t policy = 0;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
@@ -184,6 +185,15 @@ class BulkCopy {
   TERCEL_DEVICE void await(uint32_t parity) { barrier_.await(parity); }
 
  private:
+  /// The copy engine does not queue behind reads of shared memory, and would overtake one that is held up.
+  TERCEL_DEVICE static void follow_reads() {
+#if CUDART_VERSION >= 12080  // the full fence waits for writes too
+    asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+  }
+
   Barrier barrier_;
 };
 
