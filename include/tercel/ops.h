@@ -1,6 +1,9 @@
 // What each op means. The descriptions are plain data, and every pointer in them, but for a `Weight`,
 // is an address on the back end's device. Strides count elements. Nothing checks the indices that lie there,
 // such as rows, tokens and positions, so they must be in range.
+//
+// A GPU may fetch the weight and bias of a `Norm`, and the bias of a `Linear`, while the op just ahead on the
+// stream still runs. So that op must not write them.
 #pragma once
 
 #include <cstdint>
