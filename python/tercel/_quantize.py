@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from tercel import _native
 from tercel.errors import CheckpointError, InvalidArgument
 from tercel.files import read_json
 
+_PARTIAL = ".tercel-partial-"
 _WRITTEN = ["model.safetensors", "config.json", "quantize_config.json"]
 _COPIED = [
     "tokenizer*",
@@ -26,7 +28,7 @@ _COPIED = [
 
 def check_destination(source: Path, out: Path, *, overwrite: bool) -> None:
     with _naming(out):
-        if not out.exists() or (out.is_dir() and not any(out.iterdir())):
+        if not out.exists() or (out.is_dir() and not _contents(out)):
             return
         if source.resolve().is_relative_to(out.resolve()):
             raise InvalidArgument(f"{out} holds the model itself")
@@ -37,7 +39,7 @@ def check_destination(source: Path, out: Path, *, overwrite: bool) -> None:
                 f"{out} is not a quantized checkpoint, and --overwrite replaces nothing else"
             )
         replaced = {*_WRITTEN, *(path.name for path in _to_copy(source))}
-        if lost := sorted(path.name for path in out.iterdir() if path.name not in replaced):
+        if lost := sorted(path.name for path in _contents(out) if path.name not in replaced):
             names = ", ".join(lost[:5] + ["..."] * (len(lost) > 5))
             raise InvalidArgument(f"{out} also holds {names}, which --overwrite would delete")
 
@@ -48,20 +50,39 @@ def write(source: Path, out: Path, options: _native.QuantizerOptions, *, overwri
     with _naming(out):
         out = out.resolve()
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".tercel-partial-", dir=out.parent) as scratch:
+        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=out if out.exists() else out.parent) as scratch:
             new, old = Path(scratch, "new"), Path(scratch, "old")
             new.mkdir()
             group_size = _native.write_gptq_weights(source, new / "model.safetensors", options)
             _write_settings(source, new, options, group_size)
             check_destination(source, out, overwrite=overwrite)  # hours may have passed
-            try:
-                if out.exists():
-                    out.rename(old)
+            if out.exists():  # it may be a mount point, or a shell's working folder, and so must stay
+                _exchange_files(out, new, old)
+            else:
                 new.rename(out)
-            finally:
-                if old.exists() and not out.exists():
-                    old.rename(out)
     return group_size
+
+
+def _exchange_files(folder: Path, new: Path, old: Path) -> None:
+    """config.json leaves first and arrives last, so that nothing loads a mixture."""
+
+    def move_back(target: Path, path: Path) -> None:
+        if not os.path.lexists(path):
+            target.rename(path)
+
+    old.mkdir()
+    leaving = sorted(_contents(folder), key=lambda path: path.name != "config.json")
+    arriving = sorted(new.iterdir(), key=lambda path: path.name == "config.json")
+    with contextlib.ExitStack() as undo:
+        for paths, destination in (leaving, old), (arriving, folder):
+            for path in paths:
+                undo.callback(move_back, destination / path.name, path)
+                path.rename(destination / path.name)
+        undo.pop_all()
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if not path.name.startswith(_PARTIAL)]
 
 
 def _write_settings(source: Path, folder: Path, options: _native.QuantizerOptions, group_size: int) -> None:

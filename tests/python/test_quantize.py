@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -93,6 +94,31 @@ def test_overwriting_deletes_nothing_that_the_user_added(tiny, tmp_path):
     (out / "LICENSE").write_text("Mine")
     assert "also holds .git, LICENSE, which" in tercel("quantize", tiny, out, "--overwrite").stderr
     assert (out / "LICENSE").read_text() == "Mine"
+
+
+def test_a_folder_that_exists_is_filled_and_not_replaced(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for flags in [], ["--overwrite"]:
+        assert tercel("quantize", tiny, ".", *flags).returncode == 0
+        names = sorted(path.name for path in Path().iterdir())
+        assert names == ["config.json", "model.safetensors", "quantize_config.json"]
+
+
+@pytest.mark.parametrize("moves", range(1, 7))
+def test_an_interruption_among_the_last_moves_keeps_the_old_checkpoint(tiny, tmp_path, monkeypatch, moves):
+    _quantize.write(tiny, tmp_path, options_with(), overwrite=False)
+    old = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    rename, done = Path.rename, []
+
+    def interrupted(path, target):
+        done.append(rename(path, target))
+        if len(done) == moves:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        _quantize.write(tiny, tmp_path, options_with(symmetric=False), overwrite=True)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == old
 
 
 def test_a_tiny_calibration_gets_a_warning(byte_model, tmp_path):
