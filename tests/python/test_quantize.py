@@ -75,6 +75,14 @@ def test_compensation_is_that_of_the_gptq_paper(make_tiny, tmp_path):
     assert np.isclose(ours.dequantize()[order], weights, atol=1e-6).mean() > 0.99  # a tie may fall either way
 
 
+def test_rounding_while_loading_is_asymmetric_in_groups_of_64(make_tiny, tmp_path):
+    source = make_tiny(hidden_size=128, intermediate_size=256)
+    assert tercel("quantize", source, tmp_path, "--asymmetric", "--group-size", 64).returncode == 0
+    assert np.array_equal(
+        LLM(tmp_path, "cpu").logits(IDS[0]), LLM(source, "cpu", quantize="int4").logits(IDS[0])
+    )
+
+
 def test_nothing_is_overwritten_unasked(tiny, tmp_path):
     out = tmp_path / "out"
     assert tercel("quantize", tiny, out).returncode == 0
