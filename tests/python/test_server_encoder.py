@@ -8,6 +8,7 @@ import pytest
 import tercel
 from conftest import MINI_LM, RERANKER, is_available
 from servers import Server, eventually
+from test_cli import tercel as run_tercel
 
 TEXTS = ["A falcon stoops.", "你好 🦅", "The stock market fell."]
 LONG = "word " * 600
@@ -148,3 +149,23 @@ def test_a_device_fault_ends_the_server(tiny_bert, tmp_path):
         assert server.fetch("/v1/embeddings", {"input": "a"}).status == 500
         assert server.fetch("/health").status == 503
         assert server.wait() == 1
+
+
+def test_the_limits_have_the_names_that_they_have_in_python(tiny_bert):
+    with Server(tiny_bert, "--device=cpu", "--max-length=8", "--batch-tokens=128") as server:
+        answer = server.fetch("/v1/embeddings", {"input": LONG, "truncate": True}).data
+    assert answer["usage"]["total_tokens"] == 8
+    assert "batch_tokens is 0" in run_tercel("serve", tiny_bert, "--port=0", "--batch-tokens=0").stderr
+
+
+def test_an_option_of_the_other_kind_of_model_is_refused(tiny_bert, byte_model):
+    for model, flag, instead in [
+        (tiny_bert, "--max-context", "--max-length"),
+        (tiny_bert, "--step-tokens", "--batch-tokens"),
+        (byte_model, "--max-length", "--max-context"),
+        (byte_model, "--batch-tokens", "--step-tokens"),
+    ]:
+        result = run_tercel("serve", model, "--port=0", flag, 16)
+        assert result.returncode == 1
+        assert result.stderr.startswith(f"tercel: {flag} does not apply")
+        assert instead in result.stderr

@@ -45,6 +45,10 @@ def serve(
     drain_timeout: Annotated[
         float, Option(min=0, help="Seconds that requests have to finish after SIGTERM.")
     ] = 30,
+    max_length: Annotated[
+        int | None, Option(help="Tokens in an encoder's text.  [default: the model's]")
+    ] = None,
+    batch_tokens: Annotated[int | None, Option(help="Tokens in an encoder's pass.")] = None,
     too_long: Annotated[
         models.TooLong | None,
         Option(help="For an encoder's texts.  [default: embeddings refuse, reranking cuts]"),
@@ -79,16 +83,25 @@ def serve(
         if _native.is_encoder(folder):
             from tercel.server.encoder_service import EncoderService
 
-            if chat_template or cache_size:
-                raise InvalidArgument(f"{name} is an encoder, so it takes no --chat-template or --cache-size")
-            encoder = models.load_encoder(folder, **loading, max_length=max_context, batch_tokens=step_tokens)
+            _refuse(
+                f"{name} is an encoder, whose limits are --max-length and --batch-tokens",
+                chat_template=chat_template,
+                cache_size=cache_size,
+                max_context=max_context,
+                step_tokens=step_tokens,
+            )
+            encoder = models.load_encoder(folder, **loading, max_length=max_length, batch_tokens=batch_tokens)
             note(f"Loaded {encoder._describe()}")
             service = EncoderService(encoder, names, too_long and too_long.value)
         else:
             from tercel.server.text_service import TextService
 
-            if too_long:
-                raise InvalidArgument(f"--too-long is for encoders, and {name} generates text")
+            _refuse(
+                f"{name} generates text, and its limits are --max-context and --step-tokens",
+                max_length=max_length,
+                batch_tokens=batch_tokens,
+                too_long=too_long,
+            )
             llm = models.load(
                 folder,
                 **loading,
@@ -104,6 +117,12 @@ def serve(
             service = TextService(llm, names, max_batch + max_queue)
         policy = gate.Policy(api_key, allow_origin or [], max_batch + max_queue, client_timeout, _log)
         lifetime.run(service, listener, policy, drain_timeout)
+
+
+def _refuse(why: str, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise InvalidArgument(f"--{name.replace('_', '-')} does not apply: {why}")
 
 
 def _log(line: str) -> None:
