@@ -49,6 +49,7 @@ def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
     ("name", "data", "message"),
     [
         ("t.txt", b"a\n" + b"a " * 99, "line 2 of {} is longer than the limit of 64 tokens"),
+        ("t.txt", b" \n\n", "there is no text in {}"),
         ("t.txt", b"a\n\ncaf\xe9", "line 3 of {} is not valid UTF-8"),
         ("t.txt", b"a" * (2**24 + 1), "line 1 of {} is longer than the limit of 16777216 characters"),
         ("t.jsonl", b'"a"\n{"text": ', "line 2 of {} is not valid JSON"),
@@ -67,6 +68,13 @@ def test_a_bad_line_is_named_and_the_old_output_is_kept(name, data, message, tin
     assert message.format(tmp_path / name) in result.stderr
     assert (tmp_path / "out.npy").read_text() == "old"
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_long_last_line_is_refused_before_any_vector_is_printed(tiny_bert, tmp_path):
+    (tmp_path / "t.txt").write_text("a\n" * 20_000 + "a " * 99)
+    result = tercel("embed", tiny_bert, tmp_path / "t.txt", "--too-long=refuse")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "line 20001" in result.stderr
 
 
 def test_a_signal_or_a_full_disk_ends_it_cleanly(tiny_bert, tmp_path):

@@ -11,7 +11,9 @@ from tercel import _native
 from tercel.cli import models
 from tercel.cli.lines import Line, Lines
 from tercel.cli.terminal import note, progress
-from tercel.encoder import shorten
+from tercel.encoder import Encoder, shorten
+from tercel.errors import InvalidArgument
+from tercel.text_reader import Inputs
 
 _CHARACTERS_FOR_A_TOKEN = 16  # in a chunk, for each of a pass's tokens: so that a chunk makes a few passes
 _NAMED_CUTS = 10
@@ -36,7 +38,9 @@ def embed(
     max_length: Annotated[int | None, Option(help="That limit, in tokens.  [default: the model's]")] = None,
     dimensions: Annotated[int | None, Option(help="Keep so many, at a length of 1.")] = None,
     device: models.Device = "auto",
-    dtype: models.DType = "auto",
+    dtype: Annotated[
+        str, Option(metavar="auto|float16|bfloat16", help="On a GPU. A CPU computes in float32.")
+    ] = "auto",
     quantize: Annotated[str | None, Option(metavar="int4", help="Round the layers' weights.")] = None,
     threads: models.Threads = None,
 ) -> None:
@@ -54,6 +58,9 @@ def embed(
     note(f"Loaded {encoder._describe()}")
     if encoder.labels:
         note("This model was trained to classify or rerank, and its vectors may make poor embeddings")
+    if too_long == models.TooLong.refuse and not lines.is_stream:
+        for _ in _read(lines, encoder, too_long):  # so that a long line shows now too
+            pass
 
     started = time.perf_counter()
     done = cuts = last = 0
@@ -62,12 +69,7 @@ def embed(
         vector_files.writer(output, dimensions or encoder.dimensions) as write,
         progress("Embedding") as show,
     ):
-        for chunk in _chunks(lines, encoder._model.batch_tokens * _CHARACTERS_FOR_A_TOKEN):
-            inputs = encoder._reader.read([line.text for line in chunk])
-            if inputs.cut and too_long == models.TooLong.refuse:
-                raise lines.refusal(
-                    chunk[inputs.cut[0]].number, f"is longer than the limit of {encoder.max_length} tokens"
-                )
+        for chunk, inputs in _read(lines, encoder, too_long):
             write(
                 chunk,
                 shorten(encoder._run(inputs.sequences, _native.Encoding.embedding), dimensions),
@@ -77,10 +79,10 @@ def embed(
             named += [chunk[index].number for index in inputs.cut[: _NAMED_CUTS - len(named)]]
             if total:
                 show(done / total)
+        if not done:  # here, so that an earlier output stays
+            raise InvalidArgument(f"there is no text in {lines.name}")
 
     note(f"[{done:,} embedded at {done / (time.perf_counter() - started):,.0f} a second]")
-    if not done:
-        note(f"There is no text in {lines.name}")
     if lines.looks_like_json:
         note("The lines were read as plain text: for JSON Lines, pass --field")
     if last > done:
@@ -88,6 +90,16 @@ def embed(
     if cuts:
         where = ", ".join([*map(str, named), *["..."] * (cuts > len(named))])
         note(f"Cut to {encoder.max_length} tokens: {cuts:,}, at line {where}")
+
+
+def _read(lines: Lines, encoder: Encoder, too_long: models.TooLong) -> Iterator[tuple[list[Line], Inputs]]:
+    for chunk in _chunks(lines, encoder._model.batch_tokens * _CHARACTERS_FOR_A_TOKEN):
+        inputs = encoder._reader.read([line.text for line in chunk])
+        if inputs.cut and too_long == models.TooLong.refuse:
+            raise lines.refusal(
+                chunk[inputs.cut[0]].number, f"is longer than the limit of {encoder.max_length} tokens"
+            )
+        yield chunk, inputs
 
 
 def _chunks(lines: Iterable[Line], characters: int) -> Iterator[list[Line]]:
