@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from servers import Server
+from tercel import LLM
 
 
 def tercel(*arguments, stdin="", **environment):
@@ -35,6 +36,21 @@ def test_chat_remembers_until_it_is_cleared(real_model):
     result = tercel("chat", real_model(), "--max-tokens", 4, stdin="Hi\nHi\n/clear\nHi\n")
     first, second, third = (int(line[1:].split()[0]) for line in result.stderr.splitlines() if line[0] == "[")
     assert first == third < second
+
+
+@pytest.mark.parametrize("option", [{"min_p": 0.5}, {"repetition_penalty": 9}, {"stop": "e"}], ids=str)
+def test_both_commands_sample_as_python_does(real_model, option):
+    question, usual = "Say hello four times.", {"temperature": 1.5, "seed": 1, "max_tokens": 16}
+    llm = LLM(real_model(), "cpu")
+    messages = [{"role": "user", "content": question}]
+    expected = llm.chat(messages, **usual, **option).text
+    assert expected != llm.chat(messages, **usual).text
+    flags = [
+        "--device=cpu",
+        *(f"--{name.replace('_', '-')}={value}" for name, value in (usual | option).items()),
+    ]
+    assert tercel("generate", real_model(), "--prompt", question, *flags).stdout == expected + "\n"
+    assert tercel("chat", real_model(), *flags, stdin=question).stdout == expected + "\n"
 
 
 def test_info_says_why_a_device_is_unavailable():

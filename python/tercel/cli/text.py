@@ -22,7 +22,10 @@ MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
 Temperature = Annotated[float | None, Option(help="0 takes the likeliest token.  [default: the model's]")]
 TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that sum to this.")]
+MinP = Annotated[float | None, Option(help="Sample from tokens that are this share as likely as the best.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Above 1, makes repeats less likely.")]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="End before this text. May be repeated.")]
 System = Annotated[str | None, Option(help="A system message.")]
 
 
@@ -36,8 +39,10 @@ def generate(
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: Seed = None,
-    stop: Annotated[list[str] | None, Option(help="End before this text. May be repeated.")] = None,
+    stop: Stop = None,
     device: models.Device = "auto",
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
@@ -69,7 +74,14 @@ def generate(
         llm,
         ids,
         GenerationOptions(
-            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=stop,
         ),
     )
 
@@ -82,7 +94,10 @@ def chat(
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
+    min_p: MinP = None,
+    repetition_penalty: RepetitionPenalty = None,
     seed: Seed = None,
+    stop: Stop = None,
     device: models.Device = "auto",
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
@@ -105,7 +120,14 @@ def chat(
     if llm._tokenizer.chat_template is None:
         raise InvalidArgument("this model has no chat template: use tercel generate to continue a text")
     options = GenerationOptions(
-        max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
     )
     note(_CHAT_HELP)
     messages = _opening(system)
