@@ -178,8 +178,17 @@ def test_a_model_with_no_chat_template_says_so(byte_model, tmp_path):
 
 
 def test_serve_refuses_options_for_the_other_kind_of_model(byte_model, tiny_bert):
-    assert "is an encoder" in tercel("serve", tiny_bert, "--port=0", "--cache-size=1GiB").stderr
-    assert "is for encoders" in tercel("serve", byte_model, "--port=0", "--too-long=cut").stderr
+    for model, flag, value, advice in [
+        (tiny_bert, "--cache-size", "1GiB", "is an encoder"),
+        (tiny_bert, "--max-context", 16, "--max-length"),
+        (tiny_bert, "--step-tokens", 16, "--batch-tokens"),
+        (byte_model, "--too-long", "cut", "generates text"),
+        (byte_model, "--max-length", 16, "--max-context"),
+        (byte_model, "--batch-tokens", 16, "--step-tokens"),
+    ]:
+        message = tercel("serve", model, "--port=0", flag, value).stderr
+        assert message.startswith(f"tercel: {flag} does not apply")
+        assert advice in message
 
 
 def test_the_version_and_the_summaries_are_whole():

@@ -156,16 +156,3 @@ def test_the_limits_have_the_names_that_they_have_in_python(tiny_bert):
         answer = server.fetch("/v1/embeddings", {"input": LONG, "truncate": True}).data
     assert answer["usage"]["total_tokens"] == 8
     assert "batch_tokens is 0" in run_tercel("serve", tiny_bert, "--port=0", "--batch-tokens=0").stderr
-
-
-def test_an_option_of_the_other_kind_of_model_is_refused(tiny_bert, byte_model):
-    for model, flag, instead in [
-        (tiny_bert, "--max-context", "--max-length"),
-        (tiny_bert, "--step-tokens", "--batch-tokens"),
-        (byte_model, "--max-length", "--max-context"),
-        (byte_model, "--batch-tokens", "--step-tokens"),
-    ]:
-        result = run_tercel("serve", model, "--port=0", flag, 16)
-        assert result.returncode == 1
-        assert result.stderr.startswith(f"tercel: {flag} does not apply")
-        assert instead in result.stderr
