@@ -26,9 +26,10 @@ def attend(
     """
     given = {name: _plain(value, name) for name, value in arguments.items() if value is not None}
     q = given["q"] = arrays.view(arguments["q"], "q")
-    if len(q.shape) < 3 or "float" not in q.dtype or q.dtype == "float64":
+    axes = ["tokens", "heads", "size"] if "cu_seqlens_q" in given else ["batch", "tokens", "heads", "size"]
+    if len(q.shape) != len(axes) or "float" not in q.dtype or q.dtype == "float64":
         raise InvalidArgument(
-            f"q is {q.dtype} {q.shape}, expected float16, bfloat16 or float32 [..., tokens, heads, size]"
+            f"q is {q.dtype} {q.shape}, expected float16, bfloat16 or float32 [{', '.join(axes)}]"
         )
     kernels = arrays.kernels_on(backend or q.device)
 

@@ -55,7 +55,8 @@ class Int4Linear:
         seen = arrays.view(x, "x")
         if seen.shape[-1:] != [self.in_features] or seen.dtype not in ("float16", "bfloat16", "float32"):
             raise InvalidArgument(
-                f"x is {seen.dtype} {seen.shape}, expected floats [..., {self.in_features}]"
+                f"x is {seen.dtype} {seen.shape}, "
+                f"expected float16, bfloat16 or float32 [..., {self.in_features}]"
             )
         kernels = arrays.kernels_on(seen.device)
         key = seen.device, "float32" if seen.device == "cpu" else seen.dtype

@@ -30,6 +30,14 @@ class GenerationOptions(TypedDict, total=False):
     logprobs: int | None
 
 
+_EXPECTED = {
+    "device": 'a name such as "cpu"',
+    "dtype": 'a name such as "float16"',
+    "logit_bias": "a dictionary from token ids, as ints, to numbers",
+    "stop": "a text or a list of texts",
+}
+
+
 def assign(target: object, **values: object) -> None:
     """Sets a native object's fields, but for those that are None."""
     for name, value in values.items():
@@ -37,9 +45,10 @@ def assign(target: object, **values: object) -> None:
             if value is not None:
                 setattr(target, name, value)
         except TypeError as error:
-            raise InvalidArgument(
-                f"{name} is {reprlib.repr(value)}: the wrong type, or out of range"
-            ) from error
+            problem = (
+                f"expected {_EXPECTED[name]}" if name in _EXPECTED else "the wrong type, or out of range"
+            )
+            raise InvalidArgument(f"{name} is {reprlib.repr(value)}: {problem}") from error
 
 
 def assign_loading(

@@ -146,6 +146,7 @@ def test_an_append_past_the_capacity_writes_nothing(seqlens):
         (lambda: fa.flash_attn_func(Q, K[:, :, :3], V[:, :, :3]), "4 query heads cannot share 3"),
         (lambda: fa.flash_attn_func(Q, K.astype(np.float16), V), "k is float16, expected float32"),
         (lambda: fa.flash_attn_func(Q.astype(float), K, V), "q is float64"),
+        (lambda: fa.flash_attn_func(Q[0], K, V), r"\[batch, tokens, heads, size\]"),
         (lambda: fa.flash_attn_func(Q[..., ::2], K[..., :8], V[..., :8]), "last axis of q"),
         (lambda: fa.flash_attn_func(Q, [1.0], V), "k is a list"),
         (lambda: fa.flash_attn_func(Q, None, V), "k must be an array"),

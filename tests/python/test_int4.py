@@ -104,7 +104,7 @@ def test_a_bad_layer_is_refused(changes, message):
 
 
 def test_a_bad_input_is_refused():
-    with pytest.raises(tercel.InvalidArgument, match=r"expected floats \[..., 64\]"):
+    with pytest.raises(tercel.InvalidArgument, match=r"expected float16, bfloat16 or float32 \[..., 64\]"):
         tercel.Int4Linear.from_gptq(**Layer(64, 8).gptq())(np.zeros((2, 63), np.float32))
 
 

@@ -102,6 +102,8 @@ def test_threads_share_a_model(tiny):
         ([1], {"temperature": float("nan")}, "temperature is nan"),
         ([1], {"max_tokens": -1}, "max_tokens is -1"),
         ([1], {"top_p": "high"}, "top_p is 'high'"),
+        ([1], {"logit_bias": {"100": 1}}, "token ids, as ints"),
+        ([1], {"stop": 7}, "expected a text or a list of texts"),
         ([1], {"max_new_tokens": 1}, "no option 'max_new_tokens'"),
     ],
 )
@@ -171,3 +173,9 @@ def test_nothing_hangs_after_a_fork(tiny, tiny_bert):
 def test_every_public_name_is_there_after_a_plain_import():
     code = "import tercel; [getattr(tercel, name) for name in tercel.__all__]"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["device", "dtype"])
+def test_a_device_or_a_type_must_be_a_name(tiny, name):
+    with pytest.raises(tercel.InvalidArgument, match=f"{name} is .*expected a name such as"):
+        tercel.LLM(tiny, **{name: float})

@@ -198,3 +198,7 @@ def test_a_tensor_of_an_unknown_type_is_not_copied_wrongly(tiny, tmp_path):
     path.write_bytes(path.read_bytes().replace(b'"U8"', b'"F4"', 1))
     assert "'extra', whose type 'F4' is unknown" in tercel("quantize", tiny, tmp_path / "out").stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_an_encoder_is_sent_to_the_flag(tiny_bert, tmp_path):
+    assert "take --quantize int4" in tercel("quantize", tiny_bert, tmp_path / "out").stderr

@@ -52,7 +52,8 @@ def quantize(
     if method and (method == "gptq") != (calibration is not None):
         raise InvalidArgument("--method gptq needs --calibration, and --method rtn takes none")
     text = read_whole(calibration) if calibration else None
-    source = models.find(model)
+    source = models.find(model, check=_check_is_decoder)  # before any weights are downloaded
+    _check_is_decoder(source)
     _quantize.check_destination(source, out, overwrite=overwrite)
 
     options = _native.QuantizerOptions()
@@ -121,6 +122,11 @@ def perplexity(
     scored = sum(len(ids) - 1 for ids in windows)
     write(f"{np.exp(surprise / scored):.4f}\n")
     note(f"{scored:,} tokens scored, in sequences of {len(windows[0]):,}")
+
+
+def _check_is_decoder(folder: Path) -> None:
+    if _native.is_encoder(folder):
+        raise InvalidArgument("an encoder cannot be saved in int4, but embed and serve take --quantize int4")
 
 
 def _windows(ids: list[int], size: int) -> list[list[int]]:
