@@ -172,6 +172,7 @@ TEST_P(LinearTest, ASlowNeighbourChangesNoBit) {
   const Matrix input = device.matrix(random_floats(kInputs, 14), kInputs, dtype);
   const Weight* weight = device.pack(random_int4(kOutputs, kInputs, 128, true));
   std::vector<Matrix> outputs;
+  outputs.reserve(kRepeats);
   for (int i = 0; i < kRepeats; ++i) outputs.push_back(device.blank(1, kOutputs, dtype));
 
   const auto beside = device->create_stream();
