@@ -14,7 +14,7 @@ from tercel._native import Encoding, OutputHead
 from tercel.errors import Error, InvalidArgument, TruncationWarning
 from tercel.options import assign, assign_loading, plain
 from tercel.scores import Ranked
-from tercel.text_reader import Text, TextReader
+from tercel.prompts.text_reader import Text, TextReader
 
 if TYPE_CHECKING:
     import numpy as np

@@ -12,14 +12,14 @@ from tercel import _native, hub
 from tercel.completion import Completion, Stream, complete
 from tercel.errors import InvalidArgument
 from tercel.options import GenerationOptions, assign, assign_loading, make_request, parse_size, plain
-from tercel.tokenizer import Tokenizer
+from tercel.prompts.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
     from typing_extensions import Unpack
 
-    from tercel.chat_template import Message
+    from tercel.prompts.chat_template import Message
 
 Prompt = str | Sequence[int]
 Variables = Mapping[str, Any] | None

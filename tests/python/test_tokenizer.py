@@ -5,8 +5,8 @@ import shutil
 import pytest
 import tercel
 from servers import Server
-from tercel.chat_template import ChatTemplate
-from tercel.tokenizer import Tokenizer
+from tercel.prompts.chat_template import ChatTemplate
+from tercel.prompts.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

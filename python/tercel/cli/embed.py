@@ -13,7 +13,7 @@ from tercel.cli.lines import Line, Lines
 from tercel.cli.terminal import note, progress
 from tercel.encoder import Encoder, shorten
 from tercel.errors import InvalidArgument
-from tercel.text_reader import Inputs
+from tercel.prompts.text_reader import Inputs
 
 _CHARACTERS_FOR_A_TOKEN = 16  # in a chunk, for each of a pass's tokens: so that a chunk makes a few passes
 _NAMED_CUTS = 10

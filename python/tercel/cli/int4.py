@@ -12,7 +12,7 @@ from tercel.cli.lines import read_whole
 from tercel.cli.terminal import note, progress, write
 from tercel.errors import InvalidArgument
 from tercel.options import assign
-from tercel.tokenizer import Tokenizer
+from tercel.prompts.tokenizer import Tokenizer
 
 _FEW_TOKENS = 1024
 

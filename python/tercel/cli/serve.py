@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tercel import _native
-from tercel.chat_template import ChatTemplate
+from tercel.prompts.chat_template import ChatTemplate
 from tercel.cli import models
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument

@@ -3,7 +3,7 @@
 import contextlib
 
 from tercel import _native
-from tercel.chat_template import ChatTemplate
+from tercel.prompts.chat_template import ChatTemplate
 from tercel.server import bodies
 from tercel.server.forms import AllowedChoice, ChatForm, Conversation, Message, NamedChoice, Tool, ToolCall
 from tercel.server.grammars import Calling

@@ -21,7 +21,7 @@ from tercel.server.forms import Count, Token
 from tercel.server.gate import Route
 from tercel.server.refusal import Json, Refusal
 from tercel.server.service import Service
-from tercel.text_reader import Inputs
+from tercel.prompts.text_reader import Inputs
 
 MAX_INPUTS = 2048
 MAX_QUERY_CHARACTERS = 1 << 23

@@ -10,7 +10,7 @@ from typing import Any
 from tercel import _native
 from tercel.errors import CheckpointError, InvalidArgument
 from tercel.files import read_json
-from tercel.tokenizer import Tokenizer
+from tercel.prompts.tokenizer import Tokenizer
 
 Text = str | tuple[str, str]
 

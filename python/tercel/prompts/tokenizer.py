@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import tokenizers
 
-from tercel import wordpiece
-from tercel.chat_template import ChatTemplate, Message
+from tercel.prompts import wordpiece
+from tercel.prompts.chat_template import ChatTemplate, Message
 from tercel.errors import CheckpointError, InvalidArgument, first_line
 from tercel.files import read_text
 

@@ -7,7 +7,7 @@ import pytest
 import tercel
 from conftest import ROOT
 from tercel import _native
-from tercel.chat_template import ChatTemplate
+from tercel.prompts.chat_template import ChatTemplate
 from tercel.cli.models import DEFAULT_MODEL
 
 torch = pytest.importorskip("torch")

@@ -1,0 +1,1 @@
+"""From text and conversations to the token ids that a model reads."""
