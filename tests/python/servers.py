@@ -157,7 +157,8 @@ class Server(contextlib.AbstractContextManager):
         connection.connect(self.address)
         data = json.dumps(body).encode()
         connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
+            % (len(data), data)
         )
         return connection
 

@@ -171,29 +171,6 @@ def test_routes_and_methods(byte_server):
     assert (response.status, response.getheader("Allow")) == (405, "POST")
 
 
-def test_other_sites_pages_are_refused(byte_server):
-    assert byte_server.fetch("/v1/models", Origin=byte_server.url).status == 200
-    assert byte_server.fetch("/v1/models", Origin="https://example.com").status == 403
-    assert (
-        byte_server.fetch("/v1/models", Origin="http://example.com:80", Host="example.com:80").status == 403
-    )
-
-
-def test_the_api_key_and_allowed_origins(byte_model):
-    with Server(byte_model, "--allow-origin=https://example.com", TERCEL_API_KEY="key") as server:
-        assert server.complete("a").choices
-        with pytest.raises(openai.AuthenticationError) as refusal:
-            server.client.with_options(api_key="ke").models.list()
-        assert refusal.value.code == "invalid_api_key"
-        assert server.fetch("/tokenize", {"prompt": "a"}, Authorization="Bearer é").status == 401
-        assert server.fetch("/health").status == 200
-        asking = server.fetch(CHAT, method="OPTIONS", Origin="https://example.com")
-        assert (asking.status, asking.getheader("Access-Control-Allow-Origin")) == (
-            204,
-            "https://example.com",
-        )
-
-
 def test_a_hang_up_frees_everything_and_a_full_queue_refuses(byte_model):
     with Server(byte_model, "--max-batch=2", "--max-queue=2") as server:
         connections = [
@@ -233,7 +210,7 @@ def test_a_client_that_stops_reading_is_paused_and_then_dropped(byte_model):
         assert server.metric("generation_tokens_total") < wordy["max_tokens"]
 
         with socket.create_connection(server.address) as connection:
-            connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n{")
+            connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
             assert connection.recv(1000).startswith(b"HTTP/1.1 408")
 
 

@@ -1,17 +1,18 @@
 """`tercel serve`."""
 
 import contextlib
+import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from tercel import _native
-from tercel.prompts.chat_template import ChatTemplate
 from tercel.cli import models
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument
 from tercel.files import read_text
+from tercel.prompts.chat_template import ChatTemplate
 
 
 def serve(
@@ -22,7 +23,8 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="TERCEL_API_KEY", help="The bearer token that clients must send.")
+        list[str] | None,
+        Option(help="A bearer token that clients may send. May be repeated.  [default: $TERCEL_API_KEY]"),
     ] = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name in the API. May be repeated.  [default: MODEL]")
@@ -64,15 +66,19 @@ def serve(
 ) -> None:
     """Serve completions, embeddings or ranks with OpenAI's API."""
     from tercel.server import gate, lifetime  # slow to import
+    from tercel.server.access import Access
     from tercel.server.service import Service
 
-    if api_key is not None and not api_key.strip():
+    # Typer would split the variable at its spaces, and so make a key of each word.
+    keys = api_key or ([key] if (key := os.environ.get("TERCEL_API_KEY")) else [])
+    if not all(key.strip() for key in keys):
         raise InvalidArgument("the API key is empty")
     template = read_text(chat_template) if chat_template else None
     if chat_template and not template:
         raise InvalidArgument(f"{chat_template} is missing or empty")
     listener = lifetime.listen(host or "127.0.0.1", port)  # first, because loading may be slow
-    if api_key is None and not gate.is_loopback(listener.getsockname()[0]):
+    access = Access(keys, allow_origin or [], host=host, address=listener.getsockname()[0])
+    if access.is_open_to_all:
         note("There is no API key, so anyone who can reach this machine can use the model")
 
     loading = {"device": device, "dtype": dtype, "quantize": quantize, "threads": threads}
@@ -115,7 +121,7 @@ def serve(
             note(f"Loaded {llm._describe()}")
             llm._tokenizer.chat_template = ChatTemplate.read(folder, template)
             service = TextService(llm, names, max_batch + max_queue)
-        policy = gate.Policy(api_key, allow_origin or [], max_batch + max_queue, client_timeout, _log)
+        policy = gate.Policy(access, max_batch + max_queue, client_timeout, _log)
         lifetime.run(service, listener, policy, drain_timeout)
 
 

@@ -1,6 +1,7 @@
 """One request and its response, with a limit on how long a client may keep either waiting."""
 
 import asyncio
+import hashlib
 import re
 import secrets
 import time
@@ -23,6 +24,10 @@ class Exchange:
         given = request.headers.get("X-Request-Id", "")
         self.id = given if re.fullmatch(r"[A-Za-z0-9_.-]{1,64}", given) else secrets.token_hex(12)
         self.headers = {"X-Request-Id": self.id, "X-Content-Type-Options": "nosniff"}
+        self.scheme, key = _credentials(request)
+        """Of the `Authorization` header, in lower case."""
+        self.tenant: str = digest_of(key) if key else ""
+        """A digest of the key that the request presents, whether or not the server asks for one."""
         self.facts: dict[str, object] = {}
         """For the log, so never a user's text."""
         self.response: web.StreamResponse | None = None
@@ -88,6 +93,21 @@ class Exchange:
 
     def _time_for(self, size: int) -> float:
         return self._patience + size / _SLOWEST_BYTES_A_SECOND
+
+
+def digest_of(key: str) -> str:
+    return hashlib.sha256(key.strip().encode(errors="surrogateescape")).hexdigest()
+
+
+def _credentials(request: web.Request) -> tuple[str, str]:
+    """The scheme and the key. Anthropic's and Azure's clients send a key in a header of its own."""
+    match request.headers.get("Authorization", "").split(maxsplit=1):
+        case [scheme, key]:
+            return scheme.lower(), key
+        case [key] if key.lower() != "bearer":
+            return "", key
+        case _:
+            return "", request.headers.get("X-Api-Key") or request.headers.get("Api-Key", "")
 
 
 DONE = b"data: [DONE]\n\n"

@@ -1,15 +1,14 @@
 """What every request passes through: who may ask, how many at once, the form of errors, and the log."""
 
 import asyncio
-import hmac
-import ipaddress
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from aiohttp import web
 
+from tercel.server.access import Access
 from tercel.server.exchange import Exchange
 from tercel.server.refusal import Refusal
 
@@ -24,9 +23,7 @@ class Route:
 
 @dataclass(frozen=True)
 class Policy:
-    api_key: str | None
-    origins: Sequence[str]
-    """Of other sites, whose pages may call the server."""
+    access: Access
     max_requests: int
     patience: float
     """Seconds for which a client may send or read nothing."""
@@ -60,7 +57,8 @@ class Gate:
 
     async def _answer(self, exchange: Exchange, route: Route | None) -> None:
         try:
-            self._check_origin(exchange)
+            self._policy.access.check_host(exchange)
+            self._policy.access.check_origin(exchange)
             if route is None:
                 raise Refusal(
                     f"there is no such route for this model: it has {', '.join(self._routes)}", status=404
@@ -82,7 +80,7 @@ class Gate:
             await exchange.refuse(Refusal("the server has a bug: its log says where", status=500))
 
     async def _admit(self, exchange: Exchange, route: Route) -> None:
-        self._check_key(exchange)
+        self._policy.access.check_key(exchange)
         if self.closed:
             raise Refusal(self.closed, status=503)
         if self._admitted >= self._policy.max_requests:
@@ -95,35 +93,6 @@ class Gate:
             self._admitted -= 1
             if self._admitted == 0:
                 self.idle.set()
-
-    def _check_key(self, exchange: Exchange) -> None:
-        if self._policy.api_key is None:
-            return
-        scheme, _, key = exchange.request.headers.get("Authorization", "").partition(" ")
-        given, wanted = (
-            text.strip().encode(errors="surrogateescape") for text in (key, self._policy.api_key)
-        )
-        if scheme.lower() != "bearer" or not hmac.compare_digest(given, wanted):
-            exchange.headers["WWW-Authenticate"] = "Bearer"
-            raise Refusal("the API key is missing or wrong", status=401, code="invalid_api_key")
-
-    def _check_origin(self, exchange: Exchange) -> None:
-        """Any site could make a browser post to this machine, or point its own name at it."""
-        request = exchange.request
-        origin = request.headers.get("Origin")
-        if origin is None:
-            return
-        if origin in self._policy.origins or "*" in self._policy.origins:
-            exchange.headers |= {
-                "Access-Control-Allow-Origin": origin if origin in self._policy.origins else "*",
-                "Access-Control-Allow-Headers": "Authorization, *",
-                "Vary": "Origin",
-            }
-            return
-        is_private = self._policy.api_key is None and is_loopback(request.remote or "")
-        site = origin.partition("://")[2]
-        if site != request.host or (is_private and not is_loopback(site.rpartition(":")[0] or site)):
-            raise Refusal("pages from this origin need the server's --allow-origin", status=403)
 
     def _path_of(self, request: web.Request) -> str:
         if request.path in self._routes:
@@ -147,10 +116,3 @@ class Gate:
 
 def queue_is_full() -> Refusal:
     return Refusal("the queue is full: try again soon", status=429, code="rate_limit_exceeded")
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return False
