@@ -131,7 +131,7 @@ def test_a_large_request_holds_up_no_other_and_ends_with_its_client(embedder):
     data = json.dumps({"input": ["word " * 250] * 2048}).encode()
     with socket.create_connection(embedder.address) as connection:
         connection.sendall(
-            b"POST /v1/embeddings HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
+            b"POST /v1/embeddings HTTP/1.1\r\nHost: [::1]\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
         )
         eventually(lambda: embedder.metric("num_requests_waiting"))
         assert embed(embedder, "small").shape == (1, 384)
