@@ -13,15 +13,14 @@ from tercel import _native, hub, scores
 from tercel._native import Encoding, OutputHead
 from tercel.errors import Error, InvalidArgument, TruncationWarning
 from tercel.options import assign, assign_loading, plain
+from tercel.prompts.text_reader import Reading, Text, TextReader
 from tercel.scores import Ranked
-from tercel.prompts.text_reader import Text, TextReader
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
 Floats: TypeAlias = "NDArray[np.float32]"  # NumPy is slow to import
-_TEXTS_AT_ONCE = 1024  # for the tokenizer, whose results are far larger than the ids in them
 
 
 class Encoder:
@@ -81,13 +80,20 @@ class Encoder:
     def labels(self) -> list[str]:
         return list(self._labels.names)
 
-    def embed(self, texts: str | Iterable[str], *, dimensions: int | None = None) -> Floats:
-        """A row for each text, or a vector for one. `dimensions` keeps so many, at a length of 1."""
+    def embed(
+        self, texts: str | Iterable[str], *, dimensions: int | None = None, prompt_name: str | None = None
+    ) -> Floats:
+        """A row for each text, or a vector for one. `dimensions` keeps so many, at a length of 1.
+
+        `prompt_name` chooses which of the model's prompts goes before each text, such as `query`.
+        """
         self._check_dimensions(dimensions)
-        vectors = shorten(self._run(self._read(_texts(texts)), Encoding.embedding), dimensions)
+        vectors = shorten(self._run(self._read(_texts(texts), prompt_name), Encoding.embedding), dimensions)
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def classify(self, texts: str | Iterable[str | tuple[str, str]]) -> Any:
+    def classify(
+        self, texts: str | Iterable[str | tuple[str, str]], *, prompt_name: str | None = None
+    ) -> Any:
         """A `Classification` for one text, or for each of a list of texts and pairs.
 
         A model that labels tokens gives a list in the place of each, with its special tokens too.
@@ -98,9 +104,9 @@ class Encoder:
             raise InvalidArgument(
                 "(a, b) could mean either: pass [(a, b)] for a pair, or [a, b] for two texts"
             )
-        sequences = self._read(_texts(texts, pairs=True))
+        sequences = self._read(_texts(texts, pairs=True), prompt_name)
         rows = iter(self._run(sequences, Encoding.logits).tolist())
-        name_of = self._reader.tokenizer.name_of
+        name_of = self._reader.tokenizer.codec.name_of
         results = [
             self._labels.classify(next(rows))
             if self._model.head == OutputHead.sequence_labels
@@ -109,13 +115,13 @@ class Encoder:
         ]
         return results[0] if isinstance(texts, str) else results
 
-    def rerank(self, query: str, documents: Iterable[str]) -> list[Ranked]:
+    def rerank(self, query: str, documents: Iterable[str], *, prompt_name: str | None = None) -> list[Ranked]:
         """Scores each document against the query with a cross-encoder. The best comes first."""
         self._check_reranks()
         if not isinstance(query, str):
             raise InvalidArgument(f"the query is {type(query).__name__}, expected text")
         pairs = _texts([(query, document) for document in _texts(documents)], pairs=True)
-        return scores.rank(self._run(self._read(pairs), Encoding.logits).tolist())
+        return scores.rank(self._run(self._read(pairs, prompt_name), Encoding.logits).tolist())
 
     def hidden_states(
         self,
@@ -158,18 +164,15 @@ class Encoder:
             row[np.flatnonzero(real) if real else slice(len(part))] = part
         return restored
 
-    def _read(self, texts: Sequence[Text]) -> list[_native.EncoderInput]:
-        sequences: list[_native.EncoderInput] = []
-        cut: list[int] = []
-        for first in range(0, len(texts), _TEXTS_AT_ONCE):
-            inputs = self._reader.read(texts[first : first + _TEXTS_AT_ONCE])
-            sequences += inputs.sequences
-            cut += [first + index for index in inputs.cut]
-            if cut and not self._cuts:
-                raise InvalidArgument(f"text {cut[0]} is longer than the limit of {self.max_length} tokens")
-        if cut:
-            warnings.warn(TruncationWarning(cut, self.max_length), stacklevel=3)
-        return sequences
+    def _read(self, texts: Sequence[Text], prompt_name: str | None) -> list[_native.EncoderInput]:
+        inputs = self._reader.read(texts, Reading(self._reader.settings.prompt(prompt_name)))
+        if inputs.cut and not self._cuts:
+            raise InvalidArgument(
+                f"text {inputs.cut[0]} is longer than the limit of {self.max_length} tokens"
+            )
+        if inputs.cut:
+            warnings.warn(TruncationWarning(inputs.cut, self.max_length), stacklevel=3)
+        return inputs.sequences
 
     def _run(self, sequences: Sequence[_native.EncoderInput], encoding: Encoding) -> Floats:
         # Any Python code lets Ctrl-C in.

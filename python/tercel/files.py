@@ -31,8 +31,12 @@ def read_text(path: Path) -> str | None:
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     text = read_text(path)
+    return {} if text is None else parse_json(text, path)
+
+
+def parse_json(text: str, path: Path) -> dict[str, Any]:
     try:
-        value = {} if text is None else json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {first_line(error)}") from error
     if not isinstance(value, dict):

@@ -12,6 +12,15 @@ from typing import Any
 
 from tercel import _native
 from tercel.files import read_json
+from tercel.prompts.tokenizer_settings import TokenizerSettings
+
+_SETTINGS = [
+    "*config.json",
+    "*token*.json",
+    "vocab.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+]
 
 
 @contextlib.contextmanager
@@ -27,27 +36,38 @@ def of(config: dict[str, Any]) -> Iterator[Path]:
 def beside(config: Path) -> Iterator[Path]:
     """A temporary folder with the same settings, and weights in the file layout that they ask for."""
     with tempfile.TemporaryDirectory(prefix="tercel-") as name:
-        (Path(name) / "tokenizer.json").write_text(
-            _stand_in_tokenizer(int(read_json(config).get("vocab_size", 1)))
-        )
-        for settings in itertools.chain(
-            *map(config.parent.glob, ["*config.json", "tokenizer.json", "*.jinja"])
-        ):
-            shutil.copyfile(settings, Path(name, settings.name))
+        for settings in itertools.chain.from_iterable(map(config.parent.glob, _SETTINGS)):
+            copy = Path(name, settings.relative_to(config.parent))
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(settings, copy)
+        if not any(Path(name, file).exists() for file in ("tokenizer.json", "vocab.txt")):
+            Path(name, "tokenizer.json").write_text(_stand_in_tokenizer(Path(name)))
         _native.write_random_weights(Path(name), 0)
         yield Path(name)
 
 
-def _stand_in_tokenizer(size: int) -> str:
-    """For a folder that has none. Its tokens are the shortest words, so every one shows as text."""
+def _stand_in_tokenizer(folder: Path) -> str:
+    """For a folder that has none. Its tokens are the shortest words, so every one shows as text.
+
+    The tokens that the settings add are among them, or their ids would lie beyond the model's.
+    """
+    size = int(read_json(folder / "config.json").get("vocab_size", 1))
+    settings = TokenizerSettings(folder, {}, lowers=False)
+    added = [*settings.declared.values(), *settings.named_tokens({}).values(), *settings.extras]
+    last = list(dict.fromkeys(token.content for token in added))[: size - 1]
     spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
-    words = itertools.islice(itertools.chain.from_iterable(spellings), size)
-    bytes_as_text = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False}
-    model = {
-        "type": "WordLevel",
-        "vocab": {"Ġ" + "".join(word): i for i, word in enumerate(words)},
-        "unk_token": "Ġa",
-    }
+    words = ("Ġ" + "".join(word) for word in itertools.chain.from_iterable(spellings))
+    tokens = [*itertools.islice(words, size - len(last)), *last]
     return json.dumps(
-        {"added_tokens": [], "pre_tokenizer": bytes_as_text, "decoder": bytes_as_text, "model": model}
+        {
+            "added_tokens": [],
+            # tokenizers 1.0 takes a ByteLevel pre-tokenizer only before BPE. This one marks words alike.
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "Ġ", "prepend_scheme": "always"},
+            "decoder": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False},
+            "model": {
+                "type": "WordLevel",
+                "vocab": {text: i for i, text in enumerate(tokens)},
+                "unk_token": "Ġa",
+            },
+        }
     )

@@ -105,7 +105,6 @@ def test_reranking_in_both_dialects(reranker, real_model):
     )
     for bad in (
         {"documents": None},
-        {"max_tokens_per_doc": 2},
         {"query": "a" * 5000, "documents": ["b"] * 2048},
     ):
         assert reranker.fetch("/v1/rerank", body | bad).status == 400

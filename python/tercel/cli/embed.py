@@ -13,7 +13,7 @@ from tercel.cli.lines import Line, Lines
 from tercel.cli.terminal import note, progress
 from tercel.encoder import Encoder, shorten
 from tercel.errors import InvalidArgument
-from tercel.prompts.text_reader import Inputs
+from tercel.prompts.text_reader import Inputs, Reading
 
 _CHARACTERS_FOR_A_TOKEN = 16  # in a chunk, for each of a pass's tokens: so that a chunk makes a few passes
 _NAMED_CUTS = 10
@@ -94,7 +94,9 @@ def embed(
 
 def _read(lines: Lines, encoder: Encoder, too_long: models.TooLong) -> Iterator[tuple[list[Line], Inputs]]:
     for chunk in _chunks(lines, encoder._model.batch_tokens * _CHARACTERS_FOR_A_TOKEN):
-        inputs = encoder._reader.read([line.text for line in chunk])
+        inputs = encoder._reader.read(
+            [line.text for line in chunk], Reading(encoder._reader.settings.prompt(None))
+        )
         if inputs.cut and too_long == models.TooLong.refuse:
             raise lines.refusal(
                 chunk[inputs.cut[0]].number, f"is longer than the limit of {encoder.max_length} tokens"

@@ -1,81 +1,92 @@
 """Turns text and conversations into token ids. For answers, the way back is the engine's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-import tokenizers
-
-from tercel.prompts import wordpiece
+from tercel.errors import CheckpointError, InvalidArgument
+from tercel.prompts import long_texts
 from tercel.prompts.chat_template import ChatTemplate, Message
-from tercel.errors import CheckpointError, InvalidArgument, first_line
-from tercel.files import read_text
-
-_CUT_TOKENS = 128  # more than cutting a text can add to it
-
-
-class Encoding(Protocol):
-    ids: list[int]
-    type_ids: list[int]
-
-    def __len__(self) -> int: ...
+from tercel.prompts.codec import Codec
+from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings
+from tercel.prompts.tokenizer_source import TokenizerSource, assemble
 
 
 class Tokenizer:
-    """Reads its files when they are first needed: a caller that has ids needs none."""
+    """Gives the ids that transformers' AutoTokenizer gives.
 
-    def __init__(self, folder: Path, cut_at: int | None = None) -> None:
-        """It cuts a text, or the longer of a pair, so that there are `cut_at` tokens at most."""
+    It reads its files when they are first needed: a caller that has ids needs none.
+    """
+
+    def __init__(
+        self, folder: Path, overrides: Mapping[str, Any] | None = None, *, lowers: bool = False
+    ) -> None:
+        """`overrides` overrule tokenizer_config.json. `lowers` puts text in lower case before all else."""
         self._folder = folder
-        self._cut_at = cut_at
+        self._overrides = overrides or {}
+        self._lowers = lowers
 
     @cached_property
     def chat_template(self) -> ChatTemplate | None:
         return ChatTemplate.read(self._folder)
 
+    @cached_property
+    def codec(self) -> Codec:
+        source = self._required_source
+        name = f"the tokenizer in {self._folder}"
+        return Codec(source.text, splits_special_tokens=source.splits_special_tokens, name=name)
+
+    @property
+    def added_tokens(self) -> list[AddedToken]:
+        """In the order of their ids."""
+        return self._source.added_tokens if self._source else []
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """`bos_token` and the others that have a name, as a chat template sees them."""
+        named = self._source.named_tokens if self._source else self._settings.named_tokens({})
+        return {name: token.content for name, token in named.items()}
+
+    @property
+    def truncation_side(self) -> str:
+        """The side of a text that the checkpoint would cut off: left or right."""
+        return self._required_source.truncation_side
+
+    @property
+    def gives_types(self) -> bool:
+        """Whether the model is told which text of a pair each token belongs to."""
+        return self._required_source.gives_types
+
+    def source(self) -> str | None:
+        """The text of a tokenizer.json with the other files' settings applied. None if there is no tokenizer."""
+        return self._source.text if self._source else None
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        return list(self.encode_all([text], add_special_tokens=add_special_tokens)[0].ids)
+        return self.codec.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_all(
-        self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool = True
-    ) -> list[Encoding]:
-        try:
-            for text in texts:
-                "".join(text if isinstance(text, tuple) else [text]).encode()
-        except UnicodeError as error:
-            raise InvalidArgument("the text is not valid Unicode") from error
-        # Unlike `encode`, this releases the GIL.
-        return list(self._tokenizer.encode_batch(texts, add_special_tokens=add_special_tokens))
+    def encode_first(self, text: str, tokens: int, *, add_special_tokens: bool = True) -> list[int]:
+        """As transformers truncates on the right: the special tokens stay, and count among the `tokens`.
 
-    def enough_of(self, text: str, tokens: int) -> str:
-        """The text, or a start of it that has well over so many tokens. A huge text is slow to encode."""
-        size = 4 * tokens + 1024
-        while size < len(text) and len(self.encode(text[:size])) <= tokens + _CUT_TOKENS:
-            size *= 2
-        return text[:size]
+        Time and memory depend on `tokens` and not on the text. See `long_texts.end_of` for what is refused.
+        """
+        return self._encode_cut(text, tokens, "right", add_special_tokens)
+
+    def encode_last(self, text: str, tokens: int, *, add_special_tokens: bool = True) -> list[int]:
+        """As `encode_first`, but truncating on the left."""
+        return self._encode_cut(text, tokens, "left", add_special_tokens)
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        return len(self.enough_of(text, tokens)) < len(text)
-
-    def name_of(self, token: int) -> str:
-        """As the vocabulary spells it."""
-        return str(self._tokenizer.id_to_token(token))
+        """Whether a text is costly to encode, and has more than so many tokens."""
+        return not long_texts.is_short(text, tokens) and len(self.encode_first(text, tokens + 1)) > tokens
 
     def decode(self, ids: Sequence[int]) -> str:
         """With the special tokens."""
-        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+        return self.codec.decode(ids)
 
     def has_special(self, *texts: str) -> bool:
         """Whether any of these is a special token, which answers leave out."""
-        if not (self._folder / "tokenizer.json").exists():
-            return False
-        encoded = [self.encode(text, add_special_tokens=False) for text in texts]
-        return any(not self._tokenizer.decode(ids, skip_special_tokens=True) for ids in encoded)
-
-    def source(self) -> str | None:
-        text = read_text(self._folder / "tokenizer.json")
-        return wordpiece.describe(self._folder) if text is None else text
+        return any(token.special and token.content in texts for token in self.added_tokens)
 
     def encode_chat(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
         if self.chat_template is None:
@@ -83,24 +94,23 @@ class Tokenizer:
         # The template writes the start token itself.
         return self.encode(self.chat_template.render(messages, **variables), add_special_tokens=False)
 
+    def _encode_cut(self, text: str, tokens: int, side: str, add_special_tokens: bool) -> list[int]:
+        if not add_special_tokens:
+            return long_texts.end_of(self.codec, text, tokens, side)
+        frame = self.codec.frame
+        ids = long_texts.end_of(self.codec, text, max(tokens - len(frame), 0), side)
+        return frame.around(ids)[:tokens]
+
     @cached_property
-    def _tokenizer(self) -> Any:
-        path = self._folder / "tokenizer.json"
-        text = self.source()
-        if text is None:
+    def _settings(self) -> TokenizerSettings:
+        return TokenizerSettings(self._folder, self._overrides, lowers=self._lowers)
+
+    @cached_property
+    def _source(self) -> TokenizerSource | None:
+        return assemble(self._settings)
+
+    @property
+    def _required_source(self) -> TokenizerSource:
+        if self._source is None:
             raise CheckpointError(f"{self._folder} has no tokenizer.json, so it takes token ids and not text")
-        try:
-            return _configured(tokenizers.Tokenizer.from_str(text), self._cut_at)
-        except Exception as error:  # it raises nothing narrower
-            raise CheckpointError(f"cannot read {path}: {first_line(error)}") from error
-
-
-def _configured(tokenizer: Any, cut_at: int | None) -> Any:
-    """Many files keep their padding and truncation from training."""
-    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0
-        tokenizer.padding = None
-        tokenizer.truncation = tokenizers.Truncation(max_length=cut_at) if cut_at else None
-        return tokenizer.compile()
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(cut_at) if cut_at else tokenizer.no_truncation()
-    return tokenizer
+        return self._source

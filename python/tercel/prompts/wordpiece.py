@@ -1,63 +1,36 @@
-"""BERT's tokenizer, for the many checkpoints that are older than tokenizer.json."""
+"""BERT's tokenizer, whose vocabulary may be in tokenizer.json or, in older checkpoints, in vocab.txt."""
 
-import json
-from pathlib import Path
+from collections.abc import Mapping
 
-from tercel.errors import CheckpointError
-from tercel.files import read_json, read_text
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
+
+from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings
 
 
-def describe(folder: Path) -> str | None:
-    """What its tokenizer.json would say. None if the folder has no vocab.txt."""
-    text = read_text(folder / "vocab.txt")
-    if text is None:
-        return None
-    vocabulary = {word: index for index, word in enumerate(text.removesuffix("\n").split("\n"))}
-    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-    if "Bert" not in (kind := str(settings.get("tokenizer_class") or "Bert")) or "Japanese" in kind:
-        raise CheckpointError(f"{folder} has no tokenizer.json, and vocab.txt is not enough for its {kind!r}")
+def read_vocabulary(text: str) -> dict[str, int]:
+    """From the text of a vocab.txt. The library's reader would keep a byte-order mark in the first word."""
+    return {word.rstrip(): index for index, word in enumerate(text.removesuffix("\n").split("\n"))}
 
-    def special(role: str) -> str:
-        given = settings.get(f"{role}_token") or f"[{role.upper()}]"
-        return str(given.get("content") if isinstance(given, dict) else given)
 
-    first, last, unknown = (special(role) for role in ("cls", "sep", "unk"))
-    if missing := [word for word in (first, last, unknown) if word not in vocabulary]:
-        raise CheckpointError(f"{folder / 'vocab.txt'} lacks the token {missing[0]!r}")
-    specials = {first, last, unknown, special("pad"), special("mask")} & vocabulary.keys()
-    added = read_json(folder / "added_tokens.json") | {word: vocabulary[word] for word in specials}
-    flags = {"single_word": False, "lstrip": False, "rstrip": False}
-    return json.dumps(
-        {
-            "added_tokens": [
-                {
-                    "id": index,
-                    "content": word,
-                    "special": word in specials,
-                    "normalized": word not in specials,
-                }
-                | flags
-                for word, index in sorted(added.items(), key=lambda item: str(item[1]).zfill(10))
-            ],
-            "normalizer": {
-                "type": "BertNormalizer",
-                "clean_text": True,
-                "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-                "strip_accents": settings.get("strip_accents"),
-                "lowercase": settings.get("do_lower_case", True),
-            },
-            "pre_tokenizer": {"type": "BertPreTokenizer"},
-            "post_processor": {
-                "type": "BertProcessing",
-                "cls": [first, vocabulary[first]],
-                "sep": [last, vocabulary[last]],
-            },
-            "model": {
-                "type": "WordPiece",
-                "vocab": vocabulary,
-                "unk_token": unknown,
-                "continuing_subword_prefix": "##",
-                "max_input_chars_per_word": 100,
-            },
-        }
+def build(vocabulary: dict[str, int], settings: TokenizerSettings, named: Mapping[str, AddedToken]) -> str:
+    """The text of its tokenizer.json, without added tokens."""
+    tokenizer = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=named["unk_token"].content))
+    lowers = settings.flag("do_lower_case", True)
+    tokenizer.normalizer = normalizers.BertNormalizer(
+        handle_chinese_chars=settings.flag("tokenize_chinese_chars", True),
+        strip_accents=settings.flag("strip_accents", lowers),
+        lowercase=lowers,
     )
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    first, last = named["cls_token"], named["sep_token"]
+    if hasattr(processors, "BertProcessing"):  # before tokenizers 1.0
+        tokenizer.post_processor = processors.BertProcessing(
+            (last.content, last.id), (first.content, first.id)
+        )
+    else:
+        single = [{"ids": [first.id]}, {"seq": "A"}, {"ids": [last.id]}]
+        pair = [*single, {"seq": "B", "type_id": 1}, {"ids": [last.id], "type_id": 1}]
+        tokenizer.post_processor = processors.TemplateProcessing(single, pair)
+    return str(tokenizer.to_str())

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 from tercel import _native, scores
 from tercel.encoder import Encoder, Floats, finite, shorten
 from tercel.errors import Error
+from tercel.prompts.text_reader import Inputs, Reading
 from tercel.server import bodies
 from tercel.server.batcher import Batcher
 from tercel.server.exchange import Exchange
@@ -21,7 +22,6 @@ from tercel.server.forms import Count, Token
 from tercel.server.gate import Route
 from tercel.server.refusal import Json, Refusal
 from tercel.server.service import Service
-from tercel.prompts.text_reader import Inputs
 
 MAX_INPUTS = 2048
 MAX_QUERY_CHARACTERS = 1 << 23
@@ -138,7 +138,7 @@ class EncoderService(Service):
         if len(items) > MAX_INPUTS or not all(items):
             raise Refusal(f"input must have 1 to {MAX_INPUTS} items, and none that is empty", param="input")
         if all(isinstance(item, str) for item in items):
-            return self._encoder._reader.read(items)
+            return self._encoder._reader.read(items, self._reading())
         if not all(
             isinstance(item, list) and all(isinstance(token, int) for token in item) for item in items
         ):
@@ -161,12 +161,7 @@ class EncoderService(Service):
                 f"the query's characters times the documents are over {MAX_QUERY_CHARACTERS}", param="query"
             )
         reader = self._encoder._reader
-        if (most := form.max_tokens_per_doc) and most < reader.max_length:
-            alone = reader.tokenizer.encode_all(
-                [reader.tokenizer.enough_of(text, most) for text in texts], add_special_tokens=False
-            )
-            self._refuse_cutting(max(map(len, alone)) > most, "max_tokens_per_doc")
-        inputs = reader.read([(form.query, text) for text in texts])
+        inputs = reader.read([(form.query, text) for text in texts], self._reading(form.max_tokens_per_doc))
         cut = self._admit(inputs, _native.Encoding.logits, form, "documents", custom="cut")
 
         def answer(logits: Floats, head: Json) -> Any:
@@ -182,6 +177,10 @@ class EncoderService(Service):
             return head | {"results": results} if form.documents else results
 
         return _Work(inputs, _native.Encoding.logits, answer)
+
+    def _reading(self, document_tokens: int | None = None) -> Reading:
+        prompt = self._encoder._reader.settings.prompt(None)
+        return Reading(prompt, pair_lengths=(None, document_tokens), is_bounded=True)
 
     def _admit(
         self, inputs: Inputs, encoding: _native.Encoding, form: _Form, param: str, custom: str

@@ -81,7 +81,7 @@ class TextService(Service):
         if text is None:
             text = conversations.render(tokenizer.chat_template, bodies.convert(body, Conversation))
         adds = form.prompt is not None if form.add_special_tokens is None else form.add_special_tokens
-        ids = tokenizer.encode(tokenizer.enough_of(text, self._most_tokens), add_special_tokens=adds)
+        ids = tokenizer.encode_first(text, self._most_tokens + 1, add_special_tokens=adds)
         if len(ids) > self._most_tokens:
             raise Refusal(f"the text has more than the limit of {self._most_tokens} tokens", param="prompt")
         return {"count": len(ids), "max_model_len": self._llm.max_context, "tokens": ids}
