@@ -81,7 +81,8 @@ class Engine {
   RequestId submit(const Request& request, Listener listener);
   /// Ends a request. One that has already ended is left alone.
   void cancel(RequestId id);
-  /// A paused request gets at most one more token. It keeps its place, and its pages while they last.
+  /// A paused request gets at most one more token. Its slot in the batch and its pages go to any request
+  /// that needs them, and it resumes with the same tokens.
   void set_paused(RequestId id, bool paused);
   /// Gives a masked request the tokens allowed next: bit t % 32 of word t / 32, for the whole vocabulary.
   void set_mask(RequestId id, std::vector<uint32_t> mask);

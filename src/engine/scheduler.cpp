@@ -12,7 +12,6 @@ namespace {
 /// How many of a sequence's tokens could be computed now.
 int32_t ready_tokens(const Sequence& sequence) {
   const int32_t gap = sequence.length() - sequence.computed;
-  if (sequence.paused) return 0;
   if (sequence.max_length == sequence.prompt_length) return gap;  // it samples nothing
   if (sequence.length() >= sequence.max_length) return 0;         // its last token is on the way
   return sequence.masked && sequence.mask.empty() ? gap - 1 : gap;
@@ -31,8 +30,12 @@ Step Scheduler::schedule() {
   Step step;
   int32_t tokens_left = limits_.step_tokens;
   int32_t outputs_left = limits_.batch;
-  for (size_t i = 0; tokens_left > 0 && outputs_left > 0 && (i < running_.size() || admit_next()); ++i) {
+  int32_t slots_left = limits_.batch;
+  const auto has_room = [&] { return tokens_left > 0 && outputs_left > 0 && slots_left > 0; };
+  for (size_t i = 0; has_room() && (i < running_.size() || admit_next()); ++i) {
     Sequence& sequence = *running_[i];
+    if (sequence.paused) continue;
+    --slots_left;
     share_pages(sequence);
     const int32_t first_output = sequence.first_output();
     const int32_t affordable = step.empty() ? tokens_left : affordable_tokens(sequence, tokens_left);
@@ -41,6 +44,7 @@ Step Scheduler::schedule() {
     if (count <= 0) continue;
 
     while (!reserve_pages(sequence)) {
+      if (preempt_paused()) continue;
       if (i + 1 == running_.size()) return step;  // it is the latest itself, and waits for pages
       preempt_latest();
     }
@@ -99,24 +103,46 @@ void Scheduler::release_pages(Sequence& sequence) {
   sequence.shared_pages = sequence.computed = 0;
 }
 
+/// A paused sequence is admitted without pages, so that it blocks nobody behind it.
 bool Scheduler::admit_next() {
-  if (waiting_.empty() || running() >= limits_.batch) return false;
-  Sequence& next = *waiting_.front();
-  share_pages(next);
-  if (!reserve_pages(next)) {
-    release_pages(next);
-    return false;
+  if (waiting_.empty()) return false;
+  if (Sequence& next = *waiting_.front(); !next.paused) {
+    share_pages(next);
+    const int64_t missing = ceil_div(next.length(), limits_.page_size) - std::ssize(next.pages);
+    while (!reserve_pages(next)) {
+      if (missing <= pool_.available() + paused_pages() && preempt_paused()) continue;
+      release_pages(next);
+      return false;
+    }
   }
   running_.push_back(std::move(waiting_.front()));
   waiting_.pop_front();
   return true;
 }
 
+/// The most that preempting every paused sequence could free.
+int64_t Scheduler::paused_pages() const {
+  int64_t pages = 0;
+  for (const auto& sequence : running_) pages += sequence->paused ? std::ssize(sequence->pages) : 0;
+  return pages;
+}
+
+/// Takes the pages of the latest paused sequence that has any. Returns false if there is none.
+bool Scheduler::preempt_paused() {
+  const auto found = std::find_if(running_.rbegin(), running_.rend(), [](const auto& sequence) {
+    return sequence->paused && !sequence->pages.empty();
+  });
+  if (found == running_.rend()) return false;
+  release_pages(**found);
+  ++preemptions_;
+  return true;
+}
+
 void Scheduler::preempt_latest() {
+  if (!running_.back()->pages.empty()) ++preemptions_;
   release_pages(*running_.back());
   waiting_.push_front(std::move(running_.back()));
   running_.pop_back();
-  ++preemptions_;
 }
 
 }  // namespace tercel

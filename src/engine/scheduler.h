@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <limits>
 #include <memory>
@@ -11,6 +12,9 @@ namespace tercel {
 
 /// Decides what each step computes: first come, first served, within a budget of tokens. When the cache runs
 /// out, the latest arrival gives up its pages and is recomputed later. It touches no device.
+///
+/// A paused sequence keeps its place in that order, but holds nothing that another needs: it takes no slot in
+/// the batch, and it is the first to give up its pages.
 class Scheduler {
  public:
   struct Limits {
@@ -32,8 +36,9 @@ class Scheduler {
   /// The next step, whose tokens then count as computed. It is empty if nothing can be done yet.
   Step schedule();
 
-  int64_t running() const { return std::ssize(running_); }
-  int64_t waiting() const { return std::ssize(waiting_); }
+  /// A paused sequence counts as running until another takes its slot.
+  int64_t running() const { return std::min<int64_t>(std::ssize(running_), limits_.batch); }
+  int64_t waiting() const { return std::ssize(running_) + std::ssize(waiting_) - running(); }
   int64_t preemptions() const { return preemptions_; }
   const PagePool& pool() const { return pool_; }
 
@@ -43,11 +48,14 @@ class Scheduler {
   bool reserve_pages(Sequence& sequence);
   void release_pages(Sequence& sequence);
   bool admit_next();
+  int64_t paused_pages() const;
+  bool preempt_paused();
   void preempt_latest();
 
   Limits limits_;
   PagePool pool_;
-  std::vector<std::shared_ptr<Sequence>> running_;  ///< in order of arrival, and all before those that wait
+  /// In order of arrival, and all before those that wait. The batch is the first of them that are not paused.
+  std::vector<std::shared_ptr<Sequence>> running_;
   std::deque<std::shared_ptr<Sequence>> waiting_;
   int64_t preemptions_ = 0;
 };

@@ -243,6 +243,28 @@ TEST(CpuEngineTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
     EXPECT_EQ(crowded.stats().free_pages, crowded.stats().total_pages);
   }
 }
+
+TEST(CpuEngineTest, APausedRequestMakesWayAndResumesWithTheSameTokens) {
+  const TinyModel model;
+  Engine engine(model.path(),
+                {.device = "cpu", .threads = 1, .cache_bytes = 64 << 10, .max_batch = 1, .page_size = 8});
+  const int32_t context = engine.info().max_context;
+  Request request = greedy(random_prompt(context - 40), 30);
+  request.sampling.temperature = 0.8;
+  request.seed = 7;
+  const Output expected = engine.generate(request);
+
+  RequestId id = 0;
+  bool has_paused = false;
+  auto answer = start(engine, request, &id, [&](const Output& piece) {
+    if (!std::exchange(has_paused, true)) engine.set_paused(piece.id, true);
+  });
+  EXPECT_EQ(engine.generate(greedy(random_prompt(context - 9, 1), 8)).token_ids.size(), 8);
+  EXPECT_EQ(engine.stats().preemptions, 1);
+  engine.set_paused(id, false);
+  EXPECT_EQ(answer.get().token_ids, expected.token_ids);
+}
+
 // Most telling under ThreadSanitizer.
 TEST(CpuEngineTest, EveryRequestEndsEvenIfItCameDuringShutdown) {
   const TinyModel model;

@@ -87,6 +87,54 @@ TEST(SchedulerTest, APausedSequenceSitsOut) {
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 3, 1}, Work{2, 2, 1}));
 }
 
+TEST(SchedulerTest, PausedSequencesLendTheirSlotsAndTakeThemBack) {
+  Scheduler scheduler({.step_tokens = 64, .batch = 1, .pages = 10, .page_size = 4});
+  std::vector<std::shared_ptr<Sequence>> paused;
+  for (RequestId id = 1; id <= 3; ++id) {
+    paused.push_back(add(scheduler, id, 2, 4));
+    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{id, 0, 2}));
+    paused.back()->paused = true;
+  }
+  EXPECT_EQ(scheduler.running(), 1);
+  EXPECT_EQ(scheduler.waiting(), 2);
+  for (const auto& sequence : paused) sequence->paused = false;
+  for (RequestId id = 1; id <= 3; ++id) EXPECT_THAT(run_step(scheduler), ElementsAre(Work{id, 2, 1}));
+  EXPECT_EQ(scheduler.preemptions(), 0);
+}
+
+TEST(SchedulerTest, APausedSequenceGivesItsPagesToALaterOne) {
+  for (const int32_t prompt : {4, 5}) {  // the later one needs them as it grows, or to start at all
+    Scheduler scheduler({.step_tokens = 64, .batch = 4, .pages = 2, .page_size = 4});
+    const auto paused = add(scheduler, 1, 3, 8);
+    run_step(scheduler);
+    paused->paused = true;
+    add(scheduler, 2, prompt, prompt + 2);
+    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 0, prompt}));
+    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, prompt, 1}));
+    paused->paused = false;
+    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 4}));
+  }
+}
+
+TEST(SchedulerTest, APausedSequenceKeepsPagesThatWouldNotBeEnough) {
+  Scheduler scheduler({.step_tokens = 64, .batch = 4, .pages = 3, .page_size = 4});
+  const auto paused = add(scheduler, 1, 2, 8);
+  add(scheduler, 2, 5, 12);
+  run_step(scheduler);
+  paused->paused = true;
+  add(scheduler, 3, 8, 12);
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 5, 1}));
+  EXPECT_EQ(scheduler.preemptions(), 0);
+}
+
+TEST(SchedulerTest, APausedSequenceAtTheHeadOfTheQueueBlocksNobody) {
+  Scheduler scheduler({.step_tokens = 64, .batch = 2, .pages = 3, .page_size = 4});
+  add(scheduler, 1, 1, 4);
+  add(scheduler, 2, 11, 12)->paused = true;
+  add(scheduler, 3, 1, 4);
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 1}, Work{3, 0, 1}));
+}
+
 class PrefixCacheTest : public ::testing::Test {
  protected:
   /// Runs a prompt by itself.
@@ -178,7 +226,14 @@ TEST(SchedulerTest, EveryRequestEndsHavingSeenItsOwnKeysAndEachOutputOnce) {
       sequences.push_back(add(scheduler, id, prompt, 20 + up_to(20)));
       sequences.back()->scoring = id % 5 == 0;
     }
-    for (Step step; !(step = scheduler.schedule()).empty();) {
+    const auto is_due = [](const auto& each) { return !each->paused && each->length() < each->max_length; };
+    for (int32_t turn = 0;; ++turn) {
+      const bool pauses = seed % 2 == 1 && turn < 300;
+      for (const auto& sequence : sequences) sequence->paused = pauses && sequence->paused != (up_to(8) == 1);
+      const Step step = scheduler.schedule();
+      ASSERT_EQ(step.empty(), std::ranges::none_of(sequences, is_due));
+      ASSERT_LE(std::ssize(step), limits.batch);
+      if (step.empty() && !pauses) break;
       for (const Piece& piece : step) ASSERT_TRUE(slots.are_ready_for(piece));
       for (const Piece& piece : step) {
         slots.store(piece);

@@ -214,6 +214,15 @@ def test_a_client_that_stops_reading_is_paused_and_then_dropped(byte_model):
             assert connection.recv(1000).startswith(b"HTTP/1.1 408")
 
 
+def test_unread_streams_leave_the_batch_and_the_cache_to_others(byte_model):
+    wordy = ENDLESS | {"stream": True, "logprobs": 20, "max_tokens": 30_000}
+    options = "--max-batch=1", "--client-timeout=600"
+    with Server(byte_model, *options) as server, server.post_without_reading(wordy):
+        eventually(lambda: server.metric("generation_tokens_total") > 0)
+        assert server.complete("a", max_tokens=3).choices
+        assert server.metric("generation_tokens_total") < wordy["max_tokens"]
+
+
 def test_sigterm_drains(byte_model):
     with Server(byte_model) as server:
         options = {"max_tokens": 8000, "stream": True, "stream_options": {"include_usage": True}}
