@@ -9,6 +9,7 @@ from typer import Option
 
 from tercel import _native
 from tercel.cli import models
+from tercel.cli.service_process import service_process
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument
 from tercel.files import read_text
@@ -78,13 +79,13 @@ def serve(
         raise InvalidArgument(f"{chat_template} is missing or empty")
     listener = lifetime.listen(host or "127.0.0.1", port)  # first, because loading may be slow
     access = Access(keys, allow_origin or [], host=host, address=listener.getsockname()[0])
-    if access.is_open_to_all:
-        note("There is no API key, so anyone who can reach this machine can use the model")
 
     loading = {"device": device, "dtype": dtype, "quantize": quantize, "threads": threads}
-    name = model or models.default(weights=not random)
-    names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
-    with models.opened(name, random=random, check=_native.is_encoder) as folder:
+
+    def load() -> Service:
+        name = model or models.default(weights=not random)
+        names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
+        folder = folders.enter_context(models.opened(name, random=random, check=_native.is_encoder))
         service: Service
         if _native.is_encoder(folder):
             from tercel.server.encoder_service import EncoderService
@@ -121,16 +122,16 @@ def serve(
             note(f"Loaded {llm._describe()}")
             llm._tokenizer.chat_template = ChatTemplate.read(folder, template)
             service = TextService(llm, names, max_batch + max_queue)
-        policy = gate.Policy(access, max_batch + max_queue, client_timeout, _log)
-        lifetime.run(service, listener, policy, drain_timeout)
+        return service
+
+    with service_process(), contextlib.ExitStack() as folders:
+        if access.is_open_to_all:
+            note("There is no API key, so anyone who can reach this machine can use the model")
+        policy = gate.Policy(access, max_batch + max_queue, client_timeout, note)
+        lifetime.run(load, listener, policy, drain_timeout)
 
 
 def _refuse(why: str, **options: object) -> None:
     for name, value in options.items():
         if value is not None:
             raise InvalidArgument(f"--{name.replace('_', '-')} does not apply: {why}")
-
-
-def _log(line: str) -> None:
-    with contextlib.suppress(OSError):  # a full disk or a closed pipe should not stop the serving
-        note(line)

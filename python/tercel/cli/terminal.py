@@ -1,5 +1,6 @@
 """Writing to the terminal. What a model or a file says stays text: it cannot send control sequences."""
 
+import atexit
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ def write(text: str) -> None:
 
 def note(text: str) -> None:
     """One line that is not part of the result."""
-    print(text.translate(_VISIBLE).replace("\n", " "), file=sys.stderr)
+    sys.stderr.write(text.translate(_VISIBLE).replace("\n", " ") + "\n")  # whole, among other threads' lines
 
 
 @contextlib.contextmanager
@@ -34,8 +35,13 @@ def progress(label: str) -> Iterator[Callable[[float], None]]:
         if console.is_terminal:
             bar.start()
 
+    @atexit.register  # a daemon thread never leaves the block, and the bar hides the cursor
+    def stop() -> None:
+        if bar.live.is_started:
+            bar.stop()
+
     try:
         yield show
     finally:
-        if bar.live.is_started:
-            bar.stop()
+        atexit.unregister(stop)
+        stop()

@@ -31,15 +31,19 @@ class Policy:
 
 
 class Gate:
-    def __init__(self, routes: Mapping[str, Route], policy: Policy) -> None:
-        """A path that ends in `*` stands for all that start so."""
-        self.closed: str | None = None
+    def __init__(self, policy: Policy) -> None:
+        self.closed: str | None = "the model is loading"
         """Why no more requests are admitted."""
         self.idle = asyncio.Event()
         self.idle.set()
-        self._routes = routes
+        self._routes: Mapping[str, Route] = {}
         self._policy = policy
         self._admitted = 0
+
+    def open(self, routes: Mapping[str, Route]) -> None:
+        """Until this, every request gets a 503. A path that ends in `*` stands for all that start so."""
+        self._routes = routes
+        self.closed = None
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         exchange = Exchange(request, self._policy.patience)
@@ -59,6 +63,8 @@ class Gate:
         try:
             self._policy.access.check_host(exchange)
             self._policy.access.check_origin(exchange)
+            if self.closed and not self._routes:
+                raise Refusal(self.closed, status=503)
             if route is None:
                 raise Refusal(
                     f"there is no such route for this model: it has {', '.join(self._routes)}", status=404

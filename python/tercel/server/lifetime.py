@@ -1,4 +1,4 @@
-"""Listening, health, and stopping."""
+"""Listening, loading, health, and stopping."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,8 @@ import logging
 import resource
 import signal
 import socket
+from collections.abc import Callable
+from functools import partial
 
 import prometheus_client
 import uvloop
@@ -30,33 +32,31 @@ def listen(host: str, port: int) -> socket.socket:
         raise Error(f"cannot listen on {host} at port {port}: {error}") from error
 
 
-def run(service: Service, listener: socket.socket, policy: Policy, drain_seconds: float) -> None:
-    """Serves until a signal comes, or raises `DeviceError`."""
+def run(load: Callable[[], Service], listener: socket.socket, policy: Policy, drain_seconds: float) -> None:
+    """Serves until a signal comes. Raises what `load` does, or `DeviceError`.
+
+    Threads may still be at work when it returns, so the caller should end the process.
+    """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     logging.getLogger("aiohttp.server").disabled = True  # it quotes the requests that it cannot parse
-    gc.freeze()  # or each full collection would hold up every stream
-    uvloop.run(_Server(service, policy).run(listener, drain_seconds))
-    if failure := service.failure():
-        raise DeviceError(f"the device has failed: {failure}")
+    # `uvloop.run` would wait for those threads.
+    loop = uvloop.new_event_loop()
+    loop.run_until_complete(_Server(listener, policy, drain_seconds).run(load))
 
 
 class _Server:
-    def __init__(self, service: Service, policy: Policy) -> None:
-        self._service = service
+    def __init__(self, listener: socket.socket, policy: Policy, drain_seconds: float) -> None:
+        self._listener = listener
         self._policy = policy
-        probes = {
-            "/health": Route("GET", self._health, is_open=True),
-            "/metrics": Route("GET", self._metrics, is_open=True),
-        }
-        self._gate = Gate(service.routes() | probes, policy)
+        self._drain_seconds = drain_seconds
+        self._gate = Gate(policy)
         self._stopping = asyncio.Event()
 
-    async def run(self, listener: socket.socket, drain_seconds: float) -> None:
+    async def run(self, load: Callable[[], Service]) -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        self._service.start(self._check_device)
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", r"/{path:[\s\S]*}", self._gate.handle)
         runner = web.AppRunner(
@@ -68,39 +68,59 @@ class _Server:
             shutdown_timeout=0.5,
         )
         await runner.setup()
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        host, port = listener.getsockname()[:2]
+        await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
+        try:
+            loading = asyncio.create_task(asyncio.to_thread(load))
+            stopping = asyncio.create_task(self._stopping.wait())
+            await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+            stopping.cancel()
+            loading.cancel()
+            if not self._stopping.is_set():
+                await self._serve(loading.result())
+        finally:
+            await runner.cleanup()
+
+    async def _serve(self, service: Service) -> None:
+        gc.freeze()  # or each full collection would hold up every stream
+        service.start(partial(self._check_device, service))
+        probes = {
+            "/health": Route("GET", partial(self._health, service), is_open=True),
+            "/metrics": Route("GET", partial(_metrics, service), is_open=True),
+        }
+        self._gate.open(service.routes() | probes)
+        host, port = self._listener.getsockname()[:2]
         self._policy.log(
-            f"Serving {self._service.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}"
+            f"Serving {service.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}"
         )
 
         await self._stopping.wait()
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._gate.idle.wait(), drain_seconds)
-        self._service.abandon(Refusal("the server stopped before the answer was complete", status=503))
-        if self._service.failure():
+            await asyncio.wait_for(self._gate.idle.wait(), self._drain_seconds)
+        service.abandon(Refusal("the server stopped before the answer was complete", status=503))
+        if failure := service.failure():
             await asyncio.sleep(_FAILING_SECONDS)
-        await runner.cleanup()
+            raise DeviceError(f"the device has failed: {failure}")
 
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGINT or self._stopping.is_set():
             self._gate.idle.set()
         self._stop("the server is stopping")
 
-    def _check_device(self) -> None:
-        if failure := self._service.failure():
+    def _check_device(self, service: Service) -> None:
+        if failure := service.failure():
             self._stop(f"the device has failed: {failure}")
 
     def _stop(self, why: str) -> None:
         self._gate.closed = why
         self._stopping.set()
 
-    async def _health(self, exchange: Exchange) -> None:
-        self._check_device()
+    async def _health(self, service: Service, exchange: Exchange) -> None:
+        self._check_device(service)
         if self._gate.closed:
             raise Refusal(self._gate.closed, status=503)
         await exchange.reply({"status": "ok"})
 
-    async def _metrics(self, exchange: Exchange) -> None:
-        text = prometheus_client.generate_latest(self._service.registry)
-        await exchange.reply(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+async def _metrics(service: Service, exchange: Exchange) -> None:
+    text = prometheus_client.generate_latest(service.registry)
+    await exchange.reply(text, content_type="text/plain; version=0.0.4; charset=utf-8")
