@@ -1,6 +1,7 @@
 """Writes a GPTQ checkpoint's folder, whole or not at all."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
@@ -49,18 +50,47 @@ def write(source: Path, out: Path, options: _native.QuantizerOptions, *, overwri
     check_destination(source, out, overwrite=overwrite)
     with _naming(out):
         out = out.resolve()
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=out if out.exists() else out.parent) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
+        base = next(folder for folder in (out, *out.parents) if folder.exists())
+        with _scratch_in(base) as scratch:
+            new = scratch / "new" / out.relative_to(_first_missing(out))
+            new.mkdir(parents=True)
             group_size = _native.write_gptq_weights(source, new / "model.safetensors", options)
             _write_settings(source, new, options, group_size)
             check_destination(source, out, overwrite=overwrite)  # hours may have passed
             if out.exists():  # it may be a mount point, or a shell's working folder, and so must stay
-                _exchange_files(out, new, old)
-            else:
-                new.rename(out)
+                _exchange_files(out, new, scratch / "old")
+            else:  # the missing parents come with it, in one step
+                top = _first_missing(out)
+                (new, *new.parents)[len(out.relative_to(top).parts)].rename(top)
     return group_size
+
+
+def _first_missing(out: Path) -> Path:
+    """The outermost folder that writing `out` makes, or else `out` itself."""
+    return next((folder for folder in reversed(out.parents) if not folder.exists()), out)
+
+
+@contextlib.contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """A temporary folder, which is locked for as long as this process lives."""
+    for earlier in folder.glob(f"{_PARTIAL}*"):
+        _remove_if_abandoned(earlier)
+    with (
+        tempfile.TemporaryDirectory(prefix=_PARTIAL, dir=folder) as name,
+        Path(name, "lock").open("w") as lock,
+    ):
+        with contextlib.suppress(OSError):  # on a file system without locks, nothing is ever swept
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield Path(name)
+
+
+def _remove_if_abandoned(scratch: Path) -> None:
+    """Removes what a killed run left, unless that holds part of the checkpoint which it was replacing."""
+    with contextlib.suppress(OSError), (scratch / "lock").open("r+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        has_begun = (scratch / "new").exists()  # which comes after its lock is taken
+        if has_begun and not any(scratch.glob("old/*")):
+            shutil.rmtree(scratch)
 
 
 def _exchange_files(folder: Path, new: Path, old: Path) -> None:

@@ -19,11 +19,11 @@ constexpr size_t kLengthBytes = sizeof(uint64_t);
 
 /// 0 for a type that we do not know. Such a tensor is an error only if it is needed.
 size_t element_bytes(std::string_view type) {
-  static const std::map<std::string_view, size_t> kSizes = {
+  static constexpr std::pair<std::string_view, size_t> kSizes[] = {
       {"F64", 8}, {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4},  {"U32", 4},     {"F16", 2},    {"BF16", 2},
       {"I16", 2}, {"U16", 2}, {"I8", 1},  {"U8", 1},  {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}};
-  const auto found = kSizes.find(type);
-  return found == kSizes.end() ? 0 : found->second;
+  const auto* found = std::ranges::find_if(kSizes, [&](const auto& entry) { return entry.first == type; });
+  return found == std::end(kSizes) ? 0 : found->second;
 }
 
 /// In floating point, where a shape from a damaged file cannot wrap round to a small size.
@@ -33,7 +33,7 @@ double bytes_of(std::string_view type, const Shape& shape) {
   return bytes;
 }
 
-StoredTensor read_entry(const Settings& entry, const MappedFile& file, size_t data_start) {
+StoredTensor read_entry(const Settings& entry, const InputFile& file, size_t data_start) {
   StoredTensor tensor{.type = entry["dtype"].text(), .file = file};
   for (const Settings& length : entry["shape"].items()) tensor.shape.push_back(length.integer(0, kLargest));
   const auto offsets = entry["data_offsets"].items();
@@ -66,33 +66,25 @@ void check_coverage(const TensorMap& tensors, size_t data_start, size_t file_siz
 
 }  // namespace
 
-std::shared_ptr<const std::byte> StoredTensor::bytes() const {
-  auto stored = file.share(offset, size);
-  if (offset % std::max<size_t>(element_bytes(type), 1) == 0) return stored;
-  auto aligned = allocate_shared<std::byte>(size);
-  std::copy_n(stored.get(), size, aligned.get());
-  return aligned;
-}
-
 TensorMap read_safetensors(const std::filesystem::path& path) {
-  const MappedFile file(path);
-  const std::string_view contents = file.text();
-  require<CheckpointError>(contents.size() >= kLengthBytes, "{} is truncated: it has {} bytes", path.string(),
-                           contents.size());
+  const InputFile file(path);
+  require<CheckpointError>(file.size() >= kLengthBytes, "{} is truncated: it has {} bytes", path.string(),
+                           file.size());
   uint64_t header_bytes = 0;
-  std::memcpy(&header_bytes, contents.data(), kLengthBytes);
+  std::memcpy(&header_bytes, file.text(0, kLengthBytes).data(), kLengthBytes);
   require<CheckpointError>(
-      header_bytes <= contents.size() - kLengthBytes,
+      header_bytes <= file.size() - kLengthBytes,
       "{} is truncated or is not safetensors: it has {} bytes, and claims a header of {}", path.string(),
-      contents.size(), header_bytes);
+      file.size(), header_bytes);
 
   const Settings header =
-      Settings::parse(contents.substr(kLengthBytes, header_bytes), "the header of " + path.string());
+      Settings::parse(file.text(kLengthBytes, std::min<size_t>(header_bytes, Settings::kMaxBytes + 1)),
+                      "the header of " + path.string());
   TensorMap tensors;
   for (const auto& [name, entry] : header.members()) {
     if (name != "__metadata__") tensors.emplace(name, read_entry(entry, file, kLengthBytes + header_bytes));
   }
-  check_coverage(tensors, kLengthBytes + header_bytes, contents.size(), path.string());
+  check_coverage(tensors, kLengthBytes + header_bytes, file.size(), path.string());
   return tensors;
 }
 

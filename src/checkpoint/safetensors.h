@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/mapped_file.h"
+#include "checkpoint/input_file.h"
 
 namespace tercel {
 
@@ -17,12 +17,12 @@ using Shape = std::vector<int64_t>;
 struct StoredTensor {
   std::string type;  ///< the format's name for it, such as "F16"
   Shape shape;
-  MappedFile file;
+  InputFile file;
   size_t offset = 0;
   size_t size = 0;
 
-  /// Straight from the file, unless the tensor is not aligned there.
-  std::shared_ptr<const std::byte> bytes() const;
+  /// Each call reads the file.
+  std::shared_ptr<const std::byte> bytes() const { return file.read(offset, size); }
 };
 
 using TensorMap = std::map<std::string, StoredTensor, std::less<>>;

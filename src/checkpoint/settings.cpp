@@ -3,7 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/mapped_file.h"
+#include "checkpoint/input_file.h"
 #include "core/check.h"
 #include "core/json_scanner.h"
 
@@ -37,8 +37,7 @@ struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type
 };
 
 Settings Settings::parse(std::string_view text, std::string file, Root kind) {
-  require<CheckpointError>(text.size() <= kMaxBytes, "{} holds {} of JSON, and the limit is 100 MB", file,
-                           format_bytes(text.size()));
+  require<CheckpointError>(text.size() <= kMaxBytes, "{} holds too much JSON: the limit is 100 MB", file);
   require<CheckpointError>(!is_nested_beyond(text, kMaxDepth), "{} is nested more than {} deep", file,
                            kMaxDepth);
   require<CheckpointError>(std::ssize(text) <= kMaxValues || count_values(text) <= kMaxValues,
@@ -62,8 +61,7 @@ Settings Settings::parse(std::string_view text, std::string file, Root kind) {
 }
 
 Settings Settings::read(const std::filesystem::path& path, Root kind) {
-  const MappedFile file(path);
-  const std::string_view text = file.text();
+  const std::string text = InputFile(path).text(0, kMaxBytes + 1);
   if (text.starts_with("\xff\xfe") && text.size() <= kMaxBytes)
     return parse(from_utf16(text), path.string(), kind);
   return parse(text, path.string(), kind);

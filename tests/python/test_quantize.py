@@ -1,6 +1,7 @@
 """`tercel quantize` and `tercel perplexity`."""
 
 import json
+import resource
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tercel import LLM, Int4Linear, _native, _quantize, files
+from tercel import LLM, CheckpointError, Int4Linear, _native, _quantize, files
 from test_cli import tercel
 
 PROSE = " ".join(" ".join(topics[name].split()) for name in ("execmodel", "objects", "exceptions"))
@@ -144,6 +145,53 @@ def test_a_failure_keeps_the_old_checkpoint(tiny, tmp_path):
     assert (result.returncode, "NaN" in result.stderr) == (1, True)
     assert (tmp_path / "out/model.safetensors").read_bytes() == old
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_a_full_disk_leaves_not_even_the_parent_folders(tiny, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    command = [sys.executable, "-B", "-m", "tercel", "quantize", tiny, tmp_path / "a/b/out"]
+    result = subprocess.run(command, preexec_fn=limit_files, capture_output=True, text=True)
+    assert (result.returncode, "cannot write" in result.stderr) == (1, True), result.stderr
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_source_that_shrinks_is_an_error(tiny, tmp_path):
+    options = options_with(on_progress=lambda _: (tiny / "model.safetensors").write_bytes(b""))
+    with pytest.raises(CheckpointError, match="truncated while it was being read"):
+        _quantize.write(tiny, tmp_path / "a/out", options, overwrite=False)
+    assert not any(tmp_path.iterdir())
+
+
+KILLED = """
+import os, pathlib, sys
+from tercel import _native, _quantize
+options = _native.QuantizerOptions()
+options.on_progress = lambda _: os.kill(os.getpid(), 9)
+_quantize.write(*map(pathlib.Path, sys.argv[1:]), options, overwrite=False)
+"""
+
+
+def test_a_run_sweeps_up_after_a_killed_one_but_spares_a_live_one(tiny, tmp_path):
+    def start_another(_):
+        if not (tmp_path / "a").exists():
+            _quantize.write(tiny, tmp_path / "a/b/other", options_with(), overwrite=False)
+
+    assert subprocess.run([sys.executable, "-c", KILLED, tiny, tmp_path / "a/b/out"]).returncode == -9
+    assert [path.name[:16] for path in tmp_path.iterdir()] == [".tercel-partial-"]
+    _quantize.write(tiny, tmp_path / "a/b/out", options_with(on_progress=start_another), overwrite=False)
+    assert [path.name for path in tmp_path.iterdir()] == ["a"]
+    assert sorted(path.parent.name for path in tmp_path.glob("a/b/*/config.json")) == ["other", "out"]
+
+
+def test_the_sweep_spares_what_holds_an_old_checkpoint(tiny, tmp_path):
+    left = tmp_path / ".tercel-partial-x"
+    for name in "lock", "new/config.json", "old/config.json":
+        (left / name).parent.mkdir(parents=True, exist_ok=True)
+        (left / name).touch()
+    _quantize.write(tiny, tmp_path / "out", options_with(), overwrite=False)
+    assert (left / "old/config.json").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

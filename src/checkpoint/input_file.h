@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string>
+
+namespace tercel {
+
+/// A file that stays open while any copy of this object lives. Any thread may read it. It is read and never
+/// mapped, because a mapped file that shrinks, or whose disk fails, ends the process with SIGBUS.
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path);
+
+  /// As it was when the file was opened.
+  size_t size() const;
+
+  // Both throw `CheckpointError` if the bytes cannot be read, or if the file has changed since it was opened.
+
+  /// The bytes are aligned for any scalar type.
+  std::shared_ptr<const std::byte> read(size_t offset, size_t bytes) const;
+  /// Stops at the end of the file.
+  std::string text(size_t offset, size_t most_bytes) const;
+
+ private:
+  class Descriptor;
+  std::shared_ptr<const Descriptor> descriptor_;
+};
+
+}  // namespace tercel
