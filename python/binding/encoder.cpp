@@ -15,7 +15,8 @@ namespace tercel::python {
 namespace {
 
 FloatRows encode(Encoder& encoder, const std::vector<EncoderInput>& inputs, Encoding encoding,
-                 const std::function<void(int64_t)>& on_progress) {
+                 const nb::callable& callable) {
+  const auto on_progress = callback_of<int64_t>(callable);
   Encoded encoded;
   {
     const nb::gil_scoped_release release;

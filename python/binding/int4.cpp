@@ -11,6 +11,7 @@
 #include "core/arithmetic.h"
 #include "core/host.h"
 #include "quantizer/quantizer.h"
+#include "shutdown.h"
 
 namespace tercel::python {
 namespace {
@@ -76,14 +77,13 @@ void bind_int4(nb::module_& module) {
       .def_ro("inputs", &Int4Matrix::inputs)
       .def_ro("outputs", &Int4Matrix::outputs)
       .def("dequantize", expand);
-  nb::class_<QuantizerOptions>(module, "QuantizerOptions")
+  with_progress(nb::class_<QuantizerOptions>(module, "QuantizerOptions"))
       .def(nb::init())
       .def_rw("group_size", &QuantizerOptions::group_size)
       .def_rw("symmetric", &QuantizerOptions::symmetric)
       .def_rw("quantizes_head", &QuantizerOptions::quantizes_head)
       .def_rw("calibration", &QuantizerOptions::calibration)
-      .def_rw("threads", &QuantizerOptions::threads)
-      .def_rw("on_progress", &QuantizerOptions::on_progress);
+      .def_rw("threads", &QuantizerOptions::threads);
   module.def("write_gptq_weights", write_gptq_weights, WithoutGil());
 }
 

@@ -7,6 +7,7 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <bit>
 #include <numeric>
 
@@ -43,9 +44,15 @@ Kernels::Kernels(std::string_view device)
       is_host_(backend_->info().is_host),
       status_(backend_->allocate_staging(sizeof(Status))) {}
 
+Backend& Kernels::backend() const {
+  if (!is_host_) birthplace_.require_here("the GPU was used", kSpawnInstead);
+  return *backend_;
+}
+
 Context Kernels::context_on(uintptr_t stream, std::string_view kernel, const WorkspaceLimits& limits) {
+  const size_t bytes = backend().workspace_bytes(limits);
+  check_status();
   Lane& lane = lanes_[stream];
-  const size_t bytes = backend_->workspace_bytes(limits);
   if (lane.workspaces.empty() || lane.workspaces.back().size() < bytes)
     lane.workspaces.push_back(backend_->allocate(std::bit_ceil(bytes)));
   if (!lane.stream) {
@@ -94,21 +101,36 @@ void Kernels::linear(uintptr_t stream, std::string_view kernel, const Weight& we
   const Context context = context_on(stream, kernel, {rows, weight.inputs()});
   const nb::gil_scoped_release release;
   // On the host, the callers of all threads share one workspace.
-  const std::unique_lock lock = is_host_ ? std::unique_lock(host_workspace_) : std::unique_lock<std::mutex>();
+  const std::unique_lock lock =
+      is_host_ ? std::unique_lock(host_workspace_) : std::unique_lock<ForkSafeMutex>();
   backend_->linear(context, op);
 }
 
 std::optional<std::string> Kernels::probe_lanes(std::string_view dtype) {
-  auto* probe = dynamic_cast<LaneProbe*>(backend_.get());
+  auto* probe = dynamic_cast<LaneProbe*>(&backend());
   return probe ? std::optional(probe->probe_lanes(parse_dtype(dtype))) : std::nullopt;
 }
 
-void Kernels::check_status() const { throw_if_failed(std::exchange(*status_.data<Status>(), Status::ok)); }
+void Kernels::check_status() const {
+  if (!birthplace_.is_here()) return;  // the child of a fork does not inherit pinned memory
+  const std::atomic_ref status(*status_.data<Status>());
+  if (status.load() == Status::ok) return;  // without a write, which could erase a fault that is arriving
+  try {
+    throw_if_failed(status.exchange(Status::ok));
+  } catch (const InvalidArgument& error) {
+    fail<InvalidArgument>("an earlier attention call on the GPU gave a wrong result: {}", error.what());
+  }
+}
+
+void Kernels::synchronize() {
+  context_on(0).stream->synchronize();
+  check_status();
+}
 
 nb::object Kernels::allocate(const std::vector<size_t>& shape, std::string_view dtype,
                              const nb::bytes& pattern) {
   const size_t bytes = bytes_in(shape, dtype);
-  auto buffer = std::make_unique<Buffer>(backend_->allocate(bytes));
+  auto buffer = std::make_unique<Buffer>(backend().allocate(bytes));
   Stream& stream = *context_on(kOwnStream).stream;
   for (size_t at = 0; pattern.size() > 0 && at < bytes; at += pattern.size())
     stream.copy(buffer->data() + at, pattern.c_str(), std::min(pattern.size(), bytes - at));
@@ -124,14 +146,16 @@ nb::bytes Kernels::fetch(const Array& array) {
   Stream& stream = *context_on(kOwnStream).stream;
   stream.copy(bytes.data(), array.data, bytes.size());
   stream.synchronize();
+  check_status();
   return nb::bytes(bytes.data(), bytes.size());
 }
 
 Stream::Task Kernels::record(const Stream::Task& calls) {
   Stream* stream = context_on(kOwnStream).stream;
-  return [stream, replay = stream->record(calls)] {
+  return [this, stream, replay = stream->record(calls)] {
     replay();
     stream->synchronize();
+    check_status();
   };
 }
 
@@ -148,7 +172,7 @@ void bind_kernels(nb::module_& module) {
       .def("linear", &Kernels::linear)
       .def("probe_lanes", &Kernels::probe_lanes)
       .def("check_status", &Kernels::check_status)
-      .def("synchronize", [](Kernels& kernels) { kernels.context_on(0).stream->synchronize(); })
+      .def("synchronize", &Kernels::synchronize)
       .def("allocate", &Kernels::allocate)
       .def("fetch", &Kernels::fetch)
       .def("record", &Kernels::record);

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "array.h"
+#include "core/fork.h"
 #include "tercel/backend.h"
 
 namespace tercel::python {
@@ -17,7 +18,8 @@ class Kernels {
 
   explicit Kernels(std::string_view device);
 
-  Backend& backend() const { return *backend_; }
+  /// Throws in the child of a fork, unless it is the host's.
+  Backend& backend() const;
   Context context_on(uintptr_t stream, std::string_view kernel = {}, const WorkspaceLimits& limits = {});
   /// A DLPack capsule of the device's memory. Without `strides`, it is contiguous.
   nb::object capsule_of(void* data, const std::vector<size_t>& shape, const int64_t* strides,
@@ -28,8 +30,11 @@ class Kernels {
   void linear(uintptr_t stream, std::string_view kernel, const Weight& weight, const nb::dict& arrays);
   /// As `LaneProbe`, or nothing if the back end has no matrix instruction.
   std::optional<std::string> probe_lanes(std::string_view dtype);
-  /// Throws for the first fault that a GPU has found since the last call.
+  /// Throws, once, for the first fault that a GPU has found. It reads pinned memory and never waits, so every
+  /// op and every synchronization calls it.
   void check_status() const;
+  /// Waits for the default stream.
+  void synchronize();
 
   /// A capsule, filled with `pattern` over and over, or with zeros if that is empty.
   nb::object allocate(const std::vector<size_t>& shape, std::string_view dtype, const nb::bytes& pattern);
@@ -47,7 +52,8 @@ class Kernels {
   std::shared_ptr<Backend> backend_;
   bool is_host_;
   Buffer status_;
-  std::mutex host_workspace_;
+  ForkSafeMutex host_workspace_;
+  Birthplace birthplace_;
   std::map<uintptr_t, Lane> lanes_;
 };
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "shutdown.h"
 #include "tercel/dtype.h"
 
 namespace tercel::python {
@@ -26,7 +27,7 @@ inline FloatRows as_rows(std::vector<float> values, size_t columns) {
 
 template <class Options>
 nb::class_<Options> bind_load_options(nb::module_& module, const char* name) {
-  return nb::class_<Options>(module, name)
+  return with_progress(nb::class_<Options>(module, name))
       .def(nb::init())
       .def_rw("device", &Options::device)
       .def_rw("threads", &Options::threads)
@@ -35,8 +36,7 @@ nb::class_<Options> bind_load_options(nb::module_& module, const char* name) {
           [](Options& options, std::string_view dtype) {
             options.dtype = dtype == "auto" ? std::nullopt : std::optional(parse_dtype(dtype));
           })
-      .def_rw("quantize", &Options::quantize)
-      .def_rw("on_progress", &Options::on_progress);
+      .def_rw("quantize", &Options::quantize);
 }
 
 template <class Info>

@@ -10,6 +10,7 @@
 #include "core/host.h"
 #include "models/encoder_model.h"
 #include "models/random_checkpoint.h"
+#include "shutdown.h"
 #include "tercel/backend.h"
 
 namespace tercel::python {
@@ -82,6 +83,7 @@ void bind_checkpoints(nb::module_& module) {
 NB_MODULE(_native, module) {
   nanobind::set_leak_warnings(false);  // an engine may rightly live until the process ends
   nanobind::register_exception_translator(tercel::python::translate);
+  tercel::python::park_daemon_threads_at_exit();
   tercel::python::bind_devices(module);
   tercel::python::bind_checkpoints(module);
   tercel::python::bind_arrays(module);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/fork.h"
 #include "tercel/request.h"
 
 namespace tercel::python {
@@ -37,6 +38,7 @@ class Outbox {
   }
 
   std::vector<Output> take() const {
+    birthplace_.require_here("the request was made", "load the model in the child");
     const std::scoped_lock lock(state_->mutex);
     eventfd_t rings = 0;
     eventfd_read(state_->bell, &rings);
@@ -64,6 +66,7 @@ class Outbox {
   };
 
   std::shared_ptr<State> state_ = std::make_shared<State>();
+  Birthplace birthplace_;
 };
 
 }  // namespace tercel::python

@@ -4,6 +4,7 @@ They take NumPy, PyTorch and any other DLPack arrays, on the CPU or a GPU, witho
 run on the current stream, and may be captured in a CUDA graph. Results are always deterministic.
 """
 
+import atexit
 from typing import Any, NamedTuple
 
 from tercel import arrays
@@ -205,10 +206,12 @@ def flash_attn_with_kvcache(
     return result[:2] if return_softmax_lse else result
 
 
+@atexit.register  # for a fault that no later call has raised
 def check_status() -> None:
     """Raises `InvalidArgument` if a call finished since the last check met a bad length, page or position.
 
     Such values are on the GPU, where the call itself cannot see them. It touched nothing out of bounds.
+    The next call on that GPU raises the same error, so this is for finding it sooner.
     """
     for kernels in arrays.KERNELS.values():
         kernels.check_status()

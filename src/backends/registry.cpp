@@ -9,6 +9,7 @@
 #include "backends/cpu/backend.h"
 #include "backends/reference/backend.h"
 #include "core/check.h"
+#include "core/fork.h"
 
 namespace tercel {
 namespace {
@@ -32,7 +33,12 @@ std::shared_ptr<Backend> open_file(const std::filesystem::path& path, std::strin
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);  // never closed: its objects may be anywhere
   void* create = module ? dlsym(module, "tercel_create_backend") : nullptr;
   if (!create) fail<DeviceError>("the {} back end cannot be loaded: {}", name, dlerror());
-  return std::shared_ptr<Backend>(reinterpret_cast<Backend* (*)()>(create)());
+  static std::atomic<pid_t> user = 0;  // the process that first opened a GPU
+  require<DeviceError>(user == 0 || user == this_process(), "a GPU was opened before this process forked: {}",
+                       kSpawnInstead);
+  std::shared_ptr<Backend> backend(reinterpret_cast<Backend* (*)()>(create)());
+  user = this_process();
+  return backend;
 }
 
 /// ROCm has a module for each lane map, and the one that has code for the device opens.

@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/float16.h"
+#include "core/fork.h"
 #include "engine/step_arena.h"
 #include "models/encoder_model.h"
 
@@ -127,6 +128,7 @@ class Encoder::Impl {
       const BatchSize size = first_batch(inputs.subspan(done));
       {
         const std::scoped_lock lock(mutex_);
+        if (!birthplace_.is_here()) recover_from_fork();
         fetch(run(inputs.subspan(done, size.sequences), size, encoding),
               is_pooled ? size.sequences : size.tokens, result.values);
       }
@@ -141,6 +143,13 @@ class Encoder::Impl {
     Stream::Task replay;
     Matrix result;
   };
+
+  /// The fork may have come in the middle of another thread's pass.
+  void recover_from_fork() {
+    if (!info_.device.is_host) birthplace_.require_here("the model was loaded on a GPU", kSpawnInstead);
+    arena_ = StepArena(*backend_, arena_.capacity());
+    birthplace_ = {};
+  }
 
   int32_t type_at(const EncoderInput& input, size_t index) const {
     return input.types.empty() || info_.token_types == 0 ? 0 : input.types[index];
@@ -232,7 +241,8 @@ class Encoder::Impl {
   StepArena arena_;
   std::unique_ptr<Stream> stream_;
   std::map<std::pair<BatchSize, Encoding>, Graph> graphs_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
+  Birthplace birthplace_;
 };
 
 Encoder::Encoder(const std::filesystem::path& checkpoint, const EncoderOptions& options)

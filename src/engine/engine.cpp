@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "core/check.h"
-#include "core/host.h"
+#include "core/fork.h"
 #include "engine/job.h"
 #include "engine/loaded_model.h"
 #include "engine/request_checks.h"
@@ -34,6 +34,7 @@ class Engine::Impl {
   bool has_thread() const { return birthplace_.is_here(); }
 
   EngineStats stats() const {
+    require_thread();
     const std::scoped_lock lock(mutex_);
     return stats_;
   }
@@ -44,7 +45,7 @@ class Engine::Impl {
   }
 
   RequestId start(Job job, Listener listener) {
-    require<Error>(has_thread(), "the model was loaded before this process forked: load it in the child");
+    require_thread();
     require<Error>(!closed_, "the engine is shutting down");
     const RequestId id = job.sequence()->id = next_id_++;
     job.listener = std::move(listener);
@@ -87,6 +88,8 @@ class Engine::Impl {
 
  private:
   using Command = std::function<void()>;
+
+  void require_thread() const { birthplace_.require_here("the model was loaded", "load it in the child"); }
 
   void post(Command command) {
     if (!has_thread()) return;

@@ -45,7 +45,7 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run(int64_t count, const void* closure, Call call) {
-  if (count <= 1 || workers_.empty()) {
+  if (count <= 1 || workers_.empty() || !birthplace_.is_here()) {
     for (int64_t i = 0; i < count; ++i) call(closure, i);
     return;
   }

@@ -6,13 +6,14 @@
 #include <thread>
 #include <vector>
 
-#include "core/host.h"
+#include "core/fork.h"
 
 namespace tercel::cpu {
 
 constexpr int64_t kCacheLine = 64;
 
 /// Workers for many short parallel loops: they spin between loops that follow closely, and otherwise sleep.
+/// The child of a fork has none of them, so there each caller works alone.
 class ThreadPool {
  public:
   /// `threads` counts the caller, which works too.
