@@ -71,6 +71,28 @@ def test_multi_head_attention(case, target, dtype):
     )
 
 
+@pytest.mark.parametrize(("queries", "new_keys"), [(1, 1), (1, 7), (2, 7), (6, 7), (7, 3), (19, 70)])
+def test_causal_attention_with_more_or_fewer_queries_than_keys(queries, new_keys, target, dtype):
+    for case in pairwise(past=[0, 5], mask=[None, "lengths", "holes"], scores=[False, True]):
+        keys = case["past"] + new_keys
+        feeds = noise(dtype, q=(BATCH, queries, WIDTH), **dict.fromkeys("kv", (BATCH, new_keys, WIDTH)))
+        if case["past"]:
+            feeds |= noise(dtype, **dict.fromkeys(["past_k", "past_v"], (BATCH, HEADS, case["past"], SIZE)))
+        outputs = ["y", "keys", "values"] if case["past"] else ["y"]
+        heads = {"q_num_heads": HEADS, "kv_num_heads": HEADS}
+        inputs = named("q k v mask past_k past_v", feeds)
+        if queries > 1 or case["past"]:  # on the rest, ONNX Runtime's releases disagree
+            check(node("Attention", inputs, outputs, domain="", is_causal=1, **heads), feeds, target)
+
+        if case["scores"]:
+            feeds |= noise(dtype, scores=(1, HEADS, queries, keys))
+        if case["mask"]:
+            holes = np.int32(np.arange(keys) % np.c_[2:5] != 1)
+            feeds["mask"] = holes if case["mask"] == "holes" else np.int32([keys, 1, (keys + 1) // 2])
+        inputs = named("q k v bias mask scores past_k past_v", feeds)
+        check(node("MultiHeadAttention", inputs, outputs, num_heads=HEADS, unidirectional=1), feeds, target)
+
+
 def test_the_other_forms_of_multi_head_attention(target, dtype):
     def attend(make_session, **feeds):
         model = graphs.model_of(

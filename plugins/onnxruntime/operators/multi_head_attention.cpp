@@ -1,4 +1,6 @@
 // Microsoft's MultiHeadAttention, and its Attention, which projects its own input.
+#include <algorithm>
+
 #include "operators/key_mask.h"
 #include "operators/qkv.h"
 
@@ -16,7 +18,7 @@ class Padded : public Operator {
   void finish(Call& call, const Qkv& qkv, int32_t held, const Tensor& mask, const Tensor& bias) const {
     const auto& [queries, keys, values] = qkv;
     Attention op = describe(queries, keys, values, scale_);
-    op.window = {.right = is_causal_ ? held : kUnbounded, .top_left = true};
+    if (is_causal_) hide_later_keys(call, op, held);
     add_masks(call, op, mask, filter_, bias);
     attend(call, op, queries, keys, values,
            {call.output(0, {queries.batch, queries.tokens, int64_t{queries.heads} * values.size}),
@@ -24,6 +26,23 @@ class Padded : public Operator {
   }
 
  private:
+  /// As in ONNX Runtime's CPU provider, query i sees the past and the new keys up to i, but the last query
+  /// sees every key. A window can say that unless there are several queries and still more new keys.
+  static void hide_later_keys(Call& call, Attention& op, int32_t held) {
+    const int64_t queries = op.query_extents.max_length;
+    const int64_t keys = op.key_extents.max_length;
+    if (queries <= 1) return;
+    if (held + queries >= keys) {
+      op.window = {.right = held, .top_left = true};
+      return;
+    }
+    std::vector<uint8_t> seen(queries * keys);
+    for (int64_t i = 0; i < queries; ++i)
+      std::fill_n(seen.begin() + i * keys, i + 1 == queries ? keys : held + i + 1, 1);
+    op.changes.mask = call.upload(seen);
+    op.changes.mask_strides = {.query = keys};
+  }
+
   float scale_;
   float filter_;
   bool is_causal_;

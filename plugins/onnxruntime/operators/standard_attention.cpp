@@ -45,7 +45,10 @@ class StandardAttention final : public Operator {
                                 : Shape{queries.batch, queries.heads, queries.tokens, values.size};
 
     Attention op = describe(queries, keys, values, scale_);
-    op.window = {.right = is_causal_ ? keys.tokens - new_keys.tokens : kUnbounded, .top_left = true};
+    // ONNX Runtime takes a lone query after a past for a decoding step, which sees every key.
+    const int32_t held = keys.tokens - new_keys.tokens;
+    const bool is_decoding = queries.tokens == 1 && held > 0;
+    op.window = {.right = is_causal_ && !is_decoding ? held : kUnbounded, .top_left = true};
     op.changes.softcap = std::max(softcap_, 0.0F);
     describe_masks(call, op);
     attend(call, op, queries, keys, values, {call.output(0, shape), queries.heads});
