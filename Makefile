@@ -17,12 +17,15 @@ export PROMPT
 # So that the builds share what they have compiled.
 export CXX
 export CCACHE_BASEDIR := $(CURDIR)
+# .venv holds what a user gets. transformers would hold its libraries back, so the oracles have their own environment.
 BIN := .venv/bin
+ORACLES := build/oracles/bin
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 PACKAGES := g++ cmake ninja-build ccache python3-dev python3-venv libfmt-dev libhwy-dev nlohmann-json3-dev
 NATIVE := $(shell find CMakeLists.txt cmake include src plugins python/CMakeLists.txt python/binding)
 INSTALLED := .venv/installed-with-cuda-$(CUDA)-rocm-$(ROCM)$(if $(ONNXRUNTIME_ROOT),-onnxruntime)
 
-.PHONY: run install test test-cpp test-python build-tests test-packages measure rocm-check clean
+.PHONY: run install test test-cpp test-python test-oracles build-tests test-packages measure rocm-check clean
 
 run: install
 	@$(BIN)/tercel generate --max-tokens 128 --prompt "$$PROMPT"
@@ -37,10 +40,14 @@ test-cpp: build-tests
 test-python: test-packages
 	$(BIN)/pytest
 
+# Compares with PyTorch, transformers and sentence-transformers. The GPU emulator comes with the C++ tests.
+test-oracles: test-packages build-tests build/oracles/created
+	$(ORACLES)/python -m pytest tests/python/oracles
+
 # All of a device's figures in the manual.
-measure: test-packages $(if $(filter cpu,$(DEVICE)),,build-tests)
-	$(BIN)/pip install --quiet pytest-xdist matplotlib torch transformers sentence-transformers gguf
-	$(BIN)/python -m benchmarks $(DEVICE)
+measure: test-packages build/oracles/created $(if $(filter cpu,$(DEVICE)),,build-tests)
+	$(ORACLES)/pip install --quiet pytest-xdist matplotlib gguf
+	$(ORACLES)/python -m benchmarks $(DEVICE)
 
 build-tests:
 	@scripts/install-packages $(PACKAGES) libgtest-dev libgmock-dev
@@ -70,6 +77,14 @@ clean:
 	@scripts/install-packages $(PACKAGES)
 	python3 -m venv .venv
 	$(BIN)/pip install --quiet scikit-build-core nanobind
+	@touch $@
+
+# What it does not hold itself it takes from .venv, so both run one build of Tercel.
+build/oracles/created: .venv/created
+	python3 -m venv --clear build/oracles
+	$(ORACLES)/pip install --quiet --no-compile torch transformers sentence-transformers
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+	  >"$$($(ORACLES)/python $(SITE_PACKAGES))/tercel.pth"
 	@touch $@
 
 $(INSTALLED): .venv/created pyproject.toml $(NATIVE)

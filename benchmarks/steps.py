@@ -41,7 +41,8 @@ def _on_gpu(device: str) -> dict[str, Step]:
             "--gtest_brief=1 --gtest_output=xml:{report}"
         ),
         "python": Tests(
-            f"python -m pytest tests/python --only-on={device} --full --numprocesses=4 --junitxml={{report}}"
+            "python -m pytest tests/python --override-ini=norecursedirs= "  # with the oracles' folder
+            f"--only-on={device} --full --numprocesses=4 --junitxml={{report}}"
         ),
         "decode": Bench(f"generate {_QWEN_7B} {on} --no-peers --streams 1 --streams 64"),
         "prompt": Bench(f"generate {_QWEN_7B} {on} --no-peers --context 2048 --tokens 8"),

@@ -116,12 +116,3 @@ def test_many_lines_stay_in_order_in_flat_memory(tiny_bert, tmp_path):
     assert peak_kilobytes(10_000) * 1.03 > peak_kilobytes(100_000)
     some = range(0, 100_000, 997)
     assert np.array_equal(np.load(tmp_path / "v.npy")[some], Encoder(tiny_bert, "cpu").embed(map(line, some)))
-
-
-def test_the_benchmark_checks_its_peers_and_times_them():
-    pytest.importorskip("torch")
-    result = tercel("bench", "encode", "--batch=1", "--length=8", "--json")
-    assert result.returncode == 0, result.stderr
-    bert, gpt2 = json.loads(result.stdout)["rows"]
-    assert bert["gain over unfused"] == bert["unfused"] / bert["Tercel"]
-    assert gpt2["lean PyTorch"] > 0

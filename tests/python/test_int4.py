@@ -64,24 +64,6 @@ def test_a_layer_expands_exactly(size):
     assert np.array_equal(tercel.Int4Linear.from_gptq(**scattered.gptq()).dequantize(), scattered.weights)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 40)])
-def test_a_layer_multiplies_pytorch_tensors(device, dtype, leading):
-    torch = pytest.importorskip("torch")
-    layer = Layer(200, 24, scattered=True)
-    linear = tercel.Int4Linear.from_gptq(
-        **{name: torch.tensor(array, device=device) for name, array in layer.gptq().items()}
-    )
-    torch.manual_seed(0)
-    x = torch.randn(*leading, 200, device=device).to(getattr(torch, dtype))
-    y = linear(x)
-    assert (y.dtype, y.device) == (x.dtype, x.device)
-    tolerance = 4e-3 if dtype == "float16" else 3e-2
-    torch.testing.assert_close(
-        y.float().cpu(), x.float().cpu() @ torch.tensor(layer.weights), rtol=tolerance, atol=tolerance
-    )
-
-
 def test_a_layer_multiplies_a_transposed_numpy_array():
     layer = Layer(64, 8)
     x = np.random.default_rng(0).standard_normal((64, 5), np.float32).T

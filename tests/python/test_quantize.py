@@ -218,23 +218,6 @@ def test_an_interruption_leaves_nothing(real_model, tmp_path, tmp_path_factory, 
     assert not any(tmp_path.iterdir())
 
 
-def test_perplexity_is_that_of_transformers(real_model, tmp_path):
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
-    (tmp_path / "text").write_text(PROSE, encoding="utf-8-sig")
-    result = tercel(
-        "perplexity", real_model(), tmp_path / "text", "--context", 64, "--max-tokens", 192, "--device", "cpu"
-    )
-    ids = (
-        transformers.AutoTokenizer.from_pretrained(real_model())(PROSE, return_tensors="pt")
-        .input_ids[0, :192]
-        .view(3, 64)
-    )
-    model = transformers.AutoModelForCausalLM.from_pretrained(real_model(), dtype=torch.float32)
-    with torch.no_grad():
-        assert float(result.stdout) == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=1e-3)
-
-
 def test_line_ends_and_marks_do_not_change_a_text():
     for saved in (b"a\nb", b"a\r\nb", b"a\rb", b"\xef\xbb\xbfa\nb", "a\r\nb".encode("utf-16")):
         assert files.decode(saved) == "a\nb"

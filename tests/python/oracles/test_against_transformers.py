@@ -5,13 +5,12 @@ import json
 import numpy as np
 import pytest
 import tercel
+import torch
+import transformers
 from conftest import ROOT
 from tercel import _native
-from tercel.prompts.chat_template import ChatTemplate
 from tercel.cli.models import DEFAULT_MODEL
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
+from tercel.prompts.chat_template import ChatTemplate
 
 PROMPTS = [
     "The capital of France is",

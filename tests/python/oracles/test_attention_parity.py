@@ -1,13 +1,11 @@
 """Each case of the table, on each back end and kernel, against naive PyTorch. `--full` adds the rest."""
 
 import pytest
+import torch
 from attention_cases import QUICK, full
+from attention_oracle import Problem
 from conftest import EMULATORS, is_available
 from tercel.arrays import kernels_on
-
-torch = pytest.importorskip("torch")
-
-from attention_oracle import Problem  # noqa: E402
 
 GPUS = [name for name in ("cuda", "rocm") if is_available(name)]
 USUAL = [name for name in ("cpu",) if is_available(name)] + EMULATORS + GPUS

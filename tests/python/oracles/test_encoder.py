@@ -5,13 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+import sentence_transformers
 import tercel
+import torch
+import transformers
 from conftest import MINI_LM, RERANKER, ROOT
+from sentence_transformers.sentence_transformer import modules as stages
 from tercel import _native
 from test_against_transformers import largest_error, logits_of
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 
 TEXTS = [
     "My name is Wolfgang and I live in Berlin.",
@@ -92,9 +93,8 @@ def test_gpt2_scores_every_position(real_model, device):
 
 
 def test_minilm_matches_sentence_transformers(real_model, device):
-    library = pytest.importorskip("sentence_transformers")
     folder = real_model(MINI_LM)
-    theirs = library.SentenceTransformer(str(folder), device="cpu").encode(TEXTS + LONG)
+    theirs = sentence_transformers.SentenceTransformer(str(folder), device="cpu").encode(TEXTS + LONG)
     with pytest.warns(tercel.TruncationWarning, match="cut 3 of the texts to 256") as caught:
         ours = tercel.Encoder(folder, device).embed(TEXTS + LONG)
     assert caught[0].message.indices == [5, 6, 7]
@@ -104,8 +104,6 @@ def test_minilm_matches_sentence_transformers(real_model, device):
 
 @pytest.mark.parametrize("modes", ["cls", "lasttoken", ("weightedmean", "max", "mean_sqrt_len_tokens")])
 def test_sentence_transformers_stages(modes, real_model, device, tmp_path):
-    library = pytest.importorskip("sentence_transformers")
-    stages = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     saved(transformers.AutoModel, "bert", tmp_path / "base", vocab_size=30522)
     transformers.AutoTokenizer.from_pretrained(real_model(MINI_LM)).save_pretrained(tmp_path / "base")
     pooling = stages.Pooling(48, modes)
@@ -116,7 +114,7 @@ def test_sentence_transformers_stages(modes, real_model, device, tmp_path):
         stages.Normalize(),
         stages.Dense(21, 10, bias=False, activation_function=torch.nn.Identity()),
     ]
-    model = library.SentenceTransformer(
+    model = sentence_transformers.SentenceTransformer(
         modules=modules, device="cpu", prompts={"query": "ask: "}, default_prompt_name="query", truncate_dim=7
     )
     model.save(str(tmp_path / "whole"), create_model_card=False)

@@ -2,11 +2,10 @@
 
 import pytest
 import tercel
+import torch
+import transformers
 from conftest import Foreign
 from tercel import flash_attn as fa
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 
 
 def normal(*shape, device="cuda"):

@@ -12,10 +12,9 @@ import onnx_graphs as graphs
 import onnxruntime
 import pytest
 import tercel
+import torch
+import transformers
 from tercel.bench.onnx_sessions import BERT_INPUTS, export_bert
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 
 
 def feeds_of(lengths):
