@@ -35,6 +35,11 @@ struct Request {
   bool scores_prompt = false;       ///< report the prompt's logprobs too, which no cache can spare computing
   bool masked = false;              ///< each token waits for a mask from `Engine::set_mask`
   std::string cache_salt;           ///< only requests with the same salt share cached prefixes
+
+  /// Special tokens that the text keeps in any case, such as the tags around a tool call.
+  std::vector<int32_t> shown_tokens;
+  /// The answer is a text of its own, as in a chat, so it lacks the space that marks a first word.
+  bool starts_text = false;
 };
 
 enum class FinishReason : uint8_t {

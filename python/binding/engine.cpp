@@ -40,6 +40,8 @@ void bind_requests(nb::module_& module) {
       .def_rw("ignore_eos", &Request::ignore_eos)
       .def_rw("shows_stop", &Request::shows_stop)
       .def_rw("shows_special_tokens", &Request::shows_special_tokens)
+      .def_rw("shown_tokens", &Request::shown_tokens)
+      .def_rw("starts_text", &Request::starts_text)
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("scores_prompt", &Request::scores_prompt)
       .def_rw("masked", &Request::masked)

@@ -8,26 +8,34 @@
 namespace tercel::python {
 
 void bind_replies(nb::module_& module) {
-  using Thinking = ReplyFormat::Thinking;
-  using Calls = ReplyFormat::Calls;
+  using Start = ThoughtSyntax::Start;
+  using Body = CallSyntax::Body;
   using Kind = ReplyPart::Kind;
-  nb::enum_<Thinking>(module, "Thinking")
-      .value("none", Thinking::none)
-      .value("optional", Thinking::optional)
-      .value("begun", Thinking::begun);
-  nb::enum_<Calls>(module, "Calls")
-      .value("none", Calls::none)
-      .value("tagged", Calls::tagged)
-      .value("bare", Calls::bare);
+  nb::enum_<Start>(module, "ThoughtStart")
+      .value("never", Start::never)
+      .value("optional", Start::optional)
+      .value("begun", Start::begun)
+      .value("resumed", Start::resumed);
+  nb::enum_<Body>(module, "CallBody")
+      .value("none", Body::none)
+      .value("object", Body::object)
+      .value("bare", Body::bare)
+      .value("list", Body::list)
+      .value("named", Body::named);
   nb::enum_<Kind>(module, "PartKind")
       .value("content", Kind::content)
       .value("reasoning", Kind::reasoning)
       .value("call", Kind::call)
       .value("arguments", Kind::arguments);
+  nb::class_<ThoughtSyntax>(module, "ThoughtSyntax").def(nb::init<Start, std::string, std::string>());
+  nb::class_<CallSyntax>(module, "CallSyntax")
+      .def(nb::init<Body, std::string, std::string, std::string, std::string>());
   nb::class_<ReplyFormat>(module, "ReplyFormat")
-      .def(nb::init<Thinking, Calls, std::vector<std::string>>())
-      .def_ro("thinking", &ReplyFormat::thinking)
-      .def_ro("calls", &ReplyFormat::calls);
+      .def(nb::init())
+      .def_rw("thoughts", &ReplyFormat::thoughts)
+      .def_rw("calls", &ReplyFormat::calls)
+      .def_rw("tools", &ReplyFormat::tools)
+      .def_rw("name_comes_first", &ReplyFormat::name_comes_first);
   nb::class_<ReplyPart>(module, "ReplyPart")
       .def_ro("kind", &ReplyPart::kind)
       .def_ro("text", &ReplyPart::text);

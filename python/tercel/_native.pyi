@@ -93,6 +93,8 @@ class Request:
     ignore_eos: bool
     shows_stop: bool
     shows_special_tokens: bool
+    shown_tokens: list[int]
+    starts_text: bool
     logprobs: int | None
     scores_prompt: bool
     masked: bool
@@ -224,15 +226,18 @@ class Passes:
         /,
     ) -> object: ...
 
-class Thinking(enum.Enum):
-    none = 0
+class ThoughtStart(enum.Enum):
+    never = 0
     optional = 1
     begun = 2
+    resumed = 3
 
-class Calls(enum.Enum):
+class CallBody(enum.Enum):
     none = 0
-    tagged = 1
+    object = 1
     bare = 2
+    list = 3
+    named = 4
 
 class PartKind(enum.Enum):
     content = 0
@@ -240,10 +245,17 @@ class PartKind(enum.Enum):
     call = 2
     arguments = 3
 
+class ThoughtSyntax:
+    def __init__(self, start: ThoughtStart, open: str, close: str, /) -> None: ...
+
+class CallSyntax:
+    def __init__(self, body: CallBody, open: str, close: str, id_mark: str, arguments_mark: str, /) -> None: ...
+
 class ReplyFormat:
-    thinking: Thinking
-    calls: Calls
-    def __init__(self, thinking: Thinking, calls: Calls, tools: list[str], /) -> None: ...
+    thoughts: ThoughtSyntax
+    calls: CallSyntax
+    tools: list[str]
+    name_comes_first: bool
 
 class ReplyPart:
     kind: PartKind

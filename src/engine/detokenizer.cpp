@@ -32,12 +32,13 @@ Detokenizer::Detokenizer(const Vocabulary& vocabulary, const Request& request)
       stops_(request.stop),
       shows_stop_(request.shows_stop),
       shows_special_tokens_(request.shows_special_tokens),
+      shown_tokens_(request.shown_tokens),
       // After a special token a new text begins. After any other, the space is a real one.
       drops_space_(vocabulary.marks_first_word &&
-                   (request.prompt.empty() || vocabulary.special.contains(request.prompt.back()))) {}
+                   (request.starts_text || request.prompt.empty() || vocabulary.special.contains(request.prompt.back()))) {}
 
 std::string Detokenizer::push(int32_t token, bool may_stop) {
-  if (!stop_.empty() || (!shows_special_tokens_ && vocabulary_->special.contains(token))) return {};
+  if (!stop_.empty() || is_hidden(token)) return {};
   std::string_view bytes = vocabulary_->spelling(token);
   if (!bytes.empty() && std::exchange(drops_space_, false) && bytes[0] == ' ') bytes.remove_prefix(1);
   bytes_ += bytes;
@@ -50,6 +51,11 @@ std::string Detokenizer::push(int32_t token, bool may_stop) {
 std::string Detokenizer::flush() {
   if (stop_.empty()) decode(true);
   return release(true);
+}
+
+bool Detokenizer::is_hidden(int32_t token) const {
+  return !shows_special_tokens_ && vocabulary_->special.contains(token) &&
+         std::ranges::count(shown_tokens_, token) == 0;
 }
 
 void Detokenizer::decode(bool at_end) {

@@ -23,6 +23,7 @@ class Detokenizer {
   const std::string& stop() const { return stop_; }
 
  private:
+  bool is_hidden(int32_t token) const;
   void decode(bool at_end);
   void find_stop(size_t checked);
   std::string release(bool at_end);
@@ -31,6 +32,7 @@ class Detokenizer {
   std::vector<std::string> stops_;
   bool shows_stop_;
   bool shows_special_tokens_;
+  std::vector<int32_t> shown_tokens_;
   bool drops_space_;
   std::string bytes_;  ///< the start of a character
   std::string text_;   ///< the start of a stop string

@@ -51,9 +51,9 @@ void check_ending(const Request& request, const EngineInfo& model, const Vocabul
           request.min_tokens, most);
   require(request.stop.empty() || !vocabulary.pieces.empty(),
           "stop strings need a tokenizer.json in the checkpoint");
-  require(request.stop.size() + request.stop_tokens.size() <= Request::kMaxStops,
-          "there are {} stop strings and tokens, and the limit is {}",
-          request.stop.size() + request.stop_tokens.size(), Request::kMaxStops);
+  require(request.stop.size() <= Request::kMaxStops && request.stop_tokens.size() <= Request::kMaxStops,
+          "there are {} stop strings and {} stop tokens, and the limit is {} of each", request.stop.size(),
+          request.stop_tokens.size(), Request::kMaxStops);
   for (const std::string& stop : request.stop) {
     require(!stop.empty() && stop.size() <= Request::kMaxStopBytes,
             "a stop string has {} bytes, expected 1 to {}", stop.size(), Request::kMaxStopBytes);

@@ -17,9 +17,13 @@ bool names_arguments(std::string_view key) { return key == "arguments" || key ==
 
 }  // namespace
 
+CallReader::CallReader(std::string name)
+    : expects_(Expects::value), key_("arguments"), name_(std::move(name)), is_only_arguments_(true) {}
+
 CallReader::Status CallReader::push(char c) {
   if (!item_.empty()) return push_item(c);
   if (is_space(c)) return Status::reading;
+  if (is_only_arguments_ && c != '{' && c != '"') return Status::broken;
   const bool starts_item = expects_ == Expects::value || (expects_ == Expects::key && c == '"');
   return starts_item ? push_item(c) : push_punctuation(c);
 }
@@ -65,7 +69,7 @@ CallReader::Status CallReader::end_item() {
     has_arguments_ = true;
   }
   expects_ = Expects::comma;
-  return Status::reading;
+  return is_only_arguments_ ? Status::complete : Status::reading;
 }
 
 bool CallReader::is_in_arguments() const {

@@ -19,12 +19,17 @@ class CallReader {
     broken,    ///< the byte cannot be part of it
   };
 
+  CallReader() = default;
+  /// For a call whose name came apart: it reads only the arguments, and is complete where they end.
+  explicit CallReader(std::string name);
+
   Status push(char c);
 
   /// Empty until all of it has been read.
   const std::string& name() const { return name_; }
   /// Whether there was a member that calls do not have.
   bool is_unusual() const { return is_unusual_; }
+  bool has_reached_arguments() const { return has_arguments_ || is_in_arguments(); }
   /// The text of the arguments that is new since the last time.
   std::string take_arguments();
 
@@ -44,6 +49,7 @@ class CallReader {
   std::string arguments_;
   bool has_arguments_ = false;
   bool is_unusual_ = false;
+  bool is_only_arguments_ = false;
 };
 
 }  // namespace tercel

@@ -1,25 +1,33 @@
 #include "replies/reply_parser.h"
 
 #include <algorithm>
+#include <cctype>
 #include <utility>
 
 namespace tercel {
 namespace {
 
-constexpr std::string_view kThink = "<think>";
-constexpr std::string_view kEndThink = "</think>";
-constexpr std::string_view kCall = "<tool_call>";
-constexpr std::string_view kEndCall = "</tool_call>";
-constexpr std::string_view kBareCall = "<|python_tag|>";
+constexpr size_t kLongestHeader = 160;  // a name of 64 characters, an id, and their marks
 
-using Calls = ReplyFormat::Calls;
-using Thinking = ReplyFormat::Thinking;
+std::string_view trimmed(std::string_view text) {
+  while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
+  while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
+  return text;
+}
+
+bool is_name(std::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-';
+  });
+}
 
 }  // namespace
 
 ReplyParser::ReplyParser(ReplyFormat format) : format_(std::move(format)) {
-  if (format_.thinking == Thinking::optional) state_ = State::opening;
-  if (format_.thinking == Thinking::begun) enter(State::reasoning);
+  using enum ThoughtSyntax::Start;
+  if (format_.thoughts.start == optional) state_ = State::opening;
+  if (format_.thoughts.start == begun) enter(State::reasoning);
+  if (format_.thoughts.start == resumed) state_ = State::reasoning;
 }
 
 std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
@@ -29,10 +37,8 @@ std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
 
 std::vector<ReplyPart> ReplyParser::finish() {
   if (state_ == State::call && is_announced_) end_call();
-  if (state_ == State::reasoning && spaces_ < held_.size()) emit(Kind::reasoning, held_);
-  if (state_ != State::reasoning) emit(Kind::content, held_);
-  held_.clear();
-  spaces_ = 0;
+  if (state_ == State::reasoning && spaces_ == held_.size()) held_.clear();
+  flush(state_ == State::reasoning ? Kind::reasoning : Kind::content);
   return std::exchange(parts_, {});
 }
 
@@ -42,41 +48,132 @@ void ReplyParser::read(char c) {
   switch (state_) {
     case State::opening: return read_opening(c);
     case State::between: return read_between(c);
+    case State::content: return read_content(c);
+    case State::name: return read_name(c);
     case State::call: return read_call(c);
+    case State::other_json: return read_other_json(c);
     case State::reasoning:
-      if (read_until(c, kEndThink, Kind::reasoning)) enter(State::between);
-      return;
-    case State::content:
-      if (format_.calls != Calls::tagged) return emit(Kind::content, {&c, 1});
-      if (read_until(c, kCall, Kind::content)) begin_call();
+      if (read_until(c, format_.thoughts.close, Kind::reasoning)) enter(State::between);
   }
 }
 
-/// At the very start, where reasoning may begin.
 void ReplyParser::read_opening(char c) {
   if (is_space(c) && spaces_ == held_.size()) ++spaces_;
   held_ += c;
   const std::string_view tag = std::string_view(held_).substr(spaces_);
-  if (tag == kThink) return enter(State::reasoning);
-  if (!kThink.starts_with(tag)) reread_as(State::between);
+  if (tag == format_.thoughts.open) return enter(State::reasoning);
+  if (!format_.thoughts.open.starts_with(tag)) reread_as(State::between);
 }
 
-/// Before the content and after each call, where a bare call may begin or a tagged one may close.
+/// Drops what closes a call or parts it from the next.
 void ReplyParser::read_between(char c) {
-  const bool is_bare = format_.calls == Calls::bare;
-  if (spaces_ == held_.size()) {
-    if (follows_call_ && (c == '}' || (is_bare && (c == ';' || c == ',')))) return enter(State::between);
-    if (is_bare && c == '{') {
-      begin_call();
-      return read_call(c);
-    }
-    if (is_space(c)) ++spaces_;
+  if (!follows_call_) {
+    state_ = State::content;
+    return read(c);
+  }
+  if (held_.empty() && is_separator(c)) {
+    is_in_list_ &= c != ']';
+    return enter(State::between);
+  }
+  if (held_.empty() && is_in_list_ && c == '{') {
+    begin_call();
+    return read(c);
   }
   held_ += c;
-  const std::string_view expected = is_bare ? kBareCall : follows_call_ ? kEndCall : "";
-  const std::string_view tag = std::string_view(held_).substr(spaces_);
-  if (!tag.empty() && tag == expected) return enter(State::between);
-  if (!expected.starts_with(tag)) reread_as(State::content);
+  if (held_ == format_.calls.close) return enter(State::between);
+  if (format_.calls.close.starts_with(held_)) return;
+  is_in_list_ = is_in_text_ = false;
+  reread_as(State::content);
+}
+
+/// Models often write one brace too many.
+bool ReplyParser::is_separator(char c) const {
+  if (c == '}') return true;
+  return format_.calls.body == Body::bare ? c == ';' || c == ',' : is_in_list_ && (c == ',' || c == ']');
+}
+
+void ReplyParser::read_content(char c) {
+  const CallSyntax& calls = format_.calls;
+  if (calls.body == Body::none) return emit(Kind::content, {&c, 1});
+  if (calls.body == Body::bare && c == '{') {
+    if (spaces_ < held_.size()) flush(Kind::content);
+    begin_call();
+    return read(c);
+  }
+  if (!read_until(c, calls.open, Kind::content)) return;
+  if (calls.body == Body::bare) {
+    is_in_text_ = false;
+    return enter(State::content);
+  }
+  begin_call();
+  if (calls.body == Body::named) state_ = State::name;
+}
+
+/// Some models leave out the mark before the arguments.
+void ReplyParser::read_name(char c) {
+  const CallSyntax& calls = format_.calls;
+  held_ += c;
+  std::string_view header = std::string_view(held_).substr(spaces_ + calls.open.size());
+  const bool is_marked = header.ends_with(calls.arguments_mark);
+  if (!is_marked && c != '{' && header.size() < kLongestHeader) return;
+
+  header.remove_suffix(is_marked ? calls.arguments_mark.size() : 1);
+  const std::string_view name =
+      trimmed(calls.id_mark.empty() ? header : header.substr(0, header.find(calls.id_mark)));
+  if (!is_name(name) || (!is_marked && c != '{')) {
+    emit(Kind::content, held_.substr(0, spaces_ + calls.open.size()));
+    held_.erase(0, spaces_ + calls.open.size());
+    return reread_as(State::content);
+  }
+  call_ = CallReader(std::string(name));
+  state_ = State::call;
+  announce_call();
+  if (!is_marked) read(c);
+}
+
+void ReplyParser::read_call(char c) {
+  using enum CallReader::Status;
+  if (format_.calls.body == Body::list && !is_in_list_ && c == '[') {
+    is_in_list_ = true;
+    held_ += c;
+    return;
+  }
+  const CallReader::Status status = call_.push(c);
+  if (!is_announced_) {
+    // Only its arguments tell a bare call from other JSON, unless it is a whole reply.
+    const bool is_call =
+        !call_.name().empty() && !is_other_json() &&
+        (format_.calls.body != Body::bare || call_.has_reached_arguments() || (status == complete && !is_in_text_));
+    if (!is_call && status == reading && !is_other_json()) {
+      held_ += c;
+      return;
+    }
+    if (!is_call) {
+      flush(Kind::content);
+      is_in_list_ = false;
+      state_ = status == reading ? State::other_json : State::content;
+      return status == broken ? read(c) : emit(Kind::content, {&c, 1});
+    }
+    announce_call();
+  }
+  const std::string arguments = call_.take_arguments();
+  has_arguments_ |= !arguments.empty();
+  emit(Kind::arguments, arguments);
+  if (status != reading) end_call();
+  if (status == broken) read(c);
+}
+
+bool ReplyParser::is_other_json() const {
+  if (format_.calls.body != Body::bare) return false;
+  if (call_.is_unusual()) return true;
+  if (call_.name().empty()) return format_.name_comes_first && call_.has_reached_arguments();
+  return std::ranges::count(format_.tools, call_.name()) == 0;
+}
+
+void ReplyParser::read_other_json(char c) {
+  const CallReader::Status status = call_.push(c);
+  if (status != CallReader::Status::reading) state_ = State::content;
+  status == CallReader::Status::broken ? read(c) : emit(Kind::content, {&c, 1});
 }
 
 /// Passes text on, but for white space and whatever may be the start of the tag. True once it holds all the
@@ -84,8 +181,7 @@ void ReplyParser::read_between(char c) {
 bool ReplyParser::read_until(char c, std::string_view tag, Kind kind) {
   const size_t matched = held_.size() - spaces_;
   if (c != tag[matched] && (matched > 0 || !is_space(c))) {
-    emit(kind, std::exchange(held_, {}));
-    spaces_ = 0;
+    flush(kind);
     if (matched > 0) return read_until(c, tag, kind);
     emit(kind, {&c, 1});
     return false;
@@ -93,30 +189,6 @@ bool ReplyParser::read_until(char c, std::string_view tag, Kind kind) {
   if (is_space(c)) ++spaces_;
   held_ += c;
   return held_.size() - spaces_ == tag.size();
-}
-
-void ReplyParser::read_call(char c) {
-  const CallReader::Status status = call_.push(c);
-  if (!is_announced_) {
-    const std::string& name = call_.name();
-    const bool is_only_json =
-        format_.calls == Calls::bare &&
-        (call_.is_unusual() || (!name.empty() && std::ranges::count(format_.tools, name) == 0));
-    if (is_only_json || (name.empty() && status != CallReader::Status::reading)) {
-      emit(Kind::content, std::exchange(held_, {}));
-      held_ += c;
-      return reread_as(State::content);
-    }
-    held_ += c;
-    if (name.empty()) return;
-    emit(Kind::call, name);
-    is_announced_ = true;
-  }
-  const std::string arguments = call_.take_arguments();
-  has_arguments_ |= !arguments.empty();
-  emit(Kind::arguments, arguments);
-  if (status != CallReader::Status::reading) end_call();
-  if (status == CallReader::Status::broken) read(c);
 }
 
 /// After a tag: what was held is not text, and nor is the white space to come.
@@ -133,10 +205,20 @@ void ReplyParser::begin_call() {
   is_announced_ = has_arguments_ = false;
 }
 
+void ReplyParser::announce_call() {
+  emit(Kind::call, call_.name());
+  is_announced_ = true;
+}
+
 void ReplyParser::end_call() {
   if (!has_arguments_) emit(Kind::arguments, "{}");
   follows_call_ = true;
   enter(State::between);
+}
+
+void ReplyParser::flush(Kind kind) {
+  emit(kind, std::exchange(held_, {}));
+  spaces_ = 0;
 }
 
 void ReplyParser::reread_as(State state) {
@@ -147,6 +229,7 @@ void ReplyParser::reread_as(State state) {
 
 void ReplyParser::emit(Kind kind, std::string_view text) {
   if (text.empty()) return;
+  is_in_text_ |= kind == Kind::content;
   if (parts_.empty() || parts_.back().kind != kind || kind == Kind::call) parts_.push_back({kind});
   parts_.back().text += text;
 }

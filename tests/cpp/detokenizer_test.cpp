@@ -77,6 +77,10 @@ TEST(DetokenizerTest, ReadsSentencePieceVocabularies) {
   };
   EXPECT_EQ(text_after(0), "Hi\n Hi");
   EXPECT_EQ(text_after(1), " Hi\n Hi");
+
+  Detokenizer in_a_chat(vocabulary, {.prompt = {1}, .shown_tokens = {0}, .starts_text = true});
+  EXPECT_EQ(in_a_chat.push(1), "Hi");
+  EXPECT_EQ(in_a_chat.push(0), "<s>");
 }
 
 }  // namespace

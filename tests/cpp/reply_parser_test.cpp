@@ -5,11 +5,16 @@
 #include <array>
 #include <random>
 
+#include "support/reply_formats.h"
+
 namespace tercel {
 namespace {
 
-using Calls = ReplyFormat::Calls;
-using Thinking = ReplyFormat::Thinking;
+using testing::kCallSyntaxes;
+using testing::thinking;
+using Start = ThoughtSyntax::Start;
+
+const auto& [kNoCalls, kHermes, kLlama, kMistralList, kMistral, kFunctionTags] = kCallSyntaxes;
 
 /// All the parts, each run of one kind after a mark such as [call].
 std::string parse(const ReplyFormat& format, const std::vector<std::string_view>& chunks) {
@@ -43,7 +48,7 @@ void expect_only_content(const ReplyFormat& format, const std::string& reply) {
 }
 
 TEST(ReplyParserTest, ReadsQwensCalls) {
-  const ReplyFormat qwen{.calls = Calls::tagged};
+  const ReplyFormat qwen{.calls = kHermes};
   expect_at_every_split(qwen, "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"id\": 42}\n}\n</tool_call>",
                         R"([call]f[arguments]{"id": 42})");
   expect_at_every_split(qwen,
@@ -60,7 +65,7 @@ TEST(ReplyParserTest, ReadsQwensCalls) {
 }
 
 TEST(ReplyParserTest, LosesNothingOfABrokenCall) {
-  const ReplyFormat qwen{.calls = Calls::tagged};
+  const ReplyFormat qwen{.calls = kHermes};
   for (const char* reply : {" 1 < 2, <tool and <<tool_call ", "Use <tool_call> tags",
                             "<tool_call>\n{\"name\": 3}</tool_call>", "a\n<tool_call>\n{\"na"}) {
     expect_only_content(qwen, reply);
@@ -72,7 +77,7 @@ TEST(ReplyParserTest, LosesNothingOfABrokenCall) {
 }
 
 TEST(ReplyParserTest, ReadsLlamasCalls) {
-  const ReplyFormat llama{.calls = Calls::bare, .tools = {"f", "g"}};
+  const ReplyFormat llama{.calls = kLlama, .tools = {"f", "g"}};
   expect_at_every_split(llama, R"({"name": "f", "parameters": {"id": 42}})",
                         R"([call]f[arguments]{"id": 42})");
   expect_at_every_split(
@@ -84,19 +89,54 @@ TEST(ReplyParserTest, ReadsLlamasCalls) {
   }
 }
 
+TEST(ReplyParserTest, FindsLlamasCallsAfterASentence) {
+  ReplyFormat llama{.calls = kLlama, .tools = {"f"}};
+  expect_at_every_split(llama, R"(A {set} first. {"name": "f", "parameters": {"a": 1}} Done.)",
+                        R"([content]A {set} first.[call]f[arguments]{"a": 1}[content]Done.)");
+  expect_at_every_split(llama, R"(Now <|python_tag|>{"name": "f"})", "[content]Now[call]f[arguments]{}");
+  expect_only_content(llama, R"({"example": {"name": "f", "parameters": {}}})");
+  expect_only_content(llama, R"({"name": "f", "age": 36})");
+
+  const std::string reversed = R"({"parameters": {"a": 1}, "name": "f"})";
+  expect_at_every_split(llama, reversed, R"([call]f[arguments]{"a": 1})");
+  llama.name_comes_first = true;
+  expect_only_content(llama, reversed);
+}
+
+TEST(ReplyParserTest, ReadsMistralsCalls) {
+  expect_at_every_split(
+      {.calls = kMistralList},
+      R"(Sure. [TOOL_CALLS] [{"name": "f", "arguments": {"a": [1]}, "id": "a1b2c3d4e"}, {"name": "g"}] [1], {2})",
+      R"([content]Sure.[call]f[arguments]{"a": [1]}[call]g[arguments]{}[content][1], {2})");
+  const ReplyFormat mistral{.calls = kMistral};
+  expect_at_every_split(
+      mistral, R"(Sure.[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": "[ARGS]"}[TOOL_CALLS]g[ARGS][TOOL_CALLS]h{"b": 2})",
+      R"([content]Sure.[call]f[arguments]{"a": "[ARGS]"}[call]g[arguments]{}[call]h[arguments]{"b": 2})");
+  for (const char* reply : {"[1] [TOOL_CALLS]", "[TOOL_CALLS]not a name[ARGS]{}", "[TOOL_CALLS]{}"})
+    expect_only_content(mistral, reply);
+}
+
+TEST(ReplyParserTest, ReadsFunctionTags) {
+  expect_at_every_split({.calls = kFunctionTags}, "<function=f>{\"a\": 1}</function>\n<function=g></function>Done",
+                        R"([call]f[arguments]{"a": 1}[call]g[arguments]{}[content]Done)");
+}
+
 TEST(ReplyParserTest, SetsReasoningApart) {
-  const ReplyFormat qwen3{Thinking::optional, Calls::tagged};
+  const ReplyFormat qwen3{thinking(Start::optional), kHermes};
   expect_at_every_split(qwen3, "<think>\nUse <tool_call>?\n\nNo.\n</think>\n\nHi <think>",
                         "[reasoning]Use <tool_call>?\n\nNo.[content]Hi <think>");
   expect_at_every_split(qwen3, "\n<think>\n\n</think>\n\n<tool_call>{\"name\": \"f\"}",
                         "[call]f[arguments]{}");
   expect_at_every_split(qwen3, "<think>cut </thi", "[reasoning]cut </thi");
   expect_only_content(qwen3, " <thing>");
-  expect_at_every_split({Thinking::begun}, "Hm.\n</think>\n\nYes", "[reasoning]Hm.[content]Yes");
+  expect_at_every_split({thinking(Start::begun)}, "Hm.\n</think>\n\nYes", "[reasoning]Hm.[content]Yes");
+  expect_at_every_split({thinking(Start::resumed)}, " so.</think>Yes", "[reasoning] so.[content]Yes");
+  expect_at_every_split({{Start::optional, "[THINK]", "[/THINK]"}, kMistral}, "[THINK]a[1][/THINK][TOOL_CALLS]f[ARGS]{}",
+                        "[reasoning]a[1][call]f[arguments]{}");
 }
 
 TEST(ReplyParserTest, PassesOnArgumentsBeforeTheyAreComplete) {
-  ReplyParser parser({.calls = Calls::tagged});
+  ReplyParser parser({.calls = kHermes});
   EXPECT_EQ(parser.push(R"(<tool_call>{"name": "f", "arguments": {"a": "b)").back().text, R"({"a": "b)");
 }
 
@@ -106,6 +146,7 @@ TEST(ReplyParserTest, AnyJumbleGivesTheSameInPiecesAsWhole) {
                                  "<tool_call>",
                                  "</tool_call>",
                                  "<|python_tag|>",
+"[TOOL_CALLS]", "f[ARGS]", "<function=f>",
                                  "{\"name\":",
                                  "\"f\"",
                                  ",\"arguments\":",
@@ -122,7 +163,7 @@ TEST(ReplyParserTest, AnyJumbleGivesTheSameInPiecesAsWhole) {
                                  "你"};
   for (uint32_t seed = 0; seed < 3000; ++seed) {
     std::mt19937 random(seed);
-    const ReplyFormat format{static_cast<Thinking>(seed % 3), static_cast<Calls>(seed / 3 % 3), {"f"}};
+    const ReplyFormat format{thinking(static_cast<Start>(seed % 4)), kCallSyntaxes[seed / 4 % kCallSyntaxes.size()], {"f"}};
     std::vector<std::string_view> words(random() % 24);
     std::string whole;
     for (std::string_view& word : words) whole += word = kWords[random() % kWords.size()];

@@ -1,6 +1,6 @@
 // The input is a reply. In every format, it must give the same parts whole as it does a byte at a time.
 #include "fuzzer.h"
-#include "replies/reply_parser.h"
+#include "support/reply_formats.h"
 
 namespace tercel::testing {
 namespace {
@@ -26,11 +26,10 @@ Parts parse(const ReplyFormat& format, std::string_view reply, size_t chunk) {
 }  // namespace
 
 void fuzz(std::string_view input) {
-  using Calls = ReplyFormat::Calls;
-  using Thinking = ReplyFormat::Thinking;
-  for (const Calls calls : {Calls::none, Calls::tagged, Calls::bare}) {
-    for (const Thinking thinking : {Thinking::none, Thinking::optional, Thinking::begun}) {
-      const ReplyFormat format{thinking, calls, {"f"}};
+  using enum ThoughtSyntax::Start;
+  for (const CallSyntax& calls : kCallSyntaxes) {
+    for (const auto start : {never, optional, begun}) {
+      const ReplyFormat format{thinking(start), calls, {"f"}};
       const Parts parts = parse(format, input, input.size());
       insist(parts == parse(format, input, 1), "the cuts make no difference");
       bool follows_call = false;
@@ -38,7 +37,7 @@ void fuzz(std::string_view input) {
         insist(follows_call == (kind == Kind::arguments), "each call, and only a call, has arguments");
         follows_call = kind == Kind::call;
       }
-      if (calls == Calls::none && thinking == Thinking::none && !input.empty())
+      if (calls.body == CallSyntax::Body::none && start == never && !input.empty())
         insist(parts == Parts{{Kind::content, std::string(input)}}, "a plain reply is only content");
     }
   }
