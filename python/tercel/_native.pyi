@@ -249,7 +249,9 @@ class ThoughtSyntax:
     def __init__(self, start: ThoughtStart, open: str, close: str, /) -> None: ...
 
 class CallSyntax:
-    def __init__(self, body: CallBody, open: str, close: str, id_mark: str, arguments_mark: str, /) -> None: ...
+    def __init__(
+        self, body: CallBody, open: str, close: str, id_mark: str, arguments_mark: str, /
+    ) -> None: ...
 
 class ReplyFormat:
     thoughts: ThoughtSyntax

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, overload
 
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Unpack
 
-    from tercel.prompts.chat_template import Message
+    from tercel.prompts.chat import Chat
+    from tercel.prompts.conversation import Rendering
 
+Message = Mapping[str, Any]
 Prompt = str | Sequence[int]
 Variables = Mapping[str, Any] | None
 
@@ -65,6 +67,7 @@ class LLM:
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
         assign(options, quantize_activations=quantize_activations)
         folder = hub.resolve(model, _native.check_decoder_config)
+        self._folder = folder
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)
         self._model = self._engine.model
@@ -82,7 +85,7 @@ class LLM:
         The template also sees `template_variables`, such as `tools` or `enable_thinking`.
         """
         if not isinstance(prompt, str):
-            return self._tokenizer.encode_chat(prompt, **template_variables or {})
+            return self._chat.encode(self._render(prompt, template_variables))
         if template_variables:
             raise InvalidArgument("template_variables are for a conversation, and this is plain text")
         return self._tokenizer.encode(prompt)
@@ -132,10 +135,13 @@ class LLM:
         messages = plain(messages)
         if not isinstance(messages, list):
             raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
-        tokenize = partial(self.tokenize, template_variables=template_variables)
-        if messages and all(isinstance(plain(item), list) for item in messages):
-            return self.generate(list(map(tokenize, messages)), **options)
-        return self.generate(tokenize(messages), **options)
+        is_batch = messages and all(isinstance(plain(item), list) for item in messages)
+        requests = [
+            self._chat_request(each, options, template_variables)
+            for each in (messages if is_batch else [messages])
+        ]
+        answers = complete(self._engine, requests)
+        return answers if is_batch else answers[0]
 
     def stream(
         self,
@@ -157,9 +163,33 @@ class LLM:
         prompt = plain(prompt)
         if not isinstance(prompt, str | list):
             raise InvalidArgument(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
-        if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
+        if isinstance(prompt, str):
             prompt = self.tokenize(prompt, template_variables=variables)
+        elif prompt and isinstance(prompt[0], Mapping):
+            return self._chat_request(prompt, options, variables)
         return make_request(self._model, prompt, options)
+
+    def _chat_request(
+        self, messages: Sequence[Message], options: GenerationOptions, variables: Variables
+    ) -> _native.Request:
+        rendering = self._render(messages, variables)
+        request = make_request(self._model, self._chat.encode(rendering), options)
+        request.starts_text = not rendering.continues
+        return request
+
+    def _render(self, messages: Sequence[Message], variables: Variables) -> Rendering:
+        from tercel.prompts.chat import as_plain_data
+        from tercel.prompts.conversation import Conversation
+
+        given = as_plain_data(plain(messages), "messages")
+        named = as_plain_data(dict(variables or {}), "template_variables")
+        return self._chat.render(Conversation(given if isinstance(given, list) else [], variables=named))
+
+    @cached_property
+    def _chat(self) -> Chat:
+        from tercel.prompts.chat import Chat  # slow to import, and plain text does not need it
+
+        return Chat(self._folder, self._tokenizer)
 
     def _describe(self) -> str:
         return f"{self._model}, context {self.max_context}"

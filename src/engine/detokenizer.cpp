@@ -34,8 +34,8 @@ Detokenizer::Detokenizer(const Vocabulary& vocabulary, const Request& request)
       shows_special_tokens_(request.shows_special_tokens),
       shown_tokens_(request.shown_tokens),
       // After a special token a new text begins. After any other, the space is a real one.
-      drops_space_(vocabulary.marks_first_word &&
-                   (request.starts_text || request.prompt.empty() || vocabulary.special.contains(request.prompt.back()))) {}
+      drops_space_(vocabulary.marks_first_word && (request.starts_text || request.prompt.empty() ||
+                                                   vocabulary.special.contains(request.prompt.back()))) {}
 
 std::string Detokenizer::push(int32_t token, bool may_stop) {
   if (!stop_.empty() || is_hidden(token)) return {};

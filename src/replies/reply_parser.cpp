@@ -141,9 +141,9 @@ void ReplyParser::read_call(char c) {
   const CallReader::Status status = call_.push(c);
   if (!is_announced_) {
     // Only its arguments tell a bare call from other JSON, unless it is a whole reply.
-    const bool is_call =
-        !call_.name().empty() && !is_other_json() &&
-        (format_.calls.body != Body::bare || call_.has_reached_arguments() || (status == complete && !is_in_text_));
+    const bool is_call = !call_.name().empty() && !is_other_json() &&
+                         (format_.calls.body != Body::bare || call_.has_reached_arguments() ||
+                          (status == complete && !is_in_text_));
     if (!is_call && status == reading && !is_other_json()) {
       held_ += c;
       return;

@@ -110,14 +110,16 @@ TEST(ReplyParserTest, ReadsMistralsCalls) {
       R"([content]Sure.[call]f[arguments]{"a": [1]}[call]g[arguments]{}[content][1], {2})");
   const ReplyFormat mistral{.calls = kMistral};
   expect_at_every_split(
-      mistral, R"(Sure.[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": "[ARGS]"}[TOOL_CALLS]g[ARGS][TOOL_CALLS]h{"b": 2})",
+      mistral,
+      R"(Sure.[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": "[ARGS]"}[TOOL_CALLS]g[ARGS][TOOL_CALLS]h{"b": 2})",
       R"([content]Sure.[call]f[arguments]{"a": "[ARGS]"}[call]g[arguments]{}[call]h[arguments]{"b": 2})");
   for (const char* reply : {"[1] [TOOL_CALLS]", "[TOOL_CALLS]not a name[ARGS]{}", "[TOOL_CALLS]{}"})
     expect_only_content(mistral, reply);
 }
 
 TEST(ReplyParserTest, ReadsFunctionTags) {
-  expect_at_every_split({.calls = kFunctionTags}, "<function=f>{\"a\": 1}</function>\n<function=g></function>Done",
+  expect_at_every_split({.calls = kFunctionTags},
+                        "<function=f>{\"a\": 1}</function>\n<function=g></function>Done",
                         R"([call]f[arguments]{"a": 1}[call]g[arguments]{}[content]Done)");
 }
 
@@ -131,8 +133,8 @@ TEST(ReplyParserTest, SetsReasoningApart) {
   expect_only_content(qwen3, " <thing>");
   expect_at_every_split({thinking(Start::begun)}, "Hm.\n</think>\n\nYes", "[reasoning]Hm.[content]Yes");
   expect_at_every_split({thinking(Start::resumed)}, " so.</think>Yes", "[reasoning] so.[content]Yes");
-  expect_at_every_split({{Start::optional, "[THINK]", "[/THINK]"}, kMistral}, "[THINK]a[1][/THINK][TOOL_CALLS]f[ARGS]{}",
-                        "[reasoning]a[1][call]f[arguments]{}");
+  expect_at_every_split({{Start::optional, "[THINK]", "[/THINK]"}, kMistral},
+                        "[THINK]a[1][/THINK][TOOL_CALLS]f[ARGS]{}", "[reasoning]a[1][call]f[arguments]{}");
 }
 
 TEST(ReplyParserTest, PassesOnArgumentsBeforeTheyAreComplete) {
@@ -146,7 +148,9 @@ TEST(ReplyParserTest, AnyJumbleGivesTheSameInPiecesAsWhole) {
                                  "<tool_call>",
                                  "</tool_call>",
                                  "<|python_tag|>",
-"[TOOL_CALLS]", "f[ARGS]", "<function=f>",
+                                 "[TOOL_CALLS]",
+                                 "f[ARGS]",
+                                 "<function=f>",
                                  "{\"name\":",
                                  "\"f\"",
                                  ",\"arguments\":",
@@ -163,7 +167,8 @@ TEST(ReplyParserTest, AnyJumbleGivesTheSameInPiecesAsWhole) {
                                  "你"};
   for (uint32_t seed = 0; seed < 3000; ++seed) {
     std::mt19937 random(seed);
-    const ReplyFormat format{thinking(static_cast<Start>(seed % 4)), kCallSyntaxes[seed / 4 % kCallSyntaxes.size()], {"f"}};
+    const ReplyFormat format{
+        thinking(static_cast<Start>(seed % 4)), kCallSyntaxes[seed / 4 % kCallSyntaxes.size()], {"f"}};
     std::vector<std::string_view> words(random() % 24);
     std::string whole;
     for (std::string_view& word : words) whole += word = kWords[random() % kWords.size()];

@@ -30,21 +30,22 @@ QWEN = """{{ bos_token }}{% if tools %}<tools>{{ tools | tojson }}</tools>{% end
 {% if enable_thinking is false %}<think></think>{% elif opens_thought %}<think>{% endif %}{% endif %}"""
 LLAMA = """{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}
 {% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}<|im_end|>
+{{ m.content }}{% for call in m.tool_calls %}
+{{- {"name": call.function.name, "parameters": call.function.arguments} | tojson }}{% endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant
 """
 
 
-def write_byte_model(folder, **changes):
-    """Random weights, and a token for each byte and each tag: so a stream is cut at every possible point."""
+def write_byte_tokenizer(folder, special=(), plain=()):
+    """A token for each byte and each tag, so that a stream is cut at every possible point."""
     alphabet = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x144)]  # GPT-2's, for the bytes
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     text = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
     tokenizer = {
         "added_tokens": [
-            {"id": i, "content": word, "special": i <= END} | flags
-            for i, word in enumerate(["<s>", "<|im_end|>", *TAGS], BEGIN)
+            {"id": i, "content": word, "special": i <= END or word in special} | flags
+            for i, word in enumerate(dict.fromkeys(["<s>", "<|im_end|>", *TAGS, *special, *plain]), BEGIN)
         ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
@@ -57,7 +58,13 @@ def write_byte_model(folder, **changes):
         "model": {"type": "BPE", "vocab": {chr(code): i for i, code in enumerate(alphabet)}, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "chat_template": QWEN}))
+    settings = {"bos_token": "<s>", "eos_token": "<|im_end|>", "chat_template": QWEN}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_byte_model(folder, special=(), **changes):
+    """With random weights."""
+    write_byte_tokenizer(folder, special)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 288, "max_position_embeddings": 131072}
     config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2, "eos_token_id": END}
     (folder / "config.json").write_text(json.dumps(config | sizes | changes))

@@ -234,8 +234,10 @@ def test_a_forced_call_needs_no_support_from_the_template(server):
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "City")
     City.model_validate_json(call.function.arguments)
-    with pytest.raises(openai.BadRequestError, match="tool_choice auto needs"):
-        server.chat(QUESTION, tools=[openai.pydantic_function_tool(City)])
+    offered = server.chat(
+        QUESTION, tools=[openai.pydantic_function_tool(City)], extra_body={"debug_info": True}, **GREEDY
+    )
+    assert "is_capital" in offered.debug_info["input_prompt"]
 
 
 def test_rtp_llms_extras_come_only_on_request(server, smol):

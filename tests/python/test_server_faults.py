@@ -96,7 +96,7 @@ def test_a_bad_body_is_refused(byte_server, body, status, cause):
 def test_no_value_in_any_field_gives_a_500(byte_server):
     names = [
         *forms.ChatForm.__struct_fields__,
-        *forms.Conversation.__struct_fields__,
+        *forms.ConversationForm.__struct_fields__,
         "prompt",
         "echo",
         "tokens",

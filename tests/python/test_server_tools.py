@@ -3,8 +3,26 @@
 import json
 import re
 
+import msgspec
 import pytest
-from servers import BEGIN, LLAMA, QWEN, TAGS, Server, saying, user
+import tercel
+from servers import (
+    BEGIN,
+    END,
+    LLAMA,
+    QWEN,
+    TAGS,
+    Server,
+    saying,
+    user,
+    write_byte_model,
+    write_byte_tokenizer,
+)
+from tercel._native import ThoughtStart
+from tercel.prompts.dialects import CALL_DIALECTS, THOUGHT_DIALECTS, Reply
+from tercel.prompts.tokenizer import Tokenizer
+from tercel.server.constraints import Callee, Calling, Constraint
+from tercel.server.matchers import Matchers
 
 THINK, END_THINK, CALL, END_CALL = range(258, 262)
 LOOKUP = {
@@ -160,28 +178,119 @@ def test_with_a_real_model(real_model, tmp_path, template, check):
         check(server)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
-def test_a_round_trip_through_a_published_template(golden, byte_model, tmp_path, name):
-    """The script is what the template itself writes for a past call."""
+MISTRALS = ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"]
+SPELLED = re.compile("(" + "|".join(map(re.escape, TAGS + MISTRALS)) + ")")
+
+
+@pytest.fixture(scope="module")
+def tagged_model(tmp_path_factory):
+    """Its tags are special tokens, which an answer's text would otherwise leave out."""
+    return write_byte_model(tmp_path_factory.mktemp("tagged"), special=TAGS + MISTRALS)
+
+
+def tokens_in(text):
+    return [
+        THINK + (TAGS + MISTRALS).index(part) if SPELLED.match(part) else part
+        for part in SPELLED.split(text)
+        if part
+    ]
+
+
+def check_round_trip(server):
+    """The script is what the template itself writes for a past call. The reply then goes back as history."""
+
+    def prompt_of(messages, **options):
+        tokens = server.fetch("/tokenize", {"messages": messages, "tools": TOOLS, **options}).data["tokens"]
+        return server.fetch("/detokenize", {"tokens": tokens}).data["prompt"]
+
     call = {"id": "1", "type": "function", "function": {"name": "look_up", "arguments": '{"id": 42}'}}
     history = [*user("Hi"), {"role": "assistant", "content": None, "tool_calls": [call]}]
-    with serve_with(byte_model, (golden / f"chat-templates/{name}.jinja").read_text(), tmp_path) as server:
+    written = prompt_of(history, add_generation_prompt=False).removeprefix(prompt_of(user("Hi")))
+    script = saying(*tokens_in(re.split(r"<\||<end_of_turn>", written)[0]))
+    assert reply_of(server, tools=TOOLS, **script) == ("", "", [CALLS[0]], "tool_calls")
 
-        def prompt_of(messages, **options):
-            tokens = server.fetch("/tokenize", {"messages": messages, "tools": TOOLS, **options}).data[
-                "tokens"
-            ]
-            return server.fetch("/detokenize", {"tokens": tokens}).data["prompt"]
+    forced = {"tools": TOOLS, "tool_choice": TOOLS[0], "logit_bias": {THINK: -100, THINK + 7: -100}}
+    assert reply_of(server, **forced)[2] in ([CALLS[0]], [CALLS[1]])
+    message = server.chat("Hi", **forced).choices[0].message
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Found"}
+    prompt = prompt_of([*user("Hi"), message.to_dict(), result])
+    assert "Found" in prompt
+    assert "[CALL_ID]" not in prompt or f"[CALL_ID]{result['tool_call_id']}[ARGS]" in prompt
 
-        written = (
-            prompt_of(history, add_generation_prompt=False).removeprefix(prompt_of(user("Hi"))).split("<|")[0]
-        )
-        script = [
-            THINK + TAGS.index(part) if part in TAGS else part
-            for part in re.split(f"({'|'.join(TAGS)})", written)
-            if part
-        ]
-        assert reply_of(server, tools=TOOLS, **saying(*script)) == ("", "", [CALLS[0]], "tool_calls")
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen2_5",
+        "qwen3",
+        "llama3_1",
+        "Mistral-Small-3.2-24B-Instruct-2506",
+        "mistralai-Ministral-3-14B-Reasoning-2512",
+        "gemma3",
+    ],
+)
+def test_a_round_trip_through_a_published_template(golden, tagged_model, tmp_path, name):
+    with serve_with(tagged_model, (golden / f"chat-templates/{name}.jinja").read_text(), tmp_path) as server:
+        check_round_trip(server)
+
+
+def test_a_special_token_of_no_dialect_stays_hidden(tagged_model):
+    with Server(tagged_model) as server:
+        script = saying(*tokens_in("<think>a</think>b[ARGS]c"))
+        assert reply_of(server, tools=TOOLS, **script)[:2] == ("bc", "a")
+
+
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("dialect", CALL_DIALECTS, ids=lambda dialect: dialect.name)
+def test_the_grammar_for_strict_tools_takes_text_and_only_valid_calls(tmp_path, dialect, special):
+    write_byte_tokenizer(tmp_path, TAGS + MISTRALS if special else [])
+    tokenizer = Tokenizer(tmp_path)
+    matchers = Matchers(tokenizer.source(), 288, [END])
+    calling = Calling([Callee("look_up", LOOKUP, is_strict=True), Callee("ring", LOOKUP)], is_enforced=True)
+    thoughts = THOUGHT_DIALECTS[0]
+    constraint = Constraint("tools", Reply(thoughts, ThoughtStart.optional, dialect), calling, None)
+
+    def is_allowed(text, spelled=False):
+        pieces = text if spelled else [text]
+        tokens = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
+        try:
+            return bool(matchers.open(0, msgspec.json.encode(constraint), tokens)[END // 8] >> END % 8 & 1)
+        except tercel.InvalidArgument:
+            return False
+
+    good, free, bad = (
+        dialect.write(*call) for call in [("look_up", {"id": 42}), ("ring", {"a": 1}), ("look_up", {"id": 7})]
+    )
+    for text in (
+        "",
+        "Only {text} < [1]",
+        good,
+        f"So. {good}",
+        f"{good} {free} Done",
+        f"<think>a</think>\n\n{good}",
+    ):
+        assert is_allowed(text), text
+    for text in bad, f"So. {bad}", good + bad, good[: -1 - len(dialect.close)]:
+        assert not is_allowed(text), text
+        assert not is_allowed(text, spelled=True), text
+
+
+def test_calls_that_the_model_chooses_obey_strict_and_allowed_tools(byte_server):
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": STRICT}}
+    for tools, choice in (STRICT, "auto"), (STRICT + TOOLS[1:], allowed):
+        options = {
+            "tools": tools,
+            "tool_choice": choice,
+            "parallel_tool_calls": False,
+            "logit_bias": {CALL: 8},
+        }
+        for seed in range(4):
+            [call] = reply_of(byte_server, seed=seed, **with_variables(options, enable_thinking=False))[2]
+            assert call in CALLS[:2]
+    assert reply_of(byte_server, tools=STRICT, logit_bias={END: 100}) == ("", "", [], "stop")
 
 
 def test_a_reply_may_be_either_a_bare_call_or_the_response_format(byte_model, tmp_path):

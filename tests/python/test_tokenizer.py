@@ -3,9 +3,9 @@ import json
 import shutil
 
 import pytest
-import tercel
 from servers import Server
-from tercel.prompts.chat_template import ChatTemplate
+from tercel.prompts.chat import Chat
+from tercel.prompts.conversation import Conversation
 from tercel.prompts.tokenizer import Tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -45,8 +45,9 @@ def mistral(golden, tmp_path):
     return tmp_path
 
 
-def render(source, **variables):
-    return ChatTemplate({"default": source}, {}).render(HELLO, **variables)
+def chat_ids(tokenizer, messages):
+    chat = Chat(tokenizer._folder, tokenizer)
+    return chat.encode(chat.render(Conversation(messages)))
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "bert-uncased"])
@@ -71,7 +72,7 @@ def test_published_sentencepiece_cases(golden, mistral):
 def test_the_qwen2_chat_prompt(qwen2):
     system = [151644, 8948, 198, 2610, 525, 264, 10950, 17847, 13, 151645, 198]
     user = [151644, 872, 198, 105043, 100165, 11319, 151645, 198]
-    assert qwen2.encode_chat([{"role": "user", "content": "你是谁？"}]) == [
+    assert chat_ids(qwen2, [{"role": "user", "content": "你是谁？"}]) == [
         *system,
         *user,
         151644,
@@ -99,7 +100,7 @@ def test_an_emoji_in_three_of_qwen2s_tokens_streams_whole(qwen2, make_tiny):
 def test_a_chat_has_one_start_token(mistral):
     config = {"bos_token": {"content": "<s>"}, "chat_template": "{{ bos_token }}{{ messages[0].content }}"}
     (mistral / "tokenizer_config.json").write_text(json.dumps(config))
-    assert Tokenizer(mistral).encode_chat(HELLO).count(1) == 1
+    assert chat_ids(Tokenizer(mistral), HELLO).count(1) == 1
 
 
 def test_stale_truncation_is_ignored(mistral):
@@ -107,28 +108,3 @@ def test_stale_truncation_is_ignored(mistral):
     settings["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
     (mistral / "tokenizer.json").write_text(json.dumps(settings))
     assert len(Tokenizer(mistral).encode("a b c d e f g")) == 8
-
-
-def test_a_template_file_comes_before_the_config_however_it_was_saved(tmp_path):
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}), "utf-8-sig")
-    assert ChatTemplate.read(tmp_path).render(HELLO) == "plain"
-    assert ChatTemplate.read(tmp_path).render(HELLO, tools=[{}]) == "tools"
-    (tmp_path / "chat_template.jinja").write_bytes("one\r\ntwo\r\n".encode("utf-8-sig"))
-    assert ChatTemplate.read(tmp_path).render(HELLO) == "one\ntwo"
-
-
-def test_templates_have_the_extras_that_transformers_gives_them():
-    assert render("{% generation %}{{ messages[0].content }}{% endgeneration %}") == "Hello"
-    assert render("{% for i in [1, 2] %}{{ i }}{% break %}{% endfor %}") == "1"
-    assert render("{{ x | tojson }}", x={"b": "<é>", "a": 1}) == '{"b": "<é>", "a": 1}'
-    with pytest.raises(tercel.InvalidArgument, match="roles must alternate"):
-        render("{{ raise_exception('roles must alternate') }}")
-
-
-@pytest.mark.parametrize(
-    "source", ["{{ messages.__class__.__mro__[1].__subclasses__() }}", "{{ messages.pop() }}"]
-)
-def test_templates_run_in_a_sandbox(source):
-    with pytest.raises(tercel.Error, match="unsafe"):
-        render(source)

@@ -13,7 +13,6 @@ from tercel.cli.service_process import service_process
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument
 from tercel.files import read_text
-from tercel.prompts.chat_template import ChatTemplate
 
 
 def serve(
@@ -120,7 +119,8 @@ def serve(
                 prefix_cache=prefix_cache,
             )
             note(f"Loaded {llm._describe()}")
-            llm._tokenizer.chat_template = ChatTemplate.read(folder, template)
+            if template:
+                llm._chat.replace_template(template)
             service = TextService(llm, names, max_batch + max_queue)
         return service
 

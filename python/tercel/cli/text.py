@@ -11,7 +11,7 @@ from typer import Option
 from tercel.cli import models
 from tercel.cli.lines import STANDARD_INPUT, Lines, read_whole
 from tercel.cli.terminal import note, write
-from tercel.completion import Completion
+from tercel.completion import Completion, Stream
 from tercel.errors import InvalidArgument
 from tercel.llm import LLM
 from tercel.options import GenerationOptions
@@ -66,13 +66,12 @@ def generate(
         cache_size=cache_size,
         max_context=max_context,
     )
-    is_plain = raw or (system is None and llm._tokenizer.chat_template is None)
-    ids = llm.tokenize(prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}])
+    is_plain = raw or (system is None and not llm._chat.has_template)
     if is_plain and not raw:
         note("This model has no chat template, so it continues the text")
     _answer(
         llm,
-        ids,
+        prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}],
         GenerationOptions(
             max_tokens=max_tokens,
             temperature=temperature,
@@ -117,7 +116,7 @@ def chat(
         cache_size=cache_size,
         max_context=max_context,
     )
-    if llm._tokenizer.chat_template is None:
+    if not llm._chat.has_template:
         raise InvalidArgument("this model has no chat template: use tercel generate to continue a text")
     options = GenerationOptions(
         max_tokens=max_tokens,
@@ -141,7 +140,7 @@ def chat(
         elif line:
             question = {"role": "user", "content": line}
             try:
-                answer = _answer(llm, llm.tokenize([*messages, question]), options)
+                answer = _answer(llm, [*messages, question], options)
                 messages += [question, {"role": "assistant", "content": answer.text}]
             except KeyboardInterrupt:
                 note("Stopped. That turn is left out of the conversation.")
@@ -171,10 +170,11 @@ def _turns() -> Iterator[str]:
         raise InvalidArgument("standard input is not UTF-8 text") from error
 
 
-def _answer(llm: LLM, prompt: list[int], options: GenerationOptions) -> Completion:
+def _answer(llm: LLM, prompt: str | list[dict[str, str]], options: GenerationOptions) -> Completion:
+    request = llm._request(prompt, options)
     started = first = time.perf_counter()
     early_tokens = 0
-    with contextlib.closing(llm.stream(prompt, **options)) as stream:
+    with contextlib.closing(Stream(llm._engine, request)) as stream:
         try:
             for text in stream:
                 if not early_tokens:
@@ -187,7 +187,7 @@ def _answer(llm: LLM, prompt: list[int], options: GenerationOptions) -> Completi
     speed = (len(answer.token_ids) - early_tokens) / (time.perf_counter() - first)
     ending = ", cut at the limit" if answer.finish_reason == "length" else ""
     note(
-        f"[{len(prompt)} tokens read in {first - started:.3f} s; {len(answer.token_ids)} written at "
+        f"[{len(request.prompt)} tokens read in {first - started:.3f} s; {len(answer.token_ids)} written at "
         f"{speed:.1f} a second{ending}; {llm._describe()}]"
     )
     return answer

@@ -1,13 +1,12 @@
-"""Turns text and conversations into token ids. For answers, the way back is the engine's."""
+"""Turns text into token ids. For answers, the way back is the engine's."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tercel.errors import CheckpointError, InvalidArgument
+from tercel.errors import CheckpointError
 from tercel.prompts import long_texts
-from tercel.prompts.chat_template import ChatTemplate, Message
 from tercel.prompts.codec import Codec
 from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings
 from tercel.prompts.tokenizer_source import TokenizerSource, assemble
@@ -26,10 +25,6 @@ class Tokenizer:
         self._folder = folder
         self._overrides = overrides or {}
         self._lowers = lowers
-
-    @cached_property
-    def chat_template(self) -> ChatTemplate | None:
-        return ChatTemplate.read(self._folder)
 
     @cached_property
     def codec(self) -> Codec:
@@ -59,7 +54,7 @@ class Tokenizer:
         return self._required_source.gives_types
 
     def source(self) -> str | None:
-        """The text of a tokenizer.json with the other files' settings applied. None if there is no tokenizer."""
+        """The text of a tokenizer.json with the other files' settings applied. None without a tokenizer."""
         return self._source.text if self._source else None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -83,16 +78,6 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """With the special tokens."""
         return self.codec.decode(ids)
-
-    def has_special(self, *texts: str) -> bool:
-        """Whether any of these is a special token, which answers leave out."""
-        return any(token.special and token.content in texts for token in self.added_tokens)
-
-    def encode_chat(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
-        if self.chat_template is None:
-            raise InvalidArgument("this model has no chat template, so it can only continue plain text")
-        # The template writes the start token itself.
-        return self.encode(self.chat_template.render(messages, **variables), add_special_tokens=False)
 
     def _encode_cut(self, text: str, tokens: int, side: str, add_special_tokens: bool) -> list[int]:
         if not add_special_tokens:

@@ -2,8 +2,11 @@
 
 import abc
 import secrets
+import string
 
 from tercel import _native
+from tercel.prompts.history import SHORT_ID_LENGTH
+from tercel.server.forms import ChatForm
 from tercel.server.logprobs import ChatLogprobs, CompletionLogprobs
 from tercel.server.orders import Order
 from tercel.server.refusal import Json
@@ -51,8 +54,10 @@ class CompletionAnswer(Answer):
 
     def __init__(self, order: Order, index: int, engine: _native.Engine) -> None:
         super().__init__(order, index)
-        self._echo = order.prompt_of(index).text if order.echoes else None
-        self._logprobs = None if self._request.logprobs is None else CompletionLogprobs(engine)
+        self._prompt = order.prompt_of(index)
+        self._has_begun = False
+        by_id = bool(order.form.return_tokens_as_token_ids)
+        self._logprobs = None if self._request.logprobs is None else CompletionLogprobs(engine, by_id)
 
     def chunks(self, output: _native.Output) -> list[Json]:
         chunk = self.whole(output)
@@ -63,9 +68,10 @@ class CompletionAnswer(Answer):
         )
 
     def whole(self, output: _native.Output) -> Json:
-        echo, self._echo = self._echo, None
+        is_first, self._has_begun = not self._has_begun, True
+        echo = self._prompt.echo if is_first else None
         if self._logprobs and echo is not None:
-            self._logprobs.add_prompt(self._order.prompt_of(self._index).ids, output, echo)
+            self._logprobs.add_prompt(self._prompt.ids, output, echo)
         logprobs = self._logprobs and self._logprobs.take(output)
         return {
             "index": self._index,
@@ -73,6 +79,11 @@ class CompletionAnswer(Answer):
             "logprobs": logprobs,
             **self._ending(output),
             **self._tokens(output),
+            **(
+                {"prompt_token_ids": self._prompt.ids}
+                if is_first and self._order.form.return_token_ids
+                else {}
+            ),
         }
 
 
@@ -83,12 +94,18 @@ class ChatAnswer(Answer):
 
     def __init__(self, order: Order, index: int, engine: _native.Engine) -> None:
         super().__init__(order, index)
-        self._parser = _native.ReplyParser(order.reply)
-        self._logprobs = None if self._request.logprobs is None else ChatLogprobs(engine)
+        form, calling = order.form, order.calling
+        self._parser = order.reply.parser(
+            [callee.name for callee in calling.callees], is_enforced=calling.is_enforced
+        )
+        by_id = bool(form.return_tokens_as_token_ids)
+        self._logprobs = None if self._request.logprobs is None else ChatLogprobs(engine, by_id)
+        self._shows_thoughts = not (isinstance(form, ChatForm) and form.include_reasoning is False)
+        self._echo = order.prompts[0].echo
         self._calls = 0
 
     def opening(self) -> list[Json]:
-        return [self._chunk({"role": "assistant", "content": ""})]
+        return [self._chunk({"role": "assistant", "content": self._echo or ""})]
 
     def chunks(self, output: _native.Output) -> list[Json]:
         chunks = [self._chunk(delta) for delta in self._deltas(output)]
@@ -100,7 +117,7 @@ class ChatAnswer(Answer):
         return chunks
 
     def whole(self, output: _native.Output) -> Json:
-        message: Json = {"role": "assistant", "content": None, "refusal": None}
+        message: Json = {"role": "assistant", "content": self._echo, "refusal": None}
         for delta in self._deltas(output):
             [(key, value)] = delta.items()
             if key != "tool_calls":
@@ -134,18 +151,25 @@ class ChatAnswer(Answer):
         if kind is _Kind.content:
             return {"content": text}
         if kind is _Kind.reasoning:
-            return {"reasoning_content": text}
+            return {"reasoning_content": text} if self._shows_thoughts else None
         call: Json = {"function": {"arguments": text}}
         if kind is _Kind.call:
             self._calls += 1
             call = {
-                "id": f"call_{secrets.token_hex(12)}",
+                "id": self._new_call_id(),
                 "type": "function",
                 "function": {"name": text, "arguments": ""},
             }
         if self._calls > 1 and self._order.calling.is_single:
             return None
         return {"tool_calls": [{"index": self._calls - 1, **call}]}
+
+    def _new_call_id(self) -> str:
+        if self._order.has_short_call_ids:
+            return "".join(
+                secrets.choice(string.ascii_letters + string.digits) for _ in range(SHORT_ID_LENGTH)
+            )
+        return f"call_{secrets.token_hex(12)}"
 
     def _ending(self, output: _native.Output) -> Json:
         ending = super()._ending(output)

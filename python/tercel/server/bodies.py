@@ -1,12 +1,12 @@
 """From a request's bytes to a checked structure."""
 
-import codecs
+import json
 import re
 from typing import Any, TypeVar
 
 import msgspec
 
-from tercel import _native, files
+from tercel import _native
 from tercel.server.refusal import Refusal
 
 MAX_DEPTH = 64
@@ -16,8 +16,7 @@ T = TypeVar("T")
 
 def parse(body: bytes, name: str = "the body") -> Any:
     try:
-        if body.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            body = files.decode(body).encode()
+        body = body.decode(json.detect_encoding(body)).encode()
         if _native.is_nested_beyond(body, MAX_DEPTH):
             raise Refusal(f"{name} is nested more than {MAX_DEPTH} deep")
         return msgspec.json.decode(body)

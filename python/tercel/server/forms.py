@@ -8,19 +8,6 @@ from tercel.server.refusal import Json
 
 MAX_CHOICES = 128
 
-UNSUPPORTED = (
-    "audio",
-    "bad_words",
-    "chat_template",
-    "function_call",
-    "functions",
-    "prompt_embeds",
-    "suffix",
-    "use_beam_search",
-    "web_search_options",
-)
-"""These would change the answer, so they are refused. Other unknown fields are ignored."""
-
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -38,6 +25,8 @@ class JsonSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema: Json | None = None
+    """llama.cpp's clients send one beside `json_object`."""
 
 
 class StructuredOutputs(Struct):
@@ -46,6 +35,10 @@ class StructuredOutputs(Struct):
     regex: str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
     grammar: str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool | None = None
+    disable_additional_properties: bool | None = None
+    structural_tag: Any = None
 
 
 class GenerationForm(Struct, kw_only=True):
@@ -64,6 +57,7 @@ class GenerationForm(Struct, kw_only=True):
     seed: int | None = None
 
     max_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    max_completion_tokens: Count | None = None
     min_tokens: int | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[Token] | None = None
@@ -77,8 +71,11 @@ class GenerationForm(Struct, kw_only=True):
 
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    cache_salt: str | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    echo: bool | None = None
     return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
     aux_info: bool | None = None
     debug_info: bool | None = None
 
@@ -86,12 +83,12 @@ class GenerationForm(Struct, kw_only=True):
 class CompletionForm(GenerationForm, kw_only=True):
     prompt: str | Annotated[list[str | Token | list[Token]], Meta(min_length=1)]
     logprobs: Alternatives | None = None
-    echo: bool | None = None
 
 
-class TextPart(Struct):
-    type: Literal["text"]
-    text: str
+class Part(Struct, omit_defaults=True):
+    type: Literal["text", "input_text", "output_text", "thinking"]
+    text: str | None = None
+    thinking: str | None = None
 
 
 class Call(Struct):
@@ -104,18 +101,24 @@ class ToolCall(Struct):
     id: str | None = None
 
 
-class Message(Struct):
+class Message(Struct, omit_defaults=True):
     role: Literal["developer", "system", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    audio: Json | None = None
+    function_call: Json | None = None
 
 
 class Function(Struct):
     name: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_.-]{1,64}\Z")]
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct):
@@ -136,26 +139,30 @@ class AllowedChoice(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
-class Conversation(Struct, kw_only=True):
+class ConversationForm(Struct, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
     tools: Annotated[list[Json], Meta(max_length=512)] | None = None
     """As they came, because a template writes them out."""
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    documents: list[Json] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 class ChatForm(GenerationForm, kw_only=True):
-    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
-    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
+    return_prompt_text: bool | None = None
 
 
 class TokenizeForm(Struct):
     prompt: str | None = None
     add_special_tokens: bool | None = None
+    return_token_strs: bool | None = None
 
 
 class DetokenizeForm(Struct):

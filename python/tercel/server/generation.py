@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tercel import _native
 from tercel.server.gate import queue_is_full
-from tercel.server.grammars import Guide
+from tercel.server.guides import Guide
 from tercel.server.metrics import Metrics
 from tercel.server.orders import Order
 from tercel.server.refusal import Refusal
@@ -23,6 +23,7 @@ class Choice:
         self.generation = generation
         self.index = index
         self.id = request_id
+        self.guide: Guide | None = None
         self.whole = _native.Output()
         self.tokens = 0
         self.first_time = self.last_time = 0.0
@@ -86,7 +87,6 @@ class Dispatcher:
         self._on_error = on_error
         self._choices: dict[int, Choice] = {}
         self._outbox = _native.Outbox()
-        self._masks = ThreadPoolExecutor(thread_name_prefix="masks")
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._outbox.fileno(), self._collect)
 
@@ -103,11 +103,14 @@ class Dispatcher:
                 choice = Choice(generation, index, self._engine.submit(request, self._outbox, True))
                 generation.choices.append(choice)
                 self._choices[choice.id] = choice
-                if order.guides:
-                    self._engine.set_mask(choice.id, order.first_mask)
+                if order.guidance:
+                    self._engine.set_mask(choice.id, order.guidance.first_mask)
+                    choice.guide = order.guidance.new_guide()
             yield generation
         finally:
             for choice in generation.choices:
+                if choice.guide:
+                    choice.guide.close()
                 if self._choices.pop(choice.id, None):
                     self._engine.cancel(choice.id)
                     self._metrics.ended(time.perf_counter() - started, choice.tokens, "abort")
@@ -141,12 +144,12 @@ class Dispatcher:
         if reason is not _UNFINISHED:
             del self._choices[choice.id]
             self._metrics.ended(now - generation.started, choice.tokens, reason.name)
-        elif generation.order.guides:
-            self._masks.submit(self._steer, choice, generation.order.guides[choice.index], tokens)
+        elif choice.guide:
+            choice.guide.advance(tokens, partial(self._steer, choice))
 
-    def _steer(self, choice: Choice, guide: Guide, tokens: list[int]) -> None:
-        """In another thread. The engine goes on with the other requests until the mask is there."""
-        try:
-            self._engine.set_mask(choice.id, guide.mask_after(tokens))
-        except Refusal as refusal:
-            self._loop.call_soon_threadsafe(choice.generation.fail, refusal)
+    def _steer(self, choice: Choice, mask: bytes | Refusal) -> None:
+        """In any thread. The engine goes on with the other requests until the mask is there."""
+        if isinstance(mask, Refusal):
+            self._loop.call_soon_threadsafe(choice.generation.fail, mask)
+        else:
+            self._engine.set_mask(choice.id, mask)

@@ -16,10 +16,17 @@ def _name(spelling: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
 
 
-class ChatLogprobs:
-    def __init__(self, engine: _native.Engine) -> None:
+class _Logprobs:
+    def __init__(self, engine: _native.Engine, by_id: bool) -> None:
+        """`by_id` names each token as vLLM's `return_tokens_as_token_ids` does."""
         self._spelling = engine.spelling
+        self._by_id = by_id
 
+    def _label(self, token: int) -> str:
+        return f"token_id:{token}" if self._by_id else _name(self._spelling(token))
+
+
+class ChatLogprobs(_Logprobs):
     def take(self, output: _native.Output) -> Json:
         content = [
             self._entry(token, scores.logprob) | {"top_logprobs": [self._entry(*top) for top in scores.top]}
@@ -28,20 +35,24 @@ class ChatLogprobs:
         return {"content": content, "refusal": None}
 
     def _entry(self, token: int, logprob: float) -> Json:
-        spelling = self._spelling(token)
-        return {"token": _name(spelling), "logprob": max(logprob, _UNLIKELY), "bytes": list(spelling)}
+        return {
+            "token": self._label(token),
+            "logprob": max(logprob, _UNLIKELY),
+            "bytes": list(self._spelling(token)),
+        }
 
 
-class CompletionLogprobs:
-    def __init__(self, engine: _native.Engine) -> None:
-        self._spelling = engine.spelling
+class CompletionLogprobs(_Logprobs):
+    def __init__(self, engine: _native.Engine, by_id: bool) -> None:
+        super().__init__(engine, by_id)
         self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
         self._offset = 0
 
     def add_prompt(self, ids: Sequence[int], output: _native.Output, text: str) -> None:
         for token, scores in zip(ids, [None, *output.prompt_logprobs], strict=True):
             start = self._offset
-            name = self._add(token, scores)
+            self._add(token, scores)
+            name = _name(self._spelling(token))
             if not name.startswith("bytes:") and not text.startswith(name, start):
                 # The tokenizer added it, or its leading space.
                 self._offset = start + (
@@ -58,15 +69,15 @@ class CompletionLogprobs:
             for i, key in enumerate(["tokens", "token_logprobs", "top_logprobs", "text_offset"])
         }
 
-    def _add(self, token: int, scores: _native.TokenLogprobs | None) -> str:
-        spelling = self._spelling(token)
-        name = _name(spelling)
+    def _add(self, token: int, scores: _native.TokenLogprobs | None) -> None:
+        name = self._label(token)
         if scores is None:
             self._rows.append((name, None, None, self._offset))
         else:
             top: dict[str, float] = {}
             for other, logprob in [*scores.top, (token, scores.logprob)]:
-                top.setdefault(_name(self._spelling(other)), max(logprob, _UNLIKELY))
+                top.setdefault(self._label(other), max(logprob, _UNLIKELY))
             self._rows.append((name, max(scores.logprob, _UNLIKELY), top, self._offset))
-        self._offset += sum(byte & 0xC0 != 0x80 for byte in spelling)  # the characters that start in it
-        return name
+        self._offset += sum(
+            byte & 0xC0 != 0x80 for byte in self._spelling(token)
+        )  # a byte for each character

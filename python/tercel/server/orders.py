@@ -1,32 +1,23 @@
 """Turns the body of a request for text into work for the engine. It runs beside the event loop."""
 
+import hashlib
 from dataclasses import dataclass, field
 
 from tercel import _native
 from tercel.llm import LLM
 from tercel.options import assign, make_request
-from tercel.server import bodies, conversations
-from tercel.server.forms import (
-    MAX_CHOICES,
-    UNSUPPORTED,
-    ChatForm,
-    CompletionForm,
-    Conversation,
-    GenerationForm,
-)
-from tercel.server.grammars import Calling, Grammars, Guide
+from tercel.prompts.dialects import Reply, tags_of
+from tercel.server import bodies, conversations, guides
+from tercel.server.constraints import Calling, Constraint
+from tercel.server.forms import MAX_CHOICES, ChatForm, CompletionForm, ConversationForm, GenerationForm
+from tercel.server.prompts import Prompt, Prompts
 from tercel.server.refusal import Json, Refusal
+from tercel.server.shapes import shape_of
+from tercel.server.unsupported import refuse_unsupported
 
 MAX_LOGPROBS = 1_000_000
 _COMPLETION_TOKENS = 16
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that no choice repeats one of the next seed's
-_PLAIN = _native.ReplyFormat(_native.Thinking.none, _native.Calls.none, [])
-
-
-@dataclass
-class Prompt:
-    ids: list[int]
-    text: str | None = None
 
 
 @dataclass
@@ -34,49 +25,59 @@ class Order:
     form: GenerationForm
     model_name: str | None
     prompts: list[Prompt]
-    reply: _native.ReplyFormat = _PLAIN
+    reply: Reply = field(default_factory=Reply)
     calling: Calling = field(default_factory=Calling)
-    echoes: bool = False
+    has_short_call_ids: bool = False
     requests: list[_native.Request] = field(default_factory=list)
     """One for each choice: all of the first prompt's, and so on."""
-    guides: list[Guide] = field(default_factory=list)
-    """One for each choice, or none."""
-    first_mask: bytes = b""
+    constraint: Constraint | None = None
+    guidance: guides.Guidance | None = None
 
     def prompt_of(self, choice: int) -> Prompt:
         return self.prompts[choice // (self.form.n or 1)]
 
 
 class Orders:
+    """A `tenant` names the client's API key. Only requests of one tenant share cached pages."""
+
     def __init__(self, llm: LLM) -> None:
         self._engine = llm._engine
         self._model = llm._model
         self._tokenizer = llm._tokenizer
-        self._grammars = Grammars(self._tokenizer.source(), self._model)
-        self._hides_tags = self._tokenizer.has_special("<tool_call>", "<think>")
+        self._prompts = Prompts(llm)
+        self._special_ids = {
+            token.content: token.id for token in self._tokenizer.added_tokens if token.special
+        }
 
-    def chat(self, body: Json) -> Order:
-        form = bodies.convert(_modernized(body), ChatForm)
-        conversation = bodies.convert(body, Conversation)
+    def chat(self, body: Json, tenant: str) -> Order:
+        refuse_unsupported(body)
+        form, given = bodies.convert(body, ChatForm), bodies.convert(body, ConversationForm)
         form.max_tokens = form.max_completion_tokens or form.max_tokens
         if form.max_tokens == 0:
             raise Refusal("max_tokens is 0, expected 1 or more", param="max_tokens")
         if form.top_logprobs and not form.logprobs:
             raise Refusal("top_logprobs needs logprobs", param="top_logprobs")
-        calling = conversations.calling_of(form, conversation)
-        if not calling.functions:
-            conversation.tools = None
-        template = self._tokenizer.chat_template
-        text = conversations.render(template, conversation)
-        reply = conversations.reply_format(template.source if template else "", text, calling)
-        if self._hides_tags and (calling.functions or reply.thinking != _native.Thinking.none):
-            form.skip_special_tokens = False
-        prompt = self._prompt(text, form, "messages", bool(form.add_special_tokens))
-        order = Order(form, body.get("model"), [prompt], reply, calling)
-        return self._fill(order, (form.top_logprobs or 0) if form.logprobs else None)
+        calling = conversations.calling_of(given)
+        rendering = self._prompts.render(conversations.conversation_of(given, calling))
+        prompt = self._prompts.of_chat(rendering, form)
+        if form.echo and (final := given.messages[-1]).role == "assistant":
+            parts = final.content or ""
+            prompt.echo = (
+                parts if isinstance(parts, str) else "\n".join(part.text for part in parts if part.text)
+            )
+        order = Order(form, body.get("model"), [prompt], rendering.reply, calling, rendering.has_short_ids)
 
-    def completion(self, body: Json) -> Order:
-        form = bodies.convert(_modernized(body), CompletionForm)
+        request = self._request(form, tenant)
+        request.starts_text = not rendering.continues
+        tags = tags_of(order.reply.thoughts, order.reply.calls)
+        request.shown_tokens = [self._special_ids[tag] for tag in tags & self._special_ids.keys()]
+        assign(request, logprobs=(form.top_logprobs or 0) if form.logprobs else None)
+        return self._fill(order, request, body)
+
+    def completion(self, body: Json, tenant: str) -> Order:
+        refuse_unsupported(body)
+        form = bodies.convert(body, CompletionForm)
+        form.max_tokens = form.max_completion_tokens or form.max_tokens
         if isinstance(form.prompt, str) or all(isinstance(item, int) for item in form.prompt):
             given = [body["prompt"]]
         elif any(isinstance(item, int) for item in form.prompt):
@@ -85,54 +86,23 @@ class Orders:
             given = body["prompt"]
         if len(given) * (form.n or 1) > MAX_CHOICES:
             raise Refusal(f"the prompts times n exceed the limit of {MAX_CHOICES} choices", param="prompt")
-        prompts = [self._prompt(item, form, "prompt", form.add_special_tokens is not False) for item in given]
-        order = self._fill(
-            Order(form, body.get("model"), prompts, echoes=bool(form.echo)), form.logprobs, _COMPLETION_TOKENS
-        )
-        for prompt in prompts:
-            if form.echo and prompt.text is None:
-                prompt.text = self._tokenizer.decode(prompt.ids)
+        order = Order(form, body.get("model"), [self._prompts.of_completion(item, form) for item in given])
+
+        request = self._request(form, tenant)
+        assign(request, logprobs=form.logprobs, scores_prompt=bool(form.echo) and form.logprobs is not None)
+        if form.max_tokens is None:
+            request.max_tokens = max(_COMPLETION_TOKENS, request.min_tokens)
+        self._fill(order, request, body)
+        for prompt in order.prompts if form.echo else []:
+            prompt.echo = self._tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text
         return order
 
-    def _prompt(
-        self, given: str | list[int], form: GenerationForm, name: str, adds_special_tokens: bool
-    ) -> Prompt:
-        context = self._model.max_context
-        room = context - (1 if form.max_tokens is None else form.max_tokens)
-        kept = max(room, 1) if form.truncate_prompt_tokens == -1 else form.truncate_prompt_tokens
-        if not isinstance(given, str):
-            ids = bodies.convert(given, list[int], name)
-        elif not kept and self._tokenizer.far_exceeds(given, context):
-            raise Refusal(
-                f"the prompt has more tokens than the context of {context}",
-                param=name,
-                code="context_length_exceeded",
-            )
-        else:
-            ids = self._tokenizer.encode(given, add_special_tokens=adds_special_tokens)
-        prompt = (
-            Prompt(ids[-kept:])
-            if kept and kept < len(ids)
-            else Prompt(ids, given if isinstance(given, str) else None)
-        )
-        if len(prompt.ids) > room:
-            raise Refusal(
-                f"the maximum context length is {context} tokens: "
-                f"the prompt has {len(prompt.ids)}, and the answer needs {context - room}",
-                param=name,
-                code="context_length_exceeded",
-            )
-        return prompt
-
-    def _fill(self, order: Order, logprobs: int | None, usual_tokens: int | None = None) -> Order:
+    def _fill(self, order: Order, common: _native.Request, body: Json) -> Order:
+        """Gives the order a copy of the `common` request for each choice."""
         form = order.form
-        common = self._request(form)
-        assign(common, logprobs=logprobs, scores_prompt=order.echoes and logprobs is not None)
-        if form.max_tokens is None:
-            common.max_tokens = usual_tokens and max(usual_tokens, common.min_tokens)
-        if logprobs is not None:
-            self._limit_logprobs(order, common, logprobs + 1)
-        guide = self._grammars.guide(form, order.reply, order.calling, common)
+        if common.logprobs is not None:
+            self._limit_logprobs(order, common, common.logprobs + 1)
+        self._constrain(order, common, body)
         for prompt in order.prompts:
             assign(common, prompt=prompt.ids)
             self._engine.check(common)
@@ -140,12 +110,39 @@ class Orders:
                 order.requests.append(_native.Request(common))
                 if form.seed is not None:
                     order.requests[-1].seed = (form.seed + sample * _SEED_STEP) % 2**64
-        if guide:
-            order.first_mask = guide.mask_after([])
-            order.guides = [guide, *(guide.fork() for _ in order.requests[1:])]
         return order
 
-    def _request(self, form: GenerationForm) -> _native.Request:
+    def _constrain(self, order: Order, common: _native.Request, body: Json) -> None:
+        form, calling = order.form, order.calling
+        name, shape = shape_of(form, body) or (None, None)
+        if calling.is_required and name == "structured_outputs":
+            raise Refusal("structured_outputs cannot be used with a forced tool_choice", param=name)
+        if calling.is_required:
+            name, shape = "tool_choice", None
+        elif calling.is_enforced:
+            name = name or "tools"
+        elif name == "structured_outputs":  # it binds the whole reply, with any calls in it
+            calling = Calling()
+
+        if name and form.allowed_token_ids:
+            raise Refusal(f"allowed_token_ids cannot be used with {name}", param="allowed_token_ids")
+        if name:
+            order.constraint = Constraint(name, order.reply, calling, shape)
+            common.ignore_eos = False  # nothing can follow the end of a grammar
+        elif form.allowed_token_ids:
+            if (last := max(form.allowed_token_ids)) >= (known := self._model.known_tokens):
+                raise Refusal(
+                    f"allowed_token_ids has the token {last}, expected 0 to {known - 1}",
+                    param="allowed_token_ids",
+                )
+            order.guidance = guides.allowing(form.allowed_token_ids)
+        else:
+            return
+        if form.min_tokens:
+            raise Refusal(f"min_tokens cannot be used with {name or 'allowed_token_ids'}", param="min_tokens")
+        common.masked = True
+
+    def _request(self, form: GenerationForm, tenant: str) -> _native.Request:
         temperature = form.temperature
         if temperature is None:
             temperature = (
@@ -169,7 +166,8 @@ class Orders:
                 "ignore_eos": form.ignore_eos,
             },
         )
-        assign(request, stop_tokens=form.stop_token_ids, cache_salt=form.cache_salt)
+        request.cache_salt = hashlib.sha256(f"{tenant}:{form.cache_salt or ''}".encode()).hexdigest()
+        assign(request, stop_tokens=form.stop_token_ids)
         assign(
             request,
             shows_stop=form.include_stop_str_in_output,
@@ -186,18 +184,3 @@ class Orders:
             )
         if common.max_tokens is None:
             common.max_tokens = most
-
-
-def _modernized(body: Json) -> Json:
-    """Refuses what cannot be honoured, and gives vLLM's older `guided_` fields their present form."""
-    refused = [name for name in UNSUPPORTED if body.get(name)]
-    refused += ["prompt_logprobs"] if body.get("prompt_logprobs") is not None else []
-    refused += ["best_of"] if body.get("best_of") not in (None, 1, body.get("n")) else []
-    if refused:
-        raise Refusal(f"{refused[0]} is not supported", param=refused[0])
-    guided = {
-        kind: body[f"guided_{kind}"]
-        for kind in ("json", "regex", "choice", "grammar")
-        if body.get(f"guided_{kind}") is not None
-    }
-    return body | {"structured_outputs": guided} if guided else body

@@ -10,7 +10,7 @@ import msgspec
 from tercel import _native
 from tercel.server.answers import Answer
 from tercel.server.exchange import DONE, Exchange, event
-from tercel.server.forms import StreamOptions
+from tercel.server.forms import ChatForm, StreamOptions
 from tercel.server.generation import Generation
 from tercel.server.refusal import Json
 
@@ -118,6 +118,8 @@ class Response:
     def _extras(self) -> Json:
         form = self._order.form
         extras: Json = {"prompt_token_ids": self._order.prompts[0].ids} if form.return_token_ids else {}
+        if isinstance(form, ChatForm) and form.return_prompt_text:
+            extras["prompt_text"] = self._order.prompts[0].text
         if form.aux_info:
             extras["aux_info"] = self._aux_info()
         if form.debug_info:
@@ -153,7 +155,10 @@ class Response:
                 [token] for token in dict.fromkeys(self._model.end_tokens + request.stop_tokens)
             ],
             "stop_words_list": request.stop,
-            "renderer_info": {"thinking": reply.thinking.name, "tool_calls": reply.calls.name},
+            "renderer_info": {
+                "thinking": reply.thinking.name,
+                "tool_calls": reply.calls.name if reply.calls else "none",
+            },
             "generate_config": config
             | {"max_new_tokens": request.max_tokens, "random_seed": self._order.form.seed},
         }

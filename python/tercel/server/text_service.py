@@ -9,17 +9,21 @@ from functools import partial
 from importlib import resources
 
 from tercel.llm import LLM
+from tercel.prompts.conversation import Rendering
 from tercel.server import bodies, conversations
 from tercel.server.answers import Answer, ChatAnswer, CompletionAnswer
 from tercel.server.exchange import Exchange
-from tercel.server.forms import Conversation, DetokenizeForm, TokenizeForm
+from tercel.server.forms import ConversationForm, DetokenizeForm, TokenizeForm
 from tercel.server.gate import Route
 from tercel.server.generation import Dispatcher
+from tercel.server.guides import Guides
 from tercel.server.metrics import Metrics
 from tercel.server.orders import Order, Orders
+from tercel.server.prompts import Prompts
 from tercel.server.refusal import Json, Refusal
 from tercel.server.responses import Response
 from tercel.server.service import Service
+from tercel.server.unsupported import refuse_unsupported
 
 MAX_TOKENIZED = 1 << 18
 """Tokens for /tokenize and /detokenize, unless the context is longer."""
@@ -32,6 +36,9 @@ class TextService(Service):
         super().__init__(names, llm.max_context)
         self._llm = llm
         self._capacity = capacity
+        self._guides = Guides(llm._tokenizer, llm._model)
+        llm._chat.start()
+        self._prompts = Prompts(llm)
         self._orders = Orders(llm)
         self._most_tokens = max(MAX_TOKENIZED, llm.max_context)
 
@@ -54,8 +61,12 @@ class TextService(Service):
     def abandon(self, why: Refusal) -> None:
         self._dispatcher.abandon(why)
 
-    async def _generate(self, prepare: Callable[[Json], _Prepared], exchange: Exchange) -> None:
-        order, answers = await self.digest(exchange, prepare)
+    async def _generate(self, prepare: Callable[[str, Json], _Prepared], exchange: Exchange) -> None:
+        order, answers = await self.digest(exchange, partial(prepare, exchange.tenant))
+        if order.constraint:
+            order.guidance = await self._guides.prepare(order.constraint)
+            for request in order.requests:
+                request.stop_tokens += order.guidance.end_tokens
         head = {
             "id": f"{answers[0].id_prefix}-{exchange.id}",
             "created": int(time.time()),
@@ -64,27 +75,35 @@ class TextService(Service):
         with self._dispatcher.run(order, exchange.started) as generation:
             await Response(generation, answers, head, self._llm._model).send(exchange)
 
-    def _prepare_chat(self, body: Json) -> _Prepared:
-        order = self._orders.chat(body)
+    def _prepare_chat(self, tenant: str, body: Json) -> _Prepared:
+        order = self._orders.chat(body, tenant)
         return order, [ChatAnswer(order, index, self._llm._engine) for index in range(len(order.requests))]
 
-    def _prepare_completion(self, body: Json) -> _Prepared:
-        order = self._orders.completion(body)
+    def _prepare_completion(self, tenant: str, body: Json) -> _Prepared:
+        order = self._orders.completion(body, tenant)
         return order, [
             CompletionAnswer(order, index, self._llm._engine) for index in range(len(order.requests))
         ]
 
     def _tokenize(self, body: Json) -> Json:
-        tokenizer = self._llm._tokenizer
+        refuse_unsupported(body)
         form = bodies.convert(body, TokenizeForm)
-        text = form.prompt
-        if text is None:
-            text = conversations.render(tokenizer.chat_template, bodies.convert(body, Conversation))
+        source: str | Rendering
+        if form.prompt is None:
+            given = bodies.convert(body, ConversationForm)
+            source = self._prompts.render(
+                conversations.conversation_of(given, conversations.calling_of(given))
+            )
+        else:
+            source = form.prompt
         adds = form.prompt is not None if form.add_special_tokens is None else form.add_special_tokens
-        ids = tokenizer.encode_first(text, self._most_tokens + 1, add_special_tokens=adds)
-        if len(ids) > self._most_tokens:
+        prompt = self._prompts.encode(source, self._most_tokens, "right", adds)
+        if prompt.text is None:
             raise Refusal(f"the text has more than the limit of {self._most_tokens} tokens", param="prompt")
-        return {"count": len(ids), "max_model_len": self._llm.max_context, "tokens": ids}
+        answer = {"count": len(prompt.ids), "max_model_len": self._llm.max_context, "tokens": prompt.ids}
+        if form.return_token_strs:
+            answer["token_strs"] = list(map(self._llm._tokenizer.codec.name_of, prompt.ids))
+        return answer
 
     def _detokenize(self, body: Json) -> Json:
         ids, known = bodies.convert(body, DetokenizeForm).tokens, self._llm._model.vocabulary

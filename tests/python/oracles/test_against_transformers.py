@@ -10,7 +10,6 @@ import transformers
 from conftest import ROOT
 from tercel import _native
 from tercel.cli.models import DEFAULT_MODEL
-from tercel.prompts.chat_template import ChatTemplate
 
 PROMPTS = [
     "The capital of France is",
@@ -199,22 +198,3 @@ def test_four_layers_of_qwen2_7b_are_as_close_to_float32_as_float16_is(cuda, tmp
         few = ids[: min(step_tokens, 70)]
         first = llm.logits(few)
         assert all(np.array_equal(llm.logits(few), first) for _ in range(100))
-
-
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3", "llama3_1"])
-def test_chat_templates_render_alike(golden, name):
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    source = (golden / f"chat-templates/{name}.jinja").read_text()
-    tokens = {"bos_token": "<s>", "eos_token": "</s>"}
-    tools = [
-        {"type": "function", "function": {"name": "météo", "description": "<b> & 'c'", "parameters": {}}}
-    ]
-    messages = [
-        {"role": role, "content": f" {role} 你好\n"} for role in ("system", "user", "assistant", "user")
-    ]
-    for variables in ({}, {"tools": tools}):
-        [expected], _ = render_jinja_template(
-            [messages], chat_template=source, add_generation_prompt=True, **tokens, **variables
-        )
-        assert ChatTemplate({"default": source}, tokens).render(messages, **variables) == expected

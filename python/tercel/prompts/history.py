@@ -1,0 +1,121 @@
+"""Brings OpenAI's messages into the shape that one template expects."""
+
+import contextlib
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tercel.errors import InvalidArgument
+from tercel.prompts.conversation import Json
+
+EXPECTED_MESSAGES = 'messages must be a list like [{"role": "user", "content": "Hi"}]'
+SHORT_ID_LENGTH = 9
+THOUGHT_KEYS = "reasoning_content", "thinking", "reasoning"
+"""Clients and templates use all three."""
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """What a template needs of a message with calls."""
+
+    has_null_content: bool
+    has_text_arguments: bool
+    has_short_ids: bool
+
+    @property
+    def no_content(self) -> str | None:
+        return None if self.has_null_content else ""
+
+    def present(self, call: Json) -> Json:
+        arguments = call["function"].get("arguments") or {}
+        if self.has_text_arguments and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        elif not self.has_text_arguments:
+            arguments = parsed(arguments)
+        function = call["function"] | {"arguments": arguments}
+        return call | {"id": self.id_of(call.get("id")), "type": "function", "function": function}
+
+    def id_of(self, given: str | None) -> str | None:
+        """A call and its result have the same id, and so get the same short one."""
+        if not self.has_short_ids or re.fullmatch(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}", str(given)):
+            return given
+        return hashlib.sha256(str(given).encode()).hexdigest()[:SHORT_ID_LENGTH]
+
+    def apply(self, message: Json) -> Json:
+        if message["role"] == "tool" and self.has_short_ids:
+            return message | {"tool_call_id": self.id_of(message.get("tool_call_id"))}
+        if "tool_calls" not in message:
+            return message
+        calls = list(map(self.present, message["tool_calls"]))
+        return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
+
+
+def parsed(arguments: Any) -> Any:
+    """Text that is not JSON stays text: a model may well have written it so."""
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(arguments)
+    return arguments
+
+
+def normalized(message: Any) -> Json:
+    """Templates test whether a key is there, so none is null, and they expect the content to be a string."""
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise InvalidArgument(EXPECTED_MESSAGES)
+    message = {key: value for key, value in message.items() if value is not None}
+    thoughts = [message[key] for key in THOUGHT_KEYS if isinstance(message.get(key), str)][:1]
+    if isinstance(parts := message.get("content"), list):
+        thoughts += [_text_of(part, "thinking") for part in parts if _is_thought(part)]
+        message["content"] = "\n".join(_text_of(part, "text") for part in parts if not _is_thought(part))
+    if thoughts:
+        message |= dict.fromkeys(THOUGHT_KEYS, "\n".join(thoughts))
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [_normalized_call(call) for call in calls]
+    return {"content": "", **message}
+
+
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking"
+
+
+def _text_of(part: Any, key: str) -> str:
+    if not isinstance(part, dict) or not isinstance(text := part.get(key), str):
+        raise InvalidArgument('content is text, or a list of parts like {"type": "text", "text": "Hi"}')
+    return text
+
+
+def _normalized_call(call: Any) -> Json:
+    """transformers also takes a bare function."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise InvalidArgument('tool_calls must be a list like [{"function": {"name": "f", "arguments": {}}}]')
+    return {**call, "function": function}
+
+
+def with_thought_as_part(message: Json) -> Json:
+    if not (thought := message.get("thinking")):
+        return message
+    parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": message["content"] or ""}]
+    return message | {"content": parts}
+
+
+def one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
+    """For templates that take no more, such as Llama 3.1's. Each result follows its own call."""
+    moved = 0
+    for index, message in enumerate(messages):
+        calls = message.get("tool_calls", [])
+        if index < moved:
+            continue
+        if len(calls) < 2:
+            yield message
+            continue
+        results = list(itertools.takewhile(lambda each: each["role"] == "tool", messages[index + 1 :]))
+        moved = index + 1 + len(results)
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
+        for place, call in enumerate(calls):
+            yield (message if place == 0 else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
+            yield from results[place : place + 1 if place + 1 < len(calls) else None]

@@ -1,0 +1,217 @@
+"""From a conversation to the text of its prompt. This runs in a worker, whose time and memory are limited."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from tercel._native import ThoughtStart
+from tercel.errors import CheckpointError, InvalidArgument
+from tercel.prompts import generic_tools, history
+from tercel.prompts.control_tokens import ControlTokens, Veil
+from tercel.prompts.conversation import Conversation, Json, Rendering
+from tercel.prompts.dialects import (
+    CALL_DIALECTS,
+    GENERIC,
+    RESULT_TAGS,
+    THOUGHT_DIALECTS,
+    CallDialect,
+    Reply,
+    tags_of,
+)
+from tercel.prompts.template import Template
+from tercel.prompts.tokenizer_settings import AddedToken
+from tercel.prompts.traits import Calls, Traits
+
+_TAGS = tags_of(*THOUGHT_DIALECTS, *CALL_DIALECTS) | set(RESULT_TAGS)
+
+
+class Renderers:
+    """A checkpoint's named templates. Each is compiled on first use, under the worker's limits."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        added_tokens: Collection[AddedToken],
+        listed_tokens: Collection[str],
+    ) -> None:
+        """`listed_tokens` are those that the checkpoint declares to be control tokens."""
+        self._sources = sources
+        self._special_tokens = special_tokens
+        self._added_tokens = added_tokens
+        self._listed_tokens = listed_tokens
+        self._renderers: dict[str, _Renderer] = {}
+
+    def check(self) -> None:
+        if "messages" not in self._named("default").template.variables:
+            raise InvalidArgument("the chat template never uses `messages`")
+
+    def render(self, conversation: Conversation) -> Rendering:
+        name = "tool_use" if conversation.tools and "tool_use" in self._sources else "default"
+        try:
+            return self._named(name).render(conversation)
+        except RecursionError as error:
+            raise InvalidArgument("messages are nested too deeply") from error
+
+    def _named(self, name: str) -> "_Renderer":
+        if name not in self._sources:
+            raise CheckpointError("the checkpoint has several chat templates, and none is named default")
+        if name not in self._renderers:
+            template = Template(self._sources[name], self._special_tokens)
+            controls = self._control_tokens(template)
+            self._renderers[name] = _Renderer(template, controls, self._special_tokens.get("unk_token"))
+        return self._renderers[name]
+
+    def _control_tokens(self, template: Template) -> list[AddedToken]:
+        """Vocabularies also add words, white space and HTML's tags, which are ordinary text.
+
+        Many templates build a token such as <|user|> from pieces, so all of that shape count.
+        """
+        written = "\0".join([*template.literals, *_TAGS])
+        return [
+            token
+            for token in self._added_tokens
+            if token.special
+            or token.content in self._listed_tokens
+            or re.fullmatch(r"<[|｜].+[|｜]>", token.content)
+            or (token.content in written and re.search(r"[^\w\s].|.[^\w\s]", token.content))
+        ]
+
+
+class _Renderer:
+    def __init__(self, template: Template, tokens: list[AddedToken], unknown_token: str | None) -> None:
+        self.template = template
+        self._controls = controls = ControlTokens(
+            [token.content for token in tokens], _TAGS, template.literals
+        )
+        self._normalized_tokens = [
+            token for token in tokens if token.normalized and token.content != unknown_token
+        ]
+        self._traits = traits = Traits(template)
+        # No model writes the tokens that frame a turn into its content: there, they echo a user's text.
+        framing = {spelling for _, spelling in controls.find(traits.frame)} - tags_of(traits.thoughts)
+        self._assistants_own = sorted((controls.spellings | _TAGS) - framing)
+
+    def render(self, conversation: Conversation) -> Rendering:
+        continues = bool(conversation.continue_final_message)
+        if not conversation.messages:
+            raise InvalidArgument(history.EXPECTED_MESSAGES)
+        if continues and conversation.add_generation_prompt:
+            raise InvalidArgument("continue_final_message excludes add_generation_prompt")
+        if conversation.documents and "documents" not in self.template.variables:
+            raise InvalidArgument("documents have no place in this chat template: put them in a message")
+        calls = self._calls_for(conversation)
+        reply = Reply(self._traits.thoughts, calls=_dialect_to_read(conversation, calls))
+
+        messages = [self._normalized(message) for message in conversation.messages]
+        if calls:
+            messages = list(map(calls.style.apply, messages))
+        variables = self._variables(conversation)
+        veil = Veil(self._controls, [messages, variables, *self.template.literals])
+        messages, variables = [self._veiled(message, veil) for message in messages], veil.hide(variables)
+        final = messages[-1]
+        is_in_thought = conversation.messages[-1].get("content") is None and "thinking" in final
+        if continues:
+            keys = history.THOUGHT_KEYS if is_in_thought else ["content"]
+            messages[-1] = final | {key: f"{final[key] or ''}{veil.marker} " for key in keys}
+
+        messages = self._with_tools(messages, variables["tools"], conversation, calls)
+        if self._traits.takes_thought_as_part:
+            messages = list(map(history.with_thought_as_part, messages))
+        text = self.template.render(**variables | {"messages": messages})
+        if continues:
+            text = _before(veil.marker, text)
+        said = str(final["content"] or "") if continues else ""
+        reply = replace(reply, thinking=self._thinking_after(text, said, continues and is_in_thought))
+        pieces, real = veil.lift(text)
+        normalized = {token.id: real[token.content] for token in self._normalized_tokens}
+        return Rendering(pieces, normalized, reply, continues, bool(calls and calls.style.has_short_ids))
+
+    def _calls_for(self, conversation: Conversation) -> Calls | None:
+        """How the template is to write past calls, or None for the generic form."""
+        calls = self._traits.calls
+        is_of_no_use = calls and not calls.dialect and conversation.tools and not self._traits.lists_tools
+        return None if is_of_no_use else calls
+
+    def _normalized(self, given: Json) -> Json:
+        message = history.normalized(given)
+        if message["role"] == "developer" and "developer" not in self.template.literals:
+            message["role"] = "system"
+        return message
+
+    def _variables(self, conversation: Conversation) -> Json:
+        opens_turn = (
+            not conversation.continue_final_message and conversation.add_generation_prompt is not False
+        )
+        given = {
+            "tools": conversation.tools,
+            "documents": conversation.documents,
+            "add_generation_prompt": opens_turn,
+        }
+        return self._effort(conversation.reasoning_effort) | conversation.variables | given
+
+    def _effort(self, effort: str | None) -> Json:
+        """A template that has only a switch thinks at any effort but none."""
+        if effort is None:
+            return {}
+        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if self._traits.thoughts and not variables.keys() & self.template.variables:
+            raise InvalidArgument(
+                "reasoning_effort cannot be honoured: this chat template has no setting for it"
+            )
+        return variables
+
+    def _veiled(self, message: Json, veil: Veil) -> Json:
+        own = ("content", *history.THOUGHT_KEYS) if message["role"] == "assistant" else ()
+        return {
+            key: veil.hide(value, but=self._assistants_own if key in own else ())
+            for key, value in message.items()
+        }
+
+    def _with_tools(
+        self, messages: list[Json], tools: list[Json] | None, conversation: Conversation, calls: Calls | None
+    ) -> list[Json]:
+        """Makes up for what the template would leave out."""
+        traits = self._traits
+        if calls is None and (tools or any("tool_calls" in message for message in messages)):
+            messages = generic_tools.with_calls_as_text(messages)
+        elif calls and not traits.takes_parallel_calls:
+            messages = list(history.one_call_a_turn(messages))
+        if tools and (not traits.lists_tools or (calls is None and conversation.may_call)):
+            dialect = (calls and calls.dialect) or GENERIC
+            unlisted = [] if traits.lists_tools else tools
+            messages = generic_tools.with_instructions(messages, unlisted, dialect, traits.takes_system)
+        return messages
+
+    def _thinking_after(self, prompt: str, said: str, is_in_thought: bool) -> ThoughtStart:
+        """`said` is the content that the reply continues. Both are still veiled, so no user's tag counts."""
+        if not (thoughts := self._traits.thoughts):
+            return ThoughtStart.never
+        if prompt.rstrip().endswith(thoughts.open):
+            return ThoughtStart.begun
+        if is_in_thought or said.rfind(thoughts.open) > said.rfind(thoughts.close):
+            return ThoughtStart.resumed
+        return (
+            ThoughtStart.never if said or prompt.rstrip().endswith(thoughts.close) else ThoughtStart.optional
+        )
+
+
+def _dialect_to_read(conversation: Conversation, calls: Calls | None) -> CallDialect | None:
+    if not conversation.may_call:
+        return None
+    if calls and not calls.dialect and not conversation.must_call:
+        raise InvalidArgument(
+            "tool_choice must be required, or name a function: "
+            "this chat template writes calls in a form that Tercel cannot read"
+        )
+    return (calls and calls.dialect) or GENERIC
+
+
+def _before(marker: str, text: str) -> str:
+    """A space followed the marker. If the template trimmed that, it would have trimmed the message's end."""
+    start, found, rest = text.rpartition(marker)
+    if not found:
+        raise InvalidArgument(
+            "continue_final_message cannot be honoured: the chat template drops that message"
+        )
+    return (start if rest.startswith(" ") else start.rstrip()).replace(marker, "")

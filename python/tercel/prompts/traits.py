@@ -1,0 +1,151 @@
+"""Learns what a chat template can do by rendering known conversations, and parsing their replies back."""
+
+import contextlib
+import itertools
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from tercel._native import PartKind
+from tercel.errors import InvalidArgument
+from tercel.prompts.conversation import Json
+from tercel.prompts.dialects import CALL_DIALECTS, THOUGHT_DIALECTS, CallDialect, Reply, ThoughtDialect
+from tercel.prompts.history import CallStyle
+from tercel.prompts.template import Template
+
+# No template has these words of its own.
+_NAME, _VALUE, _ANSWER, _THOUGHT, _RULE = "probe_tides", "Qvalue", "Qanswerq", "Qthought", "Qrule"
+_ARGUMENTS = {"port": _VALUE}
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"port": {"type": "string", "description": "A port."}},
+    "required": ["port"],
+}
+_TOOLS = [
+    {"type": "function", "function": {"name": _NAME, "description": "Tides.", "parameters": _PARAMETERS}}
+]
+_QUESTION = {"role": "user", "content": "When?"}
+
+
+@dataclass(frozen=True)
+class Calls:
+    """How a template writes a past call."""
+
+    style: CallStyle
+    dialect: CallDialect | None
+    """None if it is not one that we can read."""
+
+
+class Traits:
+    def __init__(self, template: Template) -> None:
+        self._template = template
+
+    @cached_property
+    def frame(self) -> str:
+        """A plain conversation, which shows the tokens that open and close turns."""
+        turns = [_QUESTION, _assistant(), _QUESTION]
+        return "".join(
+            self._render(messages, add_generation_prompt=True)
+            for messages in (turns, [{"role": "system", "content": _RULE}, *turns])
+        )
+
+    @property
+    def takes_system(self) -> bool:
+        return _RULE in self.frame
+
+    @cached_property
+    def lists_tools(self) -> bool:
+        return _NAME in self._render([_QUESTION], tools=_TOOLS, add_generation_prompt=True)
+
+    @cached_property
+    def calls(self) -> Calls | None:
+        """None if the template drops a message's calls."""
+        written = {}
+        for flags in itertools.product([False, True], repeat=3):
+            style = CallStyle(*flags)
+            if _VALUE in (text := self._written_calls(style, 1)):
+                written[style] = text
+        if not written:
+            return None
+        readable = (
+            (style, dialect)
+            for style, text in written.items()
+            for dialect in CALL_DIALECTS
+            if _parses_back(text, dialect)
+        )
+        style, dialect = next(readable, (next(iter(written)), None))
+        return Calls(style, dialect)
+
+    @cached_property
+    def takes_parallel_calls(self) -> bool:
+        return self.calls is not None and self._written_calls(self.calls.style, 2).count(_VALUE) > 1
+
+    @cached_property
+    def thoughts(self) -> ThoughtDialect | None:
+        """The tags that the template writes around a thought, or by which it strips an old one."""
+        shown = self._with_thought(as_part=False) + self._with_thought(as_part=True)
+        for thinks in True, False:
+            shown += self._render(
+                [_QUESTION], add_generation_prompt=True, enable_thinking=thinks, thinking=thinks
+            )
+        for dialect in THOUGHT_DIALECTS:
+            old = _assistant(content=dialect.open + _THOUGHT + dialect.close + _ANSWER)
+            later = self._render([_QUESTION, old, _QUESTION])
+            if (
+                dialect.open in shown
+                or dialect.close in shown
+                or (_ANSWER in later and _THOUGHT not in later)
+            ):
+                return dialect
+        return None
+
+    @cached_property
+    def takes_thought_as_part(self) -> bool:
+        """Mistral's templates want a past thought among the parts of the content."""
+        return (
+            self.thoughts is not None
+            and _THOUGHT not in self._with_thought(as_part=False)
+            and _THOUGHT + self.thoughts.close in self._with_thought(as_part=True)
+        )
+
+    def _with_thought(self, *, as_part: bool) -> str:
+        parts = [{"type": "thinking", "thinking": _THOUGHT}, {"type": "text", "text": _ANSWER}]
+        fields: Json = {"content": parts} if as_part else {"reasoning_content": _THOUGHT}
+        return self._render([_QUESTION, _assistant(**fields)])
+
+    def _written_calls(self, style: CallStyle, count: int) -> str:
+        """What stands in the place of an answer when the assistant makes so many calls."""
+        calls = [
+            style.present({"id": f"call_{number}", "function": {"name": _NAME, "arguments": _ARGUMENTS}})
+            for number in range(count)
+        ]
+        calling = self._render(
+            [_QUESTION, _assistant(content=style.no_content, tool_calls=calls)], tools=_TOOLS
+        )
+        answering = self._render([_QUESTION, _assistant()], tools=_TOOLS)
+        return calling[len(commonprefix([calling, answering])) :]  # noqa: RUF071 (they are not paths)
+
+    def _render(self, messages: list[Json], **variables: Any) -> str:
+        """Empty if the template refuses."""
+        with contextlib.suppress(InvalidArgument):
+            return self._template.render(messages=messages, **variables)
+        return ""
+
+
+def _assistant(**fields: Any) -> Json:
+    return {"role": "assistant", "content": _ANSWER, **fields}
+
+
+def _parses_back(text: str, dialect: CallDialect) -> bool:
+    """The call must come first. What follows it closes the turn."""
+    parser = Reply(calls=dialect).parser([_NAME])
+    parts = parser.push(text)[:2]
+    with contextlib.suppress(ValueError):
+        return (
+            [part.kind for part in parts] == [PartKind.call, PartKind.arguments]
+            and parts[0].text == _NAME
+            and json.loads(parts[1].text) == _ARGUMENTS
+        )
+    return False

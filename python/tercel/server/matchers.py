@@ -1,0 +1,64 @@
+"""Follows replies through their grammars. It runs in a worker, as a grammar can take any time or stack."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import llguidance
+import msgspec
+
+from tercel.errors import InvalidArgument, first_line
+from tercel.server.constraints import Constraint
+from tercel.server.grammars import Grammar
+
+_FORCED_TOKENS = 64
+_KEPT_GRAMMARS = 16
+
+
+class Matchers:
+    """A mask has a bit for each token that may come next. A failed constraint raises `InvalidArgument`."""
+
+    def __init__(self, tokenizer_source: str, size: int, end_tokens: list[int]) -> None:
+        try:
+            self._tokenizer = llguidance.LLTokenizer(tokenizer_source, size, end_tokens or None)
+        except ValueError as error:
+            raise InvalidArgument(first_line(error)) from None
+        self._own_end_tokens = [] if end_tokens else self._tokenizer.eos_tokens
+        self._matchers: dict[int, llguidance.LLMatcher] = {}
+        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
+
+    def try_out(self, constraint: bytes) -> tuple[bytes, list[int]]:
+        """The first mask, and any end tokens that the model lacks. It also tries any forced tokens."""
+        matcher = self._compile(constraint)
+        first = mask = _mask_after(matcher, [])
+        for _ in range(_FORCED_TOKENS):
+            allowed = int.from_bytes(mask, "little")
+            if allowed.bit_count() != 1 or matcher.is_stopped():
+                break
+            mask = _mask_after(matcher, [allowed.bit_length() - 1])
+        return first, self._own_end_tokens
+
+    def open(self, reply: int, constraint: bytes, tokens: Sequence[int]) -> bytes:
+        self._matchers[reply] = self._compiled(constraint).deep_copy()
+        return self.advance(reply, tokens)
+
+    def advance(self, reply: int, tokens: Sequence[int]) -> bytes:
+        return _mask_after(self._matchers[reply], tokens)
+
+    def close(self, reply: int) -> None:
+        self._matchers.pop(reply, None)
+
+    def _compile(self, constraint: bytes) -> llguidance.LLMatcher:
+        try:
+            grammar = str(Grammar(msgspec.json.decode(constraint, type=Constraint), self._tokenizer))
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgument(first_line(error)) from None
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+
+def _mask_after(matcher: llguidance.LLMatcher, tokens: Sequence[int]) -> bytes:
+    matcher.consume_tokens(list(tokens))
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():
+        raise InvalidArgument(matcher.get_error()[:1000])
+    return mask

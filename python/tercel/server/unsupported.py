@@ -1,0 +1,45 @@
+"""The fields that would change an answer in ways that we do not offer. They are refused, never ignored."""
+
+from tercel.server.refusal import Json, Refusal
+
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    # OpenAI's
+    **dict.fromkeys(["audio", "functions", "suffix"], ()),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    # vLLM's
+    **dict.fromkeys(["bad_words", "chat_template", "logits_processors", "logprob_token_ids"], ()),
+    **dict.fromkeys(["kv_transfer_params", "ec_transfer_params", "prompt_embeds", "vllm_xargs"], ()),
+    **dict.fromkeys(["repetition_detection", "structural_tag", "use_beam_search", "watermarking"], ()),
+    # Those of SGLang, llama.cpp and transformers, which clients send to any server that looks like OpenAI's
+    **dict.fromkeys(
+        ["custom_logit_processor", "ebnf", "grammar", "json_schema", "lora", "lora_path", "regex"], ()
+    ),
+    **dict.fromkeys(
+        ["max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "no_stop_trim", "stop_regex"], ()
+    ),
+    **dict.fromkeys(["dry_multiplier", "dynatemp_range", "mirostat", "top_a", "xtc_probability"], ()),
+    **dict.fromkeys(["num_beams", "repeat_penalty", "tfs_z", "typical_p"], (1,)),
+    "n_predict": (-1,),
+}
+"""Beside these, null, false, 0 and an empty value ask for nothing."""
+
+_EVEN_IF_EMPTY = {
+    "moderation": None,
+    "prompt_logprobs": None,
+    "thinking_token_budget": -1,
+    "web_search_options": None,
+}
+"""Here 0 or {} asks for something, and only null and this value do not."""
+
+
+def refuse_unsupported(body: Json) -> None:
+    asked = [
+        name for name, neutral in _NEUTRAL_VALUES.items() if body.get(name) and body[name] not in neutral
+    ]
+    asked += [name for name, neutral in _EVEN_IF_EMPTY.items() if body.get(name) not in (None, neutral)]
+    if body.get("best_of") not in (None, 1, body.get("n")):
+        asked.append("best_of")
+    if asked:
+        raise Refusal(f"{asked[0]} is not supported", param=asked[0])

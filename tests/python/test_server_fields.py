@@ -1,0 +1,160 @@
+"""A field that changes the answer is honoured, or refused by name."""
+
+import re
+
+import openai
+import pytest
+from chats import CHATML
+from servers import BEGIN, END, QWEN, Server, saying, user, write_byte_model
+from test_server_faults import CHAT, TEXT, TOOLS, schema
+from test_server_tools import END_THINK, THINK, serve_with
+
+JSON_OBJECT = {"response_format": {"type": "json_object"}}
+
+
+def chat(server, **fields):
+    return server.fetch(CHAT, {"messages": user("Hi"), "max_tokens": 1} | fields)
+
+
+def prompt_of(server, **fields):
+    return chat(server, return_prompt_text=True, **fields).data["prompt_text"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"modalities": ["text", "audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"thinking_token_budget": 0}, "thinking_token_budget"),
+        ({"logprob_token_ids": [1]}, "logprob_token_ids"),
+        ({"repetition_detection": {"min_count": 2}}, "repetition_detection"),
+        ({"typical_p": 0.5}, "typical_p"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"documents": [{"text": "a"}]}, "documents"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "structured_outputs"),
+        ({"guided_regex": "a"} | JSON_OBJECT, "structured_outputs"),
+        ({"guided_regex": "a", "tools": TOOLS, "tool_choice": "required"}, "structured_outputs"),
+        (schema({"properties": {"a": {"anyOf": [{"$ref": "#/properties/a"}]}}}), "response_format"),
+        ({"structured_outputs": {"grammar": 'start: "abc" loop\nloop: loop'}}, "structured_outputs"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_cannot_be_honoured_is_refused_before_a_stream_begins(byte_server, fields, param, stream):
+    response = chat(byte_server, stream=stream, **fields)
+    assert response.status == 400
+    assert response.data["error"]["param"] == param
+
+
+def test_fields_that_ask_for_nothing_are_accepted(byte_server):
+    neutral = {
+        "modalities": ["text"],
+        "typical_p": 1.0,
+        "thinking_token_budget": -1,
+        "bad_words": [],
+        "user": "a",
+    }
+    assert chat(byte_server, **neutral, store=False, some_later_field=3, structured_outputs={}).status == 200
+
+
+@pytest.mark.parametrize("repeats", [1, 200_000])
+def test_truncation_keeps_one_side_and_the_start_token(byte_server, repeats):
+    def kept(prompt, **fields):
+        body = {"prompt": prompt, "max_tokens": 1, "truncate_prompt_tokens": 4, "return_token_ids": True}
+        ids = byte_server.fetch(TEXT, body | fields).data["choices"][0]["prompt_token_ids"]
+        return byte_server.fetch("/detokenize", {"tokens": ids}).data["prompt"]
+
+    text = "abc" + " 1 2 3 " * repeats + "xyz"
+    assert (kept(text), kept(text, truncation_side="right")) == ("<s>xyz", "<s>abc")
+    assert kept(text, add_special_tokens=False, truncation_side="left").endswith("xyz")
+    assert kept([BEGIN, END, END, END, END], truncation_side="right") == "<s>" + "<|im_end|>" * 3
+
+
+def test_each_choice_has_its_own_prompts_ids(byte_server):
+    options = {"n": 2, "max_tokens": 3, "extra_body": {"return_token_ids": True}}
+    expected = [byte_server.fetch("/tokenize", {"prompt": text}).data["tokens"] for text in "aabb"]
+    assert [
+        choice.prompt_token_ids for choice in byte_server.complete(["a", "b"], **options).choices
+    ] == expected
+    chunks = [
+        chunk.choices[0].to_dict() for chunk in byte_server.complete(["a", "b"], stream=True, **options)
+    ]
+    firsts = sorted(
+        (chunk["index"], chunk["prompt_token_ids"]) for chunk in chunks if "prompt_token_ids" in chunk
+    )
+    assert firsts == list(enumerate(expected))
+
+
+def test_thoughts_can_be_left_out(byte_server):
+    options = saying(THINK, "a", END_THINK, "b")
+    options["extra_body"]["include_reasoning"] = False
+    for ask in byte_server.chat, byte_server.chat_in_chunks:
+        message = ask("Hi", **options).choices[0].message
+        assert (message.content, getattr(message, "reasoning_content", None)) == ("b", None)
+
+
+def test_reasoning_effort_and_documents(byte_server, byte_model, tmp_path):
+    assert prompt_of(byte_server, reasoning_effort="none").endswith("<think></think>")
+    assert prompt_of(byte_server, reasoning_effort="high") == prompt_of(byte_server)
+    with serve_with(byte_model, "{{ reasoning_effort }}{{ documents[0].text }}" + QWEN, tmp_path) as server:
+        assert prompt_of(server, reasoning_effort="low", documents=[{"text": "er"}]).startswith("lower")
+    with serve_with(byte_model, CHATML + "<think>", tmp_path) as server:
+        assert chat(server, reasoning_effort="none").data["error"]["param"] == "reasoning_effort"
+
+
+def test_a_chat_can_echo_the_message_that_it_continues(byte_server):
+    options = saying(" two")
+    options["extra_body"] |= {"echo": True, "continue_final_message": True}
+    for ask in byte_server.chat, byte_server.chat_in_chunks:
+        messages = [*user("Count"), {"role": "assistant", "content": "one,"}]
+        assert ask(messages, **options).choices[0].message.content == "one, two"
+
+
+def test_tokens_can_be_named(byte_server):
+    fields = {"logprobs": True, "return_tokens_as_token_ids": True, "logit_bias": {END: 100}}
+    assert (
+        chat(byte_server, **fields).data["choices"][0]["logprobs"]["content"][0]["token"] == f"token_id:{END}"
+    )
+    named = byte_server.fetch("/tokenize", {"prompt": "a", "return_token_strs": True})
+    assert named.data["token_strs"] == ["<s>", "a"]
+
+
+def test_a_pattern_for_white_space(byte_server):
+    wanted = {"json": {"type": "array", "prefixItems": [{"const": 1}], "items": False, "minItems": 1}}
+    body = {"prompt": "a", "structured_outputs": wanted | {"whitespace_pattern": "\t"}, "max_tokens": 9}
+    tab = byte_server.fetch("/tokenize", {"prompt": "\t"}).data["tokens"][-1]
+    assert re.match(
+        r"\[\t", byte_server.fetch(TEXT, body | {"logit_bias": {tab: 100}}).data["choices"][0]["text"]
+    )
+
+
+def test_every_stop_may_be_used_beside_a_constraint(byte_server):
+    stops = {"stop": [f"halt {i}" for i in range(64)], "stop_token_ids": list(range(64))}
+    assert chat(byte_server, **stops, **JSON_OBJECT).status == 200
+
+
+def test_only_requests_with_one_key_and_one_salt_share_pages(byte_server):
+    def cached(key, salt=None):
+        client = byte_server.client.with_options(api_key=key)
+        answer = client.completions.create(
+            model="m", prompt="safe " * 40, max_tokens=1, extra_body={"cache_salt": salt}
+        )
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached("a"), cached("a"), cached("b"), cached("a", "s"), cached("b", "s"), cached("b", "s")] == [
+        0,
+        192,
+        0,
+        0,
+        0,
+        192,
+    ]
+
+
+def test_a_constraint_works_although_the_tokenizer_has_more_tokens_than_the_model(tmp_path):
+    with Server(write_byte_model(tmp_path, special=["[PAD]"], vocab_size=262)) as server:
+        assert server.chat("Hi", **saying("yes")).choices[0].message.content == "yes"
+        with pytest.raises(openai.BadRequestError, match="the token 262"):
+            server.complete("[PAD]")
