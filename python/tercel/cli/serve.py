@@ -33,7 +33,8 @@ def serve(
         Path | None, Option(metavar="FILE", help="Jinja, in place of the model's own.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, Option(help="A site whose pages may call the server, or *. May be repeated.")
+        list[str] | None,
+        Option(help="A site whose pages may call the server, or a proxy's, or *. May be repeated."),
     ] = None,
     max_batch: Annotated[int, Option(help="Answers generated at once.")] = 256,
     max_queue: Annotated[int, Option(min=0, help="Answers that may wait their turn.")] = 1024,

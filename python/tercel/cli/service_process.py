@@ -34,6 +34,9 @@ class QueuedWriter(io.TextIOBase):
         self._dropped = 0
         threading.Thread(target=self._pass_on, name="stderr", daemon=True).start()
 
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
     def isatty(self) -> bool:
         return self._stream.isatty()
 
@@ -65,7 +68,7 @@ class QueuedWriter(io.TextIOBase):
         data = text.encode(self._stream.encoding, "backslashreplace")
         try:
             while data:
-                data = data[os.write(self._stream.fileno(), data) :]
+                data = data[os.write(self.fileno(), data) :]
         except OSError:  # a full disk or a closed pipe
             return False
         return True
