@@ -32,6 +32,8 @@ struct EngineOptions {
   std::optional<int32_t> step_tokens;  ///< tokens in one step; longer prompts go in chunks
   int32_t page_size = 64;              ///< tokens in a page of the cache; a power of two
   bool prefix_cache = true;            ///< keep full pages, for prompts that start with the same tokens
+  /// Follow the model's generation_config.json. Without this, only its end tokens count.
+  bool generation_config = true;
 
   /// Called on the loading thread with the share of the weights loaded. It may throw to stop the load.
   std::function<void(double)> on_progress;
@@ -49,7 +51,8 @@ struct EngineInfo {
   int64_t cache_bytes = 0;
   int64_t weight_bytes = 0;  ///< of the matrices that each step reads, as they are in a checkpoint
   std::vector<int32_t> end_tokens;
-  Sampling sampling;  ///< what generation_config.json recommends
+  Sampling sampling;                  ///< what generation_config.json recommends
+  std::optional<int32_t> max_tokens;  ///< its `max_new_tokens`, which limits a request that sets no limit
 };
 
 struct EngineStats {

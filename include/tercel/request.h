@@ -23,13 +23,15 @@ struct Request {
   Sampling sampling;
   /// Tokens, and what is added to their logits: -100 to 100.
   std::vector<std::pair<int32_t, float>> logit_bias;
-  std::optional<uint64_t> seed;       ///< without it, a random one
-  std::optional<int32_t> max_tokens;  ///< without it, until the context is full; 0 only reads the prompt
-  int32_t min_tokens = 0;             ///< no end token, stop token or stop string counts before so many
-  std::vector<std::string> stop;      ///< the text ends before the first of these
-  std::vector<int32_t> stop_tokens;   ///< end the answer as the model's end tokens do
-  bool ignore_eos = false;            ///< carry on past the model's end tokens
-  bool shows_stop = false;            ///< the text keeps its stop string, or one of `stop_tokens`
+  std::optional<uint64_t> seed;  ///< without it, a random one
+  /// Without it, the model's own limit, or else until the context is full. 0 only reads the prompt.
+  std::optional<int32_t> max_tokens;
+  /// No end token, stop token or stop string counts before so many. With 0, the model's own minimum applies.
+  int32_t min_tokens = 0;
+  std::vector<std::string> stop;     ///< the text ends before the first of these
+  std::vector<int32_t> stop_tokens;  ///< end the answer as the model's end tokens do
+  bool ignore_eos = false;           ///< carry on past the model's end tokens and stop strings
+  bool shows_stop = false;           ///< the text keeps its stop string, or one of `stop_tokens`
   bool shows_special_tokens = false;
   std::optional<int32_t> logprobs;  ///< report logprobs, with this many alternatives for each token
   bool scores_prompt = false;       ///< report the prompt's logprobs too, which no cache can spare computing

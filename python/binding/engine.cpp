@@ -86,7 +86,8 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("max_batch", &EngineOptions::max_batch)
       .def_rw("step_tokens", &EngineOptions::step_tokens)
       .def_rw("quantize_activations", &EngineOptions::quantize_activations)
-      .def_rw("prefix_cache", &EngineOptions::prefix_cache);
+      .def_rw("prefix_cache", &EngineOptions::prefix_cache)
+      .def_rw("generation_config", &EngineOptions::generation_config);
   bind_model_info<EngineInfo>(module, "EngineInfo")
       .def_ro("known_tokens", &EngineInfo::known_tokens)
       .def_ro("end_tokens", &EngineInfo::end_tokens)
@@ -94,7 +95,8 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("cache_tokens", &EngineInfo::cache_tokens)
       .def_ro("cache_bytes", &EngineInfo::cache_bytes)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
-      .def_ro("sampling", &EngineInfo::sampling);
+      .def_ro("sampling", &EngineInfo::sampling)
+      .def_ro("max_tokens", &EngineInfo::max_tokens);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)

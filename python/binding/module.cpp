@@ -64,15 +64,22 @@ void bind_checkpoints(nb::module_& module) {
     QuantizationConfig::read(config, folder);
     return config;
   };
-  // Each refuses a model that we do not run. The first returns its longest context.
+  // Each refuses a model that we do not run, from its small files. The first returns its longest context.
   module.def("check_decoder_config", [](const std::filesystem::path& folder) {
-    return Architecture::read_decoder(read_config(folder)).positions;
+    return Architecture::read_decoder(folder, read_config(folder)).positions;
   });
   module.def("check_encoder_config", [](const std::filesystem::path& folder) {
     EncoderArchitecture::read(folder, read_config(folder));
   });
   module.def("is_encoder", [](const std::filesystem::path& folder) {
-    return Architecture::read(read_config(folder)).is_encoder;
+    const Settings config = read_config(folder);
+    const Architecture model = Architecture::read(config);
+    if (EncoderArchitecture::can_run(model) && !model.other_purpose(folder).empty()) {
+      EncoderArchitecture::read(folder, config);
+      return true;
+    }
+    Architecture::read_decoder(folder, config);
+    return false;
   });
   module.def("write_random_weights", write_random_weights, WithoutGil());
 }

@@ -150,6 +150,7 @@ class EngineOptions(_LoadOptions):
     step_tokens: int | None
     quantize_activations: bool
     prefix_cache: bool
+    generation_config: bool
 
 class EngineInfo(_Info):
     known_tokens: int
@@ -159,6 +160,7 @@ class EngineInfo(_Info):
     cache_bytes: int
     weight_bytes: int
     sampling: Sampling
+    max_tokens: int | None
 
 class EngineStats:
     running: int

@@ -126,6 +126,7 @@ def _write_settings(source: Path, folder: Path, options: _native.QuantizerOption
         "lm_head": options.quantizes_head,
     }
     config = read_json(source / "config.json") | {"quantization_config": quantization}
+    config.pop("transformers_weights", None)  # it names the source's file
     if options.quantizes_head:
         config["tie_word_embeddings"] = False
     for name, settings in {"config.json": config, "quantize_config.json": quantization}.items():

@@ -4,16 +4,47 @@
 #include "core/check.h"
 
 namespace tercel {
+namespace {
+
+/// A quantizer may have copied `transformers_weights` from its source's config, without the file that it
+/// names.
+Settings named_weights(const std::filesystem::path& folder, const Settings& config, bool is_quantized) {
+  const Settings file = config["transformers_weights"];
+  std::error_code error;
+  const bool is_stale = is_quantized && !std::filesystem::exists(folder / file.text(""), error);
+  return is_stale ? Settings() : file;
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(const std::filesystem::path& folder, const Settings& config)
+    : folder_(folder),
+      quantization_(QuantizationConfig::read(config, folder)),
+      tensors_(folder, named_weights(folder, config, is_quantized())) {}
+
+bool Checkpoint::is_int4(const std::string& layer) const {
+  if (!find_codes(tensors_, layer) && !tensors_.has(layer + ".qzeros")) return false;
+  require<CheckpointError>(is_quantized(), "{} is quantized, but the checkpoint has no quantization_config",
+                           layer);
+  return true;
+}
 
 HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t inputs,
                               bool transposed) const {
-  if (find_codes(tensors_, layer) || tensors_.has(layer + ".qzeros")) {
-    require<CheckpointError>(is_quantized(), "{} is quantized, but the checkpoint has no quantization_config",
-                             layer);
-    return quantization_->read_layer(tensors_, layer, outputs, inputs);
-  }
+  if (is_int4(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
   if (transposed) return transpose(tensors_.matrix(layer + ".weight", inputs, outputs));
   return tensors_.matrix(layer + ".weight", outputs, inputs);
+}
+
+std::vector<std::string> Checkpoint::tensors_of(const std::string& layer) const {
+  return is_int4(layer) ? quantization_->tensors_of(layer) : std::vector{layer + ".weight"};
+}
+
+void refuse_adapter(const std::filesystem::path& folder) {
+  require<CheckpointError>(!Settings::read_if_present(folder / "adapter_config.json"),
+                           "{} has an adapter_config.json, and Tercel does not apply adapters: merge it into "
+                           "the weights with PEFT's merge_and_unload, and save them to a new folder",
+                           folder.string());
 }
 
 }  // namespace tercel

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/quantization.h"
 #include "checkpoint/settings.h"
@@ -13,8 +14,7 @@ namespace tercel {
 /// The weights in a Hugging Face folder, whatever they are quantized with.
 class Checkpoint {
  public:
-  Checkpoint(const std::filesystem::path& folder, const Settings& config)
-      : folder_(folder), quantization_(QuantizationConfig::read(config, folder)), tensors_(folder) {}
+  Checkpoint(const std::filesystem::path& folder, const Settings& config);
 
   const std::filesystem::path& folder() const { return folder_; }
   const Tensors& tensors() const { return tensors_; }
@@ -22,11 +22,18 @@ class Checkpoint {
 
   /// A layer's weight. `transposed` says that a dense one is stored as [inputs, outputs].
   HostMatrix matrix(const std::string& layer, int64_t outputs, int64_t inputs, bool transposed = false) const;
+  /// The names of the tensors that hold that weight, or may.
+  std::vector<std::string> tensors_of(const std::string& layer) const;
 
  private:
+  bool is_int4(const std::string& layer) const;
+
   std::filesystem::path folder_;
   std::optional<QuantizationConfig> quantization_;
   Tensors tensors_;
 };
+
+/// Throws `CheckpointError` if the folder has a PEFT adapter, without which its weights are another model.
+void refuse_adapter(const std::filesystem::path& folder);
 
 }  // namespace tercel

@@ -1,7 +1,6 @@
 #include "checkpoint/quantization.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "checkpoint/int4_formats.h"
 #include "core/arithmetic.h"
@@ -10,53 +9,15 @@
 namespace tercel {
 namespace {
 
-using Format = QuantizationConfig::Format;
+struct LayerNames {
+  std::string codes, scales, zeros, order;
+};
 
-int64_t read_group_size(const Settings& value) {
-  return std::max<int64_t>(value.integer(-1, 1 << 24, -1), 0);
-}
-
-QuantizationConfig read_gptq(const Settings& settings) {
-  const Settings label = settings["checkpoint_format"] | settings["format"];
-  const std::string layout = settings["is_marlin_format"].flag(false) ? "marlin" : label.text("gptq");
-  require<CheckpointError>(layout == "gptq" || layout == "gptq_v2",
-                           "the GPTQ layout {} is not supported: Tercel reads gptq and gptq_v2",
-                           quote(layout));
-  if (settings["pack_dtype"].text("int32") != "int32") settings["pack_dtype"].refuse("int32");
-  return {.symmetric = settings["sym"].flag(true), .gptq_version = layout == "gptq" ? 1 : 2};
-}
-
-QuantizationConfig read_awq(const Settings& settings) {
-  std::string layout = (settings["version"] | settings["format"]).text("gemm");
-  for (char& c : layout) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  require<CheckpointError>(layout == "gemm", "the AWQ layout {} is not supported: Tercel reads gemm",
-                           quote(layout));
-  return {.format = Format::awq};
-}
-
-QuantizationConfig read_compressed_tensors(const Settings& settings) {
-  const std::string layout = settings["format"].text("");
-  require<CheckpointError>(layout == "pack-quantized",
-                           "the compressed-tensors layout {} is not supported: Tercel reads pack-quantized",
-                           quote(layout));
-  if (!settings["transform_config"].members().empty()) settings["transform_config"].refuse("no transforms");
-  QuantizationConfig found{.format = Format::compressed_tensors};
-  bool is_first = true;
-  for (const auto& [name, scheme] : settings["config_groups"].members()) {
-    const Settings weights = scheme["weights"];
-    if (const Settings activations = scheme["input_activations"] | scheme["output_activations"])
-      activations.refuse("null: Tercel reads W4A16");
-    weights["num_bits"].integer(4, 4);
-    if (weights["type"].text("int") != "int") weights["type"].refuse("int");
-    const std::string strategy = weights["strategy"].text("group");
-    if (strategy != "group" && strategy != "channel") weights["strategy"].refuse("group or channel");
-    found.group_size = read_group_size(weights["group_size"]);
-    const bool symmetric = weights["symmetric"].flag(true);
-    if (!is_first && symmetric != found.symmetric) weights["symmetric"].refuse("the same in every group");
-    found.symmetric = symmetric;
-    is_first = false;
-  }
-  return found;
+LayerNames names_in(QuantizationConfig::Format format, const std::string& layer) {
+  if (format == QuantizationConfig::Format::compressed_tensors)
+    return {layer + ".weight_packed", layer + ".weight_scale", layer + ".weight_zero_point",
+            layer + ".weight_g_idx"};
+  return {layer + ".qweight", layer + ".scales", layer + ".qzeros", layer + ".g_idx"};
 }
 
 /// Some layers of a checkpoint may have other widths than its settings say.
@@ -76,31 +37,18 @@ int version_of(const QuantizationConfig& settings, std::span<const uint32_t> zer
 
 }  // namespace
 
-std::optional<QuantizationConfig> QuantizationConfig::read(const Settings& config,
-                                                           const std::filesystem::path& folder) {
-  const Settings settings = config["quantization_config"] | config["compression_config"] |
-                            Settings::read_if_present(folder / "quantize_config.json") |
-                            Settings::read_if_present(folder / "quant_config.json");
-  if (!settings) return std::nullopt;
-  const std::string method = settings["quant_method"].text(settings["zero_point"] ? "awq" : "gptq");
-  if (method == "compressed-tensors") return read_compressed_tensors(settings);
-  require<CheckpointError>(
-      method == "gptq" || method == "awq",
-      "the quantization {} is not supported: Tercel reads gptq, awq and compressed-tensors, in 4 bits",
-      quote(method));
-  (settings["bits"] | settings["w_bit"]).integer(4, 4, 4);
-  QuantizationConfig found = method == "gptq" ? read_gptq(settings) : read_awq(settings);
-  found.group_size = read_group_size(settings["group_size"] | settings["q_group_size"]);
-  return found;
+std::vector<std::string> QuantizationConfig::tensors_of(const std::string& layer) const {
+  const auto [codes, scales, zeros, order] = names_in(format, layer);
+  if (format != Format::compressed_tensors) return {codes, scales, zeros, order};
+  std::vector names{codes, scales, order, layer + ".weight_shape"};
+  if (!symmetric) names.push_back(zeros);
+  return names;
 }
 
 Int4Matrix QuantizationConfig::read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
                                           int64_t inputs) const {
   const bool is_compressed = format == Format::compressed_tensors;
-  const std::string codes = layer + (is_compressed ? ".weight_packed" : ".qweight");
-  const std::string scales = layer + (is_compressed ? ".weight_scale" : ".scales");
-  const std::string zeros = layer + (is_compressed ? ".weight_zero_point" : ".qzeros");
-  const std::string order = layer + (is_compressed ? ".weight_g_idx" : ".g_idx");
+  const auto [codes, scales, zeros, order] = names_in(format, layer);
   require_four_bits(layer, tensors.at(codes), outputs * inputs);
 
   const Shape& shape = tensors.at(scales).shape;

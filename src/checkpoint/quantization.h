@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "checkpoint/settings.h"
 #include "checkpoint/tensors.h"
@@ -17,6 +18,8 @@ struct QuantizationConfig {
 
   Int4Matrix read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
                         int64_t inputs) const;
+  /// The names of the tensors that a quantized layer may have.
+  std::vector<std::string> tensors_of(const std::string& layer) const;
 
   Format format = Format::gptq;
   int64_t group_size = 0;  ///< 0 for a whole column

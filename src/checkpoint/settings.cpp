@@ -1,7 +1,9 @@
 #include "checkpoint/settings.h"
 
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <unordered_set>
 
 #include "checkpoint/input_file.h"
 #include "core/check.h"
@@ -9,16 +11,6 @@
 
 namespace tercel {
 namespace {
-
-/// PowerShell saves little-endian UTF-16. In JSON, all but ASCII is inside strings, where it may be escaped.
-std::string from_utf16(std::string_view bytes) {
-  std::string text;
-  for (size_t i = 2; i + 1 < bytes.size(); i += 2) {
-    const int unit = static_cast<uint8_t>(bytes[i]) | static_cast<uint8_t>(bytes[i + 1]) << 8;
-    text += unit < 0x80 ? std::string(1, static_cast<char>(unit)) : fmt::format("\\u{:04x}", unit);
-  }
-  return text;
-}
 
 /// About as many as its lists and objects have members.
 int64_t count_values(std::string_view json) {
@@ -34,6 +26,7 @@ int64_t count_values(std::string_view json) {
 struct Settings::Document {  // NOLINT(bugprone-exception-escape): the JSON type's destructor may allocate
   std::string file;
   nlohmann::json root;
+  mutable std::unordered_set<const nlohmann::json*> looked_up;
 };
 
 Settings Settings::parse(std::string_view text, std::string file, Root kind) {
@@ -47,7 +40,7 @@ Settings Settings::parse(std::string_view text, std::string file, Root kind) {
   try {
     document->root = nlohmann::json::parse(text);
   } catch (const nlohmann::json::parse_error& error) {
-    fail<CheckpointError>("{} is not valid JSON, at byte {}", document->file, error.byte);
+    fail<CheckpointError>("{} is not valid JSON in UTF-8, at byte {}", document->file, error.byte);
   } catch (const nlohmann::json::out_of_range&) {
     fail<CheckpointError>("{} holds a number that is too large", document->file);
   }
@@ -61,10 +54,7 @@ Settings Settings::parse(std::string_view text, std::string file, Root kind) {
 }
 
 Settings Settings::read(const std::filesystem::path& path, Root kind) {
-  const std::string text = InputFile(path).text(0, kMaxBytes + 1);
-  if (text.starts_with("\xff\xfe") && text.size() <= kMaxBytes)
-    return parse(from_utf16(text), path.string(), kind);
-  return parse(text, path.string(), kind);
+  return parse(InputFile(path).text(0, kMaxBytes + 1), path.string(), kind);
 }
 
 Settings Settings::read_if_present(const std::filesystem::path& path, Root kind) {
@@ -84,12 +74,16 @@ Settings Settings::child(const nlohmann::json* value, std::string key) const {
 bool Settings::is_list() const { return value_ && value_->is_array(); }
 bool Settings::is_text() const { return value_ && value_->is_string(); }
 
+bool Settings::is_empty() const { return !value_ || value_->empty() || (is_text() && text().empty()); }
+
 bool Settings::has(std::string_view key) const { return value_ && value_->contains(std::string(key)); }
 
 Settings Settings::operator[](std::string_view key) const {
   if (value_ && !value_->is_object()) refuse("an object");
   const std::string name(key);
-  return child(has(key) ? &value_->at(name) : nullptr, key_.empty() ? name : key_ + "." + name);
+  const nlohmann::json* value = has(key) ? &value_->at(name) : nullptr;
+  if (value) document_->looked_up.insert(value);
+  return child(value, key_.empty() ? name : key_ + "." + name);
 }
 
 int64_t Settings::integer(int64_t least, int64_t most, std::optional<int64_t> fallback) const {
@@ -140,6 +134,21 @@ std::vector<std::pair<std::string, Settings>> Settings::members() const {
   for (const auto& [name, value] : value_->items())
     members.emplace_back(name, child(&value, key_ + quote(name)));
   return members;
+}
+
+void Settings::expect(std::string_view neutral, std::string_view reason) const {
+  if (is_empty()) return;
+  const auto parsed = nlohmann::json::parse(neutral, nullptr, /*allow_exceptions=*/false);
+  if (parsed.is_discarded() ? is_text() && text() == neutral : *value_ == parsed) return;
+  refuse(fmt::format("{}{}{}", neutral, reason.empty() ? "" : ": ", reason));
+}
+
+void Settings::refuse_unread(std::span<const std::string_view> harmless) const {
+  for (const auto& [name, member] : members()) {
+    if (member.is_empty() || document_->looked_up.contains(member.value_)) continue;
+    if (std::ranges::find(harmless, name) == harmless.end())
+      member.refuse("no such setting: Tercel does not apply it, and it may change the results");
+  }
 }
 
 void Settings::refuse(std::string_view expectation) const {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,11 @@ namespace tercel {
 
 /// A value in a JSON file that we did not write. Reading it as the wrong kind throws a `CheckpointError` that
 /// names the file and the key. A missing value and null are both *absent*.
+///
+/// A setting is used, known to be harmless, or refused. In a closed format, where any key may change the
+/// arithmetic, the reader ends with `refuse_unread`. In an open one such as config.json, where tools leave
+/// notes, it calls `expect` on each key that transformers obeys and Tercel does not. A file remembers which
+/// of its keys were read, so only one thread at a time may read it.
 class Settings {
  public:
   static constexpr size_t kMaxBytes = 100'000'000;
@@ -31,6 +37,7 @@ class Settings {
   explicit operator bool() const { return value_ != nullptr; }
   bool is_list() const;
   bool is_text() const;
+  bool is_empty() const;                 ///< absent, or an empty string, list or object
   bool has(std::string_view key) const;  ///< even if it is null
 
   Settings operator[](std::string_view key) const;
@@ -47,6 +54,11 @@ class Settings {
   // An absent value has none.
   std::vector<Settings> items() const;
   std::vector<std::pair<std::string, Settings>> members() const;
+
+  /// Refuses any value but an empty one or `neutral`, which is JSON or a bare word.
+  void expect(std::string_view neutral, std::string_view reason = {}) const;
+  /// Refuses the first key of this object that was never looked up, unless it is empty or is `harmless`.
+  void refuse_unread(std::span<const std::string_view> harmless = {}) const;
 
   /// Throws "<file>: <key> is <value>, expected <expectation>".
   [[noreturn]] void refuse(std::string_view expectation) const;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "checkpoint/safetensors.h"
+#include "checkpoint/settings.h"
 #include "tercel/weights.h"
 
 namespace tercel {
@@ -12,7 +14,8 @@ namespace tercel {
 /// The tensors of a checkpoint's folder, whole or in shards. Each read checks the type and the shape.
 class Tensors {
  public:
-  explicit Tensors(const std::filesystem::path& folder);
+  /// `file` may name the safetensors file or the index to read, in place of the usual ones.
+  explicit Tensors(const std::filesystem::path& folder, const Settings& file = {});
 
   const TensorMap& all() const { return tensors_; }
   bool has(std::string_view name) const { return tensors_.contains(name); }
@@ -21,6 +24,11 @@ class Tensors {
   DenseMatrix matrix(std::string_view name, int64_t rows, int64_t columns) const;
   std::vector<float> floats(std::string_view name, const Shape& shape) const;
   std::shared_ptr<const uint32_t> words(std::string_view name, const Shape& shape) const;
+
+  /// Whether two tensors have the same type, shape and bytes.
+  bool are_equal(std::string_view one, std::string_view other) const;
+  /// Refuses the first tensor that is not accounted for, unless it only adds zeros.
+  void refuse_unused(const std::function<bool(const std::string&)>& is_accounted_for) const;
 
  private:
   const StoredTensor& at(std::string_view name, const Shape& shape) const;

@@ -26,6 +26,16 @@ int32_t real_tokens(const EncoderInput& input) {
   return static_cast<int32_t>(std::ssize(input.tokens) - std::ranges::count(input.mask, 0));
 }
 
+/// Masks the `padding` tokens at the end of an input, but keeps one token if it has no others.
+EncoderInput without_trailing(EncoderInput input, int32_t padding) {
+  input.mask.resize(input.tokens.size(), 1);
+  const auto first = std::ranges::find_if(input.mask, std::identity()) - input.mask.begin();
+  for (auto i = std::ssize(input.tokens) - 1; i > first && (input.mask[i] == 0 || input.tokens[i] == padding);
+       --i)
+    input.mask[i] = 0;
+  return input;
+}
+
 /// Bounds on a batch.
 struct BatchSize {
   int32_t tokens = 0;
@@ -115,6 +125,12 @@ class Encoder::Impl {
   Encoded encode(std::span<const EncoderInput> inputs, Encoding encoding,
                  const std::function<void(int64_t)>& on_progress) {
     check(inputs, encoding);
+    std::vector<EncoderInput> trimmed;
+    if (encoding == Encoding::logits && architecture_.logits->trailing_padding) {
+      for (const EncoderInput& input : inputs)
+        trimmed.push_back(without_trailing(input, *architecture_.logits->trailing_padding));
+      inputs = trimmed;
+    }
     const bool is_pooled = encoding == Encoding::embedding ||
                            (encoding == Encoding::logits && info_.head == OutputHead::sequence_labels);
     Encoded result{.columns = encoding == Encoding::hidden_states ? info_.width

@@ -41,7 +41,7 @@ class Engine::Impl {
 
   Job job_for(const Request& request) const {
     tercel::check(request, model_.info, model_.vocabulary);
-    return {request, model_.info, model_.vocabulary};
+    return {request, model_.info, model_.vocabulary, model_.generation};
   }
 
   RequestId start(Job job, Listener listener) {

@@ -23,6 +23,11 @@ TokenLogprobs logprobs_of(const Sampled& sampled, int32_t alternatives) {
   return logprobs;
 }
 
+Request with_stops(Request request, const std::vector<std::string>& stops) {
+  if (!request.ignore_eos) request.stop.insert(request.stop.end(), stops.begin(), stops.end());
+  return request;
+}
+
 }  // namespace
 
 void Output::append(const Output& piece) {
@@ -37,7 +42,8 @@ void Output::append(const Output& piece) {
   error = piece.error;
 }
 
-Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary)
+Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary,
+         const GenerationConfig& generation)
     : sequence_(std::make_shared<Sequence>(Sequence{.tokens = request.prompt,
                                                     .salt = request.cache_salt,
                                                     .sampling = request.sampling,
@@ -47,21 +53,34 @@ Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& voca
                                                     .scoring = request.scores_prompt})),
       end_tokens_(request.ignore_eos ? std::vector<int32_t>() : model.end_tokens),
       stop_tokens_(request.stop_tokens),
+      min_length_(sequence_->length() + std::min(request.min_tokens, model.max_context)),
       shows_stop_(request.shows_stop),
-      detokenizer_(vocabulary, request) {
+      detokenizer_(vocabulary, with_stops(request, generation.stop)) {
   Sequence& sequence = *sequence_;
   const int32_t room = model.max_context - sequence.length();
+  const int32_t usual =
+      std::max(generation.most_tokens(sequence.length()).value_or(room), request.min_tokens);
   sequence.prompt_length = sequence.length();
-  sequence.max_length = sequence.length() + std::min(request.max_tokens.value_or(room), room);
-  sequence.min_length = sequence.length() + std::min(request.min_tokens, room);
+  sequence.max_length = sequence.length() + std::min(request.max_tokens.value_or(usual), room);
+  adjust_logits(request, generation);
+}
 
+void Job::adjust_logits(const Request& request, const GenerationConfig& generation) {
+  Sequence& sequence = *sequence_;
   Adjustments& adjustments = sequence.adjustments;
   if (request.min_tokens > 0) {
-    for (const int32_t token : end_tokens_) adjustments[token].bias = 0;
-    for (const int32_t token : stop_tokens_) adjustments[token].bias = 0;
-    sequence.end_tokens = static_cast<int32_t>(adjustments.all().size());
+    for (const int32_t token : end_tokens_) adjustments.ban_until(token, min_length_);
+    for (const int32_t token : stop_tokens_) adjustments.ban_until(token, min_length_);
+  } else if (!request.masked) {  // a mask may allow nothing but the end
+    const int32_t least = std::max(
+        generation.min_length, sequence.length() + std::min(generation.min_new_tokens, sequence.max_length));
+    if (least > sequence.length()) {
+      for (const int32_t token : end_tokens_) adjustments.ban_until(token, least);
+    }
   }
+  for (const int32_t token : generation.banned_at_start) adjustments.ban_until(token, sequence.length() + 1);
   for (const auto& [token, bias] : request.logit_bias) adjustments[token].bias = bias;
+  for (const auto& [token, bias] : generation.biases) adjustments[token].bias += bias;
   if (sequence.has_penalties()) {
     for (const int32_t token : sequence.tokens) adjustments.see(token, 0);
   }
@@ -95,7 +114,7 @@ Output Job::accept_token(int32_t position, const Sampled& sampled) {
   const bool is_end = std::ranges::count(end_tokens_, sampled.token) > 0;
   const bool is_stop = std::ranges::count(stop_tokens_, sampled.token) > 0;
   if (!is_end && (!is_stop || shows_stop_))
-    piece.text = detokenizer_.push(sampled.token, position >= sequence.min_length);
+    piece.text = detokenizer_.push(sampled.token, position >= min_length_);
   if (is_end || is_stop || !detokenizer_.stop().empty()) {
     piece.append(end(FinishReason::stop));
   } else if (position + 1 == sequence.max_length) {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "engine/detokenizer.h"
+#include "engine/generation_config.h"
 #include "engine/sequence.h"
 #include "tercel/engine.h"
 
@@ -15,7 +16,8 @@ namespace tercel {
 class Job {
  public:
   /// The request must have been checked.
-  Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary);
+  Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary,
+      const GenerationConfig& generation);
 
   const std::shared_ptr<Sequence>& sequence() const { return sequence_; }
 
@@ -27,12 +29,14 @@ class Job {
   Listener listener;
 
  private:
+  void adjust_logits(const Request& request, const GenerationConfig& generation);
   Output accept_token(int32_t position, const Sampled& sampled);
   Output next_piece();
 
   std::shared_ptr<Sequence> sequence_;
   std::vector<int32_t> end_tokens_;  ///< the model's, unless they are ignored
   std::vector<int32_t> stop_tokens_;
+  int32_t min_length_;  ///< no stop string counts in a shorter sequence
   bool shows_stop_;
   Detokenizer detokenizer_;
   std::vector<TokenLogprobs> prompt_logprobs_;  ///< until the first piece

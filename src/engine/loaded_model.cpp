@@ -5,7 +5,7 @@
 #include <future>
 
 #include "core/check.h"
-#include "engine/generation_config.h"
+#include "models/stored_model.h"
 
 namespace tercel {
 namespace {
@@ -87,11 +87,14 @@ void warm_up(StepRunner& runner) {
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
   const Settings config = Settings::read(folder / "config.json");
-  const Architecture model = Architecture::read_decoder(config);
-  require(options.max_context <= model.positions, "max_context is {}, and the model has only {} positions",
-          options.max_context.value_or(0), model.positions);
-  const GenerationConfig generation = GenerationConfig::read(folder, config);
+  const Architecture described = Architecture::read_decoder(folder, config);
+  require(options.max_context <= described.positions,
+          "max_context is {}, and the model has only {} positions", options.max_context.value_or(0),
+          described.positions);
+  const GenerationConfig generation = options.generation_config ? GenerationConfig::read(folder, config)
+                                                                : GenerationConfig::read_ends(folder, config);
   const Checkpoint checkpoint(folder, config);
+  const Architecture model = as_stored(described, checkpoint);
   auto vocabulary = std::async(std::launch::async | std::launch::deferred, [&] {
     const Settings tokenizer = Settings::read_if_present(folder / "tokenizer.json");
     return tokenizer ? Vocabulary::read(tokenizer, generation.end_token_text) : Vocabulary{};
@@ -112,6 +115,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
       LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize, options.on_progress},
       BatchLimits{std::max(step_tokens, options.max_batch), options.max_batch, context});
   loaded.vocabulary = vocabulary.get();
+  loaded.generation = generation;
+  loaded.generation.settle(loaded.vocabulary, model.vocabulary);
 
   // The cache comes last, because it takes a share of what is left.
   Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
@@ -141,11 +146,9 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .cache_tokens = int64_t{pages} * options.page_size,
                  .cache_bytes = static_cast<int64_t>(loaded.cache->bytes()),
                  .weight_bytes = loaded.decoder->weights().bytes_per_step,
-                 .end_tokens = generation.end_tokens,
-                 .sampling = generation.sampling};
-  auto& ends = loaded.info.end_tokens;
-  if (const auto end = loaded.vocabulary.end_token; end && std::ranges::find(ends, *end) == ends.end())
-    ends.push_back(*end);
+                 .end_tokens = loaded.generation.end_tokens,
+                 .sampling = generation.sampling,
+                 .max_tokens = generation.max_new_tokens};
   return loaded;
 }
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "engine/generation_config.h"
 #include "engine/scheduler.h"
 #include "engine/step_runner.h"
 #include "engine/vocabulary.h"
@@ -16,6 +17,7 @@ struct LoadedModel {
 
   EngineInfo info;
   Vocabulary vocabulary;  ///< empty if there is no tokenizer.json
+  GenerationConfig generation;
   Scheduler::Limits limits;
   std::shared_ptr<Backend> backend;
   std::unique_ptr<Decoder> decoder;

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -15,10 +17,16 @@ namespace tercel {
 class Adjustments {
  public:
   /// Adds the token if it is new, after all the others.
-  AdjustedToken& operator[](int32_t token) {
-    const auto [place, is_new] = places_.try_emplace(token, tokens_.size());
-    if (is_new) tokens_.push_back({token, AdjustedToken::kUnseen});
-    return tokens_[place->second];
+  AdjustedToken& operator[](int32_t token) { return tokens_[place_of(token)]; }
+
+  /// Keeps a token from being chosen while the sequence is shorter than `length`.
+  void ban_until(int32_t token, int32_t length) { bans_.push_back({place_of(token), length}); }
+
+  /// Applies those bans to a copy of `all()`, for a sequence of this length.
+  void apply_bans(std::span<AdjustedToken> copy, int32_t length) const {
+    for (const Ban& ban : bans_) {
+      if (length < ban.until) copy[ban.place].bias = -INFINITY;
+    }
   }
 
   void see(int32_t token, int32_t generated) {
@@ -29,7 +37,19 @@ class Adjustments {
   const std::vector<AdjustedToken>& all() const { return tokens_; }
 
  private:
+  struct Ban {
+    size_t place;
+    int32_t until;
+  };
+
+  size_t place_of(int32_t token) {
+    const auto [place, is_new] = places_.try_emplace(token, tokens_.size());
+    if (is_new) tokens_.push_back({token, AdjustedToken::kUnseen});
+    return place->second;
+  }
+
   std::vector<AdjustedToken> tokens_;
+  std::vector<Ban> bans_;
   std::unordered_map<int32_t, size_t> places_;
 };
 
@@ -53,8 +73,6 @@ struct Sequence {
   uint64_t seed = 0;
   int32_t logprobs = -1;
   Adjustments adjustments;  ///< has the tokens that were seen only if there are penalties
-  int32_t min_length = 0;   ///< until it is this long, it cannot choose
-  int32_t end_tokens = 0;   ///< so many of the first adjustments
   bool masked = false;
   std::vector<uint32_t> mask;  ///< for the next token; empty until it is given
 

@@ -1,7 +1,6 @@
 #include "engine/step_runner.h"
 
 #include <algorithm>
-#include <cmath>
 #include <functional>
 #include <utility>
 
@@ -160,9 +159,7 @@ SampleRow StepRunner::stage_sampling(Sequence& sequence, int64_t result) {
   const auto adjusted = arena_.copy_of(sequence.adjustments.all());
   row.adjusted = adjusted.device;
   row.adjusted_count = static_cast<int32_t>(adjusted.host.size());
-  if (sequence.length() < sequence.min_length) {
-    for (AdjustedToken& end : adjusted.host.first(sequence.end_tokens)) end.bias = -INFINITY;
-  }
+  sequence.adjustments.apply_bans(adjusted.host, sequence.length());
   if (const int32_t last = sequence.tokens.back(); last < 0 && sequence.has_penalties())
     row.latest = results + ~last;
   sequence.tokens.push_back(~static_cast<int32_t>(result));

@@ -1,16 +1,23 @@
 #include "models/encoder_model.h"
 
 #include "core/check.h"
+#include "models/stored_model.h"
 
 namespace tercel {
 
 EncoderArchitecture EncoderArchitecture::read(const std::filesystem::path& folder, const Settings& config) {
+  refuse_adapter(folder);
   const Architecture model = Architecture::read(config);
   require<CheckpointError>(
-      !model.position_embedding.empty(),
-      "this {} model only generates text: an encoder is bert, roberta, xlm-roberta, distilbert or gpt2",
+      can_run(model),
+      "Tercel only generates text with a {} model: an encoder is bert, roberta, xlm-roberta, "
+      "distilbert or gpt2",
       model.family);
-  return {model, Readout::for_embeddings(folder, model), Readout::for_logits(config, model)};
+  EncoderArchitecture encoder{model, Readout::for_embeddings(folder, model),
+                              Readout::for_logits(config, model)};
+  if (encoder.head() != OutputHead::next_token)
+    encoder.transformer.head.clear();  // the file need not have it
+  return encoder;
 }
 
 OutputHead EncoderArchitecture::head() const {
@@ -23,7 +30,7 @@ OutputHead EncoderArchitecture::head() const {
 EncoderModel::EncoderModel(Backend& backend, const Checkpoint& checkpoint, const EncoderArchitecture& model,
                            const LoadOptions& options, int64_t tokens)
     : backend_(backend),
-      model_(model.transformer),
+      model_(as_stored(model.transformer, checkpoint, {model.embedding, model.logits.value_or(Readout{})})),
       tokens_(tokens),
       weights_(ModelWeights::load(backend, checkpoint, model_, options)),
       residual_(backend, options.dtype, tokens, model_.width),

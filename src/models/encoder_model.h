@@ -21,6 +21,8 @@ struct WholeBatch {
 struct EncoderArchitecture {
   /// Throws `CheckpointError` for a model that we do not run so.
   static EncoderArchitecture read(const std::filesystem::path& folder, const Settings& config);
+  /// Whether a transformer is of a kind that we run so.
+  static bool can_run(const Architecture& model) { return !model.position_embedding.empty(); }
 
   int32_t max_length() const { return transformer.positions - transformer.first_position(); }
   OutputHead head() const;

@@ -7,6 +7,7 @@
 #include "checkpoint/rearrange.h"
 #include "core/check.h"
 #include "core/host.h"
+#include "models/stored_model.h"
 
 namespace tercel {
 namespace {
@@ -55,8 +56,7 @@ class Loader {
         checkpoint_(checkpoint),
         tensors_(checkpoint.tensors()),
         model_(model),
-        options_(options),
-        prefix_(prefix_in(checkpoint, model)) {}
+        options_(options) {}
 
   ModelWeights take() { return std::move(weights_); }
 
@@ -84,13 +84,13 @@ class Loader {
   }
 
   void load_ends() {
-    const DenseMatrix tokens = table(model_.token_embedding, model_.vocabulary);
+    const DenseMatrix tokens = table(model_.token_table(), model_.vocabulary);
     weights_.token_embedding = keep(tokens);
     if (!model_.position_embedding.empty()) {
-      weights_.position_embedding = keep(table(model_.position_embedding, model_.positions));
+      weights_.position_embedding = keep(table(model_.prefix + model_.position_embedding, model_.positions));
     }
     if (!model_.type_embedding.empty())
-      weights_.type_embedding = keep(table(model_.type_embedding, model_.token_types));
+      weights_.type_embedding = keep(table(model_.prefix + model_.type_embedding, model_.token_types));
     weights_.embedding_norm = norm(model_.embedding_norm);
     weights_.final_norm = norm(model_.final_norm);
     if (model_.is_encoder) return;
@@ -143,12 +143,12 @@ class Loader {
       const double stored = tensor.type == "F32" ? 4 : 2;
       needed += static_cast<double>(tensor.size) / stored * (quantized ? 0.5 : keeps_type ? stored : 2);
     };
-    count(prefix_ + model_.token_embedding, false);
+    count(model_.token_table(), false);
     count(model_.head, rounds_head());
-    if (model_.head.empty() && rounds_head()) count(prefix_ + model_.token_embedding, true);
+    if (model_.head.empty() && rounds_head()) count(model_.token_table(), true);
     for (const LayerArchitecture& layer : model_.layers) {
       for (const auto* names : layer.projections()) {
-        for (const auto& part : names->parts) count(prefix_ + part.name, rounds_layers());
+        for (const auto& part : names->parts) count(model_.prefix + part.name, rounds_layers());
       }
     }
     const auto bytes = static_cast<size_t>(needed);
@@ -168,24 +168,23 @@ class Loader {
   }
 
   DenseMatrix table(const std::string& name, int64_t rows) const {
-    return tensors_.matrix(prefix_ + name + ".weight", rows, model_.width);
+    return tensors_.matrix(name + ".weight", rows, model_.width);
   }
 
   Norm norm(const std::string& name) {
     if (name.empty()) return {};
-    const std::string start = prefix_ + name;
-    const auto vector = [&](const char* ending, const char* old_ending) {
-      return keep(
-          tensors_.floats(start + (tensors_.has(start + old_ending) ? old_ending : ending), {model_.width}));
+    const auto [weight, bias] = norm_tensors(tensors_, model_.prefix + name);
+    const auto vector = [&](const std::string& tensor) {
+      return keep(tensors_.floats(tensor, {model_.width}));
     };
-    return {model_.norm, vector(".weight", ".gamma"),
-            model_.norm == Norm::Kind::layer ? vector(".bias", ".beta") : nullptr, model_.norm_epsilon};
+    return {model_.norm, vector(weight), model_.norm == Norm::Kind::layer ? vector(bias) : nullptr,
+            model_.norm_epsilon};
   }
 
   Norm head_norm(const std::string& name) {
     if (name.empty()) return {};
     const int32_t size = model_.heads.head_size;
-    const std::vector<float> stored = tensors_.floats(prefix_ + name + ".weight", {size});
+    const std::vector<float> stored = tensors_.floats(model_.prefix + name + ".weight", {size});
     std::vector<float> weight(size);
     for (int32_t c = 0; c < size; ++c) weight[c] = stored[alternate_halves(c, size)];
     return {model_.norm, keep(weight), nullptr, model_.norm_epsilon};
@@ -202,8 +201,8 @@ class Loader {
     std::vector<HostMatrix> parts;
     std::vector<std::vector<float>> biases;
     for (const auto& [name, outputs] : names.parts) {
-      parts.push_back(read(prefix_ + name, outputs, names.inputs));
-      biases.push_back(names.has_bias ? tensors_.floats(prefix_ + name + ".bias", {outputs})
+      parts.push_back(read(model_.prefix + name, outputs, names.inputs));
+      biases.push_back(names.has_bias ? tensors_.floats(model_.prefix + name + ".bias", {outputs})
                                       : std::vector<float>{});
     }
     if (order.empty()) return {std::move(parts[0]), std::move(biases[0])};
@@ -226,7 +225,6 @@ class Loader {
   const Tensors& tensors_;
   const Architecture& model_;
   const LoadOptions& options_;
-  std::string prefix_;
   ModelWeights weights_;
 };
 
@@ -259,10 +257,6 @@ DType choose_dtype(std::optional<DType> wanted, const Architecture& model, const
   require(wanted != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
           device.backend);
   return wanted.value_or(model.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float16);
-}
-
-std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model) {
-  return checkpoint.tensors().has(model.token_embedding + ".weight") ? "" : model.prefix;
 }
 
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {

@@ -37,7 +37,7 @@ struct LoadOptions {
   const std::map<std::string, Int4Matrix>* replacements = nullptr;
 };
 
-/// A transformer's weights on a device.
+/// A transformer's weights on a device. The architecture must come from `as_stored`.
 struct ModelWeights {
   static ModelWeights load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
                            const LoadOptions& options);
@@ -66,9 +66,6 @@ struct ModelWeights {
 
 /// The type that was asked for if the device has it, or else the default.
 DType choose_dtype(std::optional<DType> wanted, const Architecture& model, const DeviceInfo& device);
-
-/// What starts the names of a model's tensors in this checkpoint, but for the head's.
-std::string prefix_in(const Checkpoint& checkpoint, const Architecture& model);
 
 /// Copies floats to a back end's device, and waits for them to arrive.
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values);

@@ -11,6 +11,8 @@
 namespace tercel {
 
 struct Readout {
+  static constexpr int64_t kMostOutputs = 1 << 22;
+
   struct Stage {
     enum class Kind : uint8_t { product, language_head, unit_length };
 
@@ -21,10 +23,15 @@ struct Readout {
     bool has_bias = true;
     bool is_prefixed = false;  ///< its name starts as the transformer's own do
     std::string folder;        ///< optional: within the checkpoint's, where its tensors are
+
+    /// The whole name of its layer.
+    std::string layer(const Architecture& model) const { return is_prefixed ? model.prefix + name : name; }
   };
 
   /// The stages that sentence-transformers' modules.json lists. Without that file, the mean.
   static Readout for_embeddings(const std::filesystem::path& folder, const Architecture& model);
+  /// BERT's own summary of a sequence, from its first token. The model must have a pooler.
+  static Readout for_pooler(const Architecture& model);
   /// The head that the config's `architectures` names, if it is one that we run.
   static std::optional<Readout> for_logits(const Settings& config, const Architecture& model);
 
@@ -38,6 +45,8 @@ struct Readout {
   std::vector<Pooling> pooling;  ///< side by side; none keeps a row for each token
   std::vector<Stage> stages;
   int64_t kept = kUnbounded;  ///< of the last one's outputs
+  /// A token to leave out at the end of a sequence, so that the last one which is pooled is not padding.
+  std::optional<int32_t> trailing_padding;
 };
 
 }  // namespace tercel

@@ -34,7 +34,12 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
       const auto own =
           form.folder.empty() ? std::nullopt : std::optional<Tensors>(checkpoint.folder() / form.folder);
       const Tensors& tensors = own ? *own : checkpoint.tensors();
-      const std::string name = (form.is_prefixed ? prefix_in(checkpoint, model) : "") + form.name;
+      const std::string name = form.layer(model);
+      if (own) {
+        own->refuse_unused([&](const std::string& tensor) {
+          return tensor == name + ".weight" || (form.has_bias && tensor == name + ".bias");
+        });
+      }
       stage.own_weight = backend.pack(tensors.matrix(name + ".weight", form.outputs, inputs), dtype);
       if (form.has_bias)
         stage.vector = upload(backend, *stream, tensors.floats(name + ".bias", {form.outputs}));

@@ -1,5 +1,7 @@
 #include "models/rotary.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
@@ -8,6 +10,10 @@ namespace tercel {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+
+/// Keys that real configs have among their rotary settings, and that transformers ignores in a model of text.
+constexpr std::string_view kIgnoredRopeKeys[] = {"attn_factor",     "finetuned",         "high_freq_factor",
+                                                 "low_freq_factor", "mrope_interleaved", "mrope_section"};
 
 /// Slows a frequency by `factor`, to the extent of `share`.
 double slowed(double frequency, double factor, double share) {
@@ -27,8 +33,8 @@ void scale_llama3(RotaryFrequencies& rotary, const Settings& rope, double traine
 }
 
 /// Likewise, but ramped over the pairs' indices, and with sharper attention to make up for it.
-void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained, double theta) {
-  const double factor = rope["factor"].positive();
+void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained, double factor,
+                double theta) {
   const auto pair_that_makes = [&](double turns) {
     return rotary.size() * std::log(trained / (kTurn * turns)) / (2 * std::log(theta));
   };
@@ -50,35 +56,47 @@ void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained,
   const double below = rope["mscale_all_dim"].number(0);
   rotary.magnitude = rope["attention_factor"].positive(
       above != 0 && below != 0 ? sharpening(above) / sharpening(below) : sharpening(1));
-  rotary.positions = static_cast<int64_t>(std::min(trained * factor, 1e9));
 }
 
 }  // namespace
 
-RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t size) {
-  const Settings given = config["rope_scaling"] | config["rope_parameters"];
-  if (given["full_attention"] || given["sliding_attention"]) given.refuse("one setting for all layers");
-  const Settings partial = given["partial_rotary_factor"] | config["partial_rotary_factor"];
-  if (partial.number(1) != 1) partial.refuse("1");
-  const double theta =
-      (given["rope_theta"] | config["rope_parameters"]["rope_theta"] | config["rope_theta"]).positive(10000);
+RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t size, int32_t positions) {
+  const Settings given = config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
+  if (given.has("full_attention") || given.has("sliding_attention"))
+    given.refuse("one setting for all layers");
+  (given["partial_rotary_factor"] | config["partial_rotary_factor"]).expect("1");
+  const double theta = (given["rope_theta"] | config["rope_theta"]).positive(10000);
+  // A `rope_scaling` replaces all of `rope_parameters`, so transformers would silently lose the model's
+  // theta.
+  if (const double own = config["rope_parameters"]["rope_theta"].positive(theta);
+      own != theta && !given["rope_theta"])
+    given["rope_theta"].refuse(fmt::format("{}, as in the rope_parameters that it replaces", own));
 
   RotaryFrequencies rotary;
   for (int32_t i = 0; i < size; i += 2)
     rotary.radians.push_back(std::pow(theta, -static_cast<double>(i) / size));
 
   const Settings type = given["rope_type"] | given["type"];
-  const Settings trained = given["original_max_position_embeddings"] | config["max_position_embeddings"];
   const std::string kind = type.text("default");
+  const double trained =
+      (config["original_max_position_embeddings"] | given["original_max_position_embeddings"])
+          .positive(positions);
+  double stretch = 0;  // of the trained length, where `positions` may not include it
   if (kind == "linear") {
-    for (double& frequency : rotary.radians) frequency /= given["factor"].positive();
+    stretch = given["factor"].positive();
+    for (double& frequency : rotary.radians) frequency /= stretch;
   } else if (kind == "llama3") {
-    scale_llama3(rotary, given, trained.positive());
+    scale_llama3(rotary, given, trained);
   } else if (kind == "yarn") {
-    scale_yarn(rotary, given, trained.positive(), theta);
-  } else if (kind != "default") {
+    stretch = given["factor"].positive(positions / trained);
+    scale_yarn(rotary, given, trained, stretch, theta);
+  } else if (kind == "default") {
+    given["factor"].expect("1", "the rope_type is default");
+  } else {
     type.refuse("default, linear, llama3 or yarn");
   }
+  given.refuse_unread(kIgnoredRopeKeys);
+  rotary.positions = static_cast<int64_t>(std::min(trained * stretch, 1e9));
   return rotary;
 }
 

@@ -14,8 +14,9 @@ struct RotaryFrequencies {
   double magnitude = 1;
   int64_t positions = 0;  ///< that the scaling is meant for, or 0 if it does not say
 
-  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-  static RotaryFrequencies read(const Settings& config, int32_t size);
+  /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`. `positions` is the config's
+  /// `max_position_embeddings`.
+  static RotaryFrequencies read(const Settings& config, int32_t size, int32_t positions);
 
   int32_t size() const { return static_cast<int32_t>(2 * radians.size()); }
 

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/float16.h"
+#include "models/stored_model.h"
 #include "quantizer/calibration.h"
 
 namespace tercel {
@@ -33,20 +34,21 @@ class GptqTensors {
       : checkpoint_(checkpoint),
         model_(model),
         options_(options),
-        prefix_(prefix_in(checkpoint, model)),
         group_size_(choose_group_size(model, options.group_size)) {
     for (int64_t stage = 0; stage < layers(); ++stage) {
       for (const ProjectionNames* names : model.layers[stage].projections()) {
         for (const auto& [name, outputs] : names->parts)
-          add_int4(stage, prefix_ + name, outputs, names->inputs);
+          add_int4(stage, model_.prefix + name, outputs, names->inputs);
       }
     }
-    if (options.quantizes_head) add_int4(layers(), kHead, model.vocabulary, model.width);
+    if (options.quantizes_head) add_int4(layers(), Architecture::kHead, model.vocabulary, model.width);
     for (const auto& [name, tensor] : checkpoint.tensors().all()) {
-      if (replaced_.contains(name)) continue;
-      tensors_.push_back({name, tensor.type, tensor.shape, [from = &tensor](auto bytes) {
-                            std::copy_n(from->bytes().get(), bytes.size(), bytes.data());
-                          }});
+      // A tied matrix takes the embedding's name, since the head's may now be that of its quantized copy.
+      const bool is_tied = model.is_stored_as_head && name == model.token_table() + ".weight";
+      if (replaced_.contains(name) && !is_tied) continue;
+      tensors_.push_back(
+          {is_tied ? model.prefix + model.token_embedding + ".weight" : name, tensor.type, tensor.shape,
+           [from = &tensor](auto bytes) { std::copy_n(from->bytes().get(), bytes.size(), bytes.data()); }});
     }
     if (!options.calibration.empty())
       calibration_.emplace(checkpoint, model, options.calibration, options.threads,
@@ -57,8 +59,6 @@ class GptqTensors {
   int64_t group_size() const { return group_size_; }
 
  private:
-  static constexpr const char* kHead = "lm_head";
-
   int64_t layers() const { return std::ssize(model_.layers); }
   int64_t group_size_for(int64_t inputs) const { return group_size_ > 0 ? group_size_ : inputs; }
   void report_progress() const {
@@ -105,20 +105,19 @@ class GptqTensors {
     const auto projections = model_.layers[stage_].projections();
     for (size_t i = 0; i < projections.size(); ++i) {
       for (const auto& [name, outputs] : projections[i]->parts) {
-        round(prefix_ + name,
-              checkpoint_.matrix(prefix_ + name, outputs, projections[i]->inputs, model_.transposed),
+        round(model_.prefix + name,
+              checkpoint_.matrix(model_.prefix + name, outputs, projections[i]->inputs, model_.transposed),
               calibration_ ? &seen[i] : nullptr);
       }
     }
   }
 
   void quantize_head() {
-    const HostMatrix weights =
-        checkpoint_.matrix(model_.head.empty() ? prefix_ + model_.token_embedding : model_.head,
-                           model_.vocabulary, model_.width);
-    if (!calibration_) return round(kHead, weights, nullptr);
+    const HostMatrix weights = checkpoint_.matrix(model_.head.empty() ? model_.token_table() : model_.head,
+                                                  model_.vocabulary, model_.width);
+    if (!calibration_) return round(Architecture::kHead, weights, nullptr);
     Compensator seen = calibration_->observe_head();
-    round(kHead, weights, &seen);
+    round(Architecture::kHead, weights, &seen);
   }
 
   void round(const std::string& name, const HostMatrix& weights, Compensator* compensator) {
@@ -131,7 +130,6 @@ class GptqTensors {
   const Checkpoint& checkpoint_;
   const Architecture& model_;
   const QuantizerOptions& options_;
-  std::string prefix_;
   int64_t group_size_;
   std::vector<TensorToWrite> tensors_;
   std::set<std::string> replaced_;
@@ -145,9 +143,10 @@ class GptqTensors {
 int64_t write_gptq_weights(const std::filesystem::path& source, const std::filesystem::path& file,
                            const QuantizerOptions& options) {
   const Settings config = Settings::read(source / "config.json");
-  const Architecture model = Architecture::read_decoder(config);
+  const Architecture described = Architecture::read_decoder(source, config);
   const Checkpoint checkpoint(source, config);
   require(!checkpoint.is_quantized(), "{} is quantized already", source.string());
+  const Architecture model = as_stored(described, checkpoint);
   GptqTensors tensors(checkpoint, model, options);  // NOLINT(misc-const-correctness): its callbacks change it
   write_safetensors(file, tensors.all());
   return tensors.group_size();

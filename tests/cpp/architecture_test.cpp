@@ -23,11 +23,12 @@ TEST(RotaryTest, ScaledTablesAndRotationsMatchThePublishedOnes) {
   TERCEL_NEEDS_GOLDEN("rope");
   for (const std::string kind : {"llama3", "yarn"}) {
     const auto folder = golden("rope/" + kind);
-    const auto config = nlohmann::json::parse(read_file(folder / "manifest.json"))["args"];
+    auto config = nlohmann::json::parse(read_file(folder / "manifest.json"))["args"];
     const int32_t head = config["head_size"];
     const int32_t size = config["rope_parameters"]["rope_dim"];
+    config["rope_parameters"].erase("rope_dim");  // the manifest's own key
     const Floats table =
-        RotaryFrequencies::read(Settings::parse(config.dump(), "config.json"), size).table(128);
+        RotaryFrequencies::read(Settings::parse(config.dump(), "config.json"), size, 128).table(128);
     EXPECT_TRUE(are_close(table, read_npy<float>(folder / "cos_sin_cache.npy"), 1e-5)) << kind;
 
     Device device({"reference", DType::float32});

@@ -8,27 +8,10 @@ import sys
 import numpy as np
 import pytest
 import tercel
-from safetensors.numpy import load_file, save_file
+from checkpoints import change_config, change_tensors, logits
 from tercel.options import parse_size
 
 DOWN = "model.layers.1.mlp.down_proj"
-
-
-def logits(folder):
-    return tercel.LLM(folder, cache_size="1MiB").logits([1, 2, 3])
-
-
-def change_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    save_file(
-        {name: tensor for name, tensor in tensors.items() if tensor is not None}, folder / "model.safetensors"
-    )
-
-
-def change_config(folder, changes):
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | changes)
-    )
 
 
 @pytest.mark.parametrize(
@@ -99,12 +82,18 @@ def test_sizes():
     assert [parse_size(size) for size in (7, "7", "2k", "1.5 MiB", "2GB")] == [7, 7, 2048, 1572864, 2 * 10**9]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_saved_on_windows_changes_nothing(tiny, encoding):
+def test_a_config_saved_on_windows_changes_nothing(tiny):
     expected = logits(tiny)
     path = tiny / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding, newline="\r\n")
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
     assert np.array_equal(logits(tiny), expected)
+
+
+def test_a_config_in_utf16_is_refused_as_transformers_refuses_it(tiny):
+    path = tiny / "config.json"
+    path.write_text(path.read_text(), "utf-16")
+    with pytest.raises(tercel.CheckpointError, match=r"config\.json is not valid JSON in UTF-8"):
+        logits(tiny)
 
 
 def test_spurious_tensors_change_nothing_but_real_biases_count(make_tiny):

@@ -1,0 +1,153 @@
+// Reads what the quantizers write about their checkpoints. Any key that is not known here is refused.
+#include <algorithm>
+#include <cctype>
+
+#include "checkpoint/quantization.h"
+#include "core/check.h"
+
+namespace tercel {
+namespace {
+
+using Format = QuantizationConfig::Format;
+
+/// Of the GPTQ and AWQ formats, whose writers borrow each other's keys.
+constexpr std::string_view kHarmless[] = {
+    // What each layer's tensors say again: whether it is quantized, and its groups, order and zeros.
+    "block_name_to_quantize", "desc_act", "group_size", "lm_head", "modules_in_block_to_quantize",
+    "modules_to_not_convert", "quant_block_list", "scale_dtype", "static_groups", "sym",
+    "to_quant_block_names", "zero_point",
+    // How AutoGPTQ, Optimum and GPTQModel chose the codes.
+    "act_group_aware", "batch_size", "cache_block_outputs", "damp_auto_increment", "damp_percent", "dataset",
+    "hyb_act", "meta", "model_seqlen", "module_name_preceding_first_block", "mse", "pack_impl",
+    "pad_token_id", "tokenizer", "true_sequential",
+    // How AutoRound chose them. Its settings for activations do nothing while `act_bits` is 16 or more.
+    "act_data_type", "act_dynamic", "act_group_size", "act_sym", "amp", "autoround_version",
+    "enable_full_range", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input",
+    "gradient_accumulate_steps", "iters", "low_gpu_mem_usage", "lr", "minmax_lr", "n_samples", "nsamples",
+    "provider", "seqlen", "supported_types", "train_bs", "use_quant_input",
+    // Which kernels another engine should use.
+    "disable_exllama", "do_fuse", "exllama_config", "fuse_max_seq_len", "max_input_length", "modules_to_fuse",
+    "use_cuda_fp16", "use_exllama", "use_exllama_v2",
+    // Where the files came from.
+    "model_file_base_name", "model_name_or_path"};
+
+int64_t read_group_size(const Settings& value) {
+  return std::max<int64_t>(value.integer(-1, 1 << 24, -1), 0);
+}
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+QuantizationConfig read_gptq(const Settings& settings) {
+  const Settings label = settings["checkpoint_format"] | settings["format"];
+  const std::string layout = settings["is_marlin_format"].flag(false) ? "marlin" : label.text("gptq");
+  require<CheckpointError>(layout == "gptq" || layout == "gptq_v2",
+                           "the GPTQ layout {} is not supported: Tercel reads gptq and gptq_v2",
+                           quote(layout));
+  return {.symmetric = settings["sym"].flag(true), .gptq_version = layout == "gptq" ? 1 : 2};
+}
+
+QuantizationConfig read_awq(const Settings& settings) {
+  const Settings label = settings["version"] | settings["format"] | settings["checkpoint_format"];
+  const std::string layout = lower_case(label.text("gemm"));
+  require<CheckpointError>(layout == "gemm", "the AWQ layout {} is not supported: Tercel reads gemm",
+                           quote(layout));
+  return {.format = Format::awq};
+}
+
+/// What is left to check of GPTQ's or AWQ's settings, for the whole model or for some of its layers.
+void check_int4(const Settings& settings) {
+  (settings["bits"] | settings["w_bit"]).integer(4, 4, 4);
+  settings["data_type"].expect("int");
+  settings["pack_dtype"].expect("int32");
+  settings["act_bits"].integer(16, 32, 16);
+  // A back end is a choice of kernels, but for this one, which has a layout of its own.
+  if (const Settings backend = settings["backend"]; lower_case(backend.text("")) == "llm-awq")
+    backend.refuse("autoawq");
+  // GPTQModel overrides settings for the layers that match a pattern, or with "-:" leaves them in float.
+  for (const auto& [pattern, overrides] : settings["dynamic"].members()) {
+    if (!pattern.starts_with("-:")) check_int4(overrides);
+  }
+  settings.refuse_unread(kHarmless);
+}
+
+/// One of compressed-tensors' `config_groups`.
+QuantizationConfig read_scheme(const Settings& scheme) {
+  for (const char* key : {"input_activations", "output_activations"})
+    scheme[key].expect("null", "Tercel reads W4A16");
+  scheme["format"].expect("pack-quantized");
+  const Settings weights = scheme["weights"];
+  constexpr std::string_view kTargets[] = {"targets"};
+  scheme.refuse_unread(kTargets);
+
+  weights["num_bits"].integer(4, 4);
+  weights["type"].expect("int");
+  weights["dynamic"].expect("false");
+  const std::string strategy = weights["strategy"].text("group");
+  if (strategy != "group" && strategy != "channel") weights["strategy"].refuse("group or channel");
+  const QuantizationConfig found{.format = Format::compressed_tensors,
+                                 .group_size = read_group_size(weights["group_size"]),
+                                 .symmetric = weights["symmetric"].flag(true)};
+  constexpr std::string_view kInTensors[] = {"actorder", "observer", "observer_kwargs", "scale_dtype",
+                                             "zp_dtype"};
+  weights.refuse_unread(kInTensors);
+  return found;
+}
+
+QuantizationConfig read_compressed_tensors(const Settings& settings) {
+  const std::string layout = settings["format"].text("");
+  require<CheckpointError>(layout == "pack-quantized",
+                           "the compressed-tensors layout {} is not supported: Tercel reads pack-quantized",
+                           quote(layout));
+  // Sparse weights in the dense format are stored with their zeros, like any others.
+  settings["sparsity_config"]["format"].expect("dense");
+  std::optional<QuantizationConfig> found;
+  for (const auto& [name, scheme] : settings["config_groups"].members()) {
+    const QuantizationConfig group = read_scheme(scheme);
+    if (found && group.symmetric != found->symmetric)
+      scheme["weights"]["symmetric"].refuse("the same in every group");
+    found = group;
+  }
+  constexpr std::string_view kNotes[] = {
+      "dequantize",     "global_compression_ratio", "ignore", "quantization_status",
+      "run_compressed", "use_optimized_inference",  "version"};
+  settings.refuse_unread(kNotes);
+  return found.value_or(QuantizationConfig{.format = Format::compressed_tensors});
+}
+
+QuantizationConfig read_method(const Settings& settings) {
+  const std::string method =
+      (settings["quant_method"] | settings["method"]).text(settings["zero_point"] ? "awq" : "gptq");
+  if (method == "compressed-tensors") return read_compressed_tensors(settings);
+  require<CheckpointError>(
+      method == "gptq" || method == "awq",
+      "the quantization {} is not supported: Tercel reads gptq, awq and compressed-tensors, in 4 bits",
+      quote(method));
+  QuantizationConfig found = method == "gptq" ? read_gptq(settings) : read_awq(settings);
+  found.group_size = read_group_size(settings["group_size"] | settings["q_group_size"]);
+  check_int4(settings);
+  return found;
+}
+
+}  // namespace
+
+std::optional<QuantizationConfig> QuantizationConfig::read(const Settings& config,
+                                                           const std::filesystem::path& folder) {
+  // The first copy of the settings counts. Other engines prefer the others, which may say more.
+  std::optional<QuantizationConfig> first;
+  for (const Settings& settings : {config["quantization_config"], config["compression_config"],
+                                   Settings::read_if_present(folder / "quantize_config.json"),
+                                   Settings::read_if_present(folder / "quant_config.json")}) {
+    if (!settings) continue;
+    const QuantizationConfig found = read_method(settings);
+    if (!first) first = found;
+    if (found.format != first->format) settings["quant_method"].refuse("the same as in the other settings");
+    if (found.gptq_version != first->gptq_version && !(found.symmetric && first->symmetric))
+      (settings["checkpoint_format"] | settings["format"]).refuse("the same as in the other settings");
+  }
+  return first;
+}
+
+}  // namespace tercel

@@ -1,0 +1,173 @@
+// Reads the stages of a sentence-transformers model. Any key of theirs that is not known here is refused.
+#include "core/check.h"
+#include "models/readout.h"
+
+namespace tercel {
+namespace {
+
+constexpr size_t kMostModules = 16;
+
+struct PoolingName {
+  Pooling pooling;
+  std::string_view name;
+  std::string_view old_flag;
+};
+
+/// In the order in which the old flags join their results.
+constexpr PoolingName kPoolingNames[] = {
+    {Pooling::first, "cls", "pooling_mode_cls_token"},
+    {Pooling::max, "max", "pooling_mode_max_tokens"},
+    {Pooling::mean, "mean", "pooling_mode_mean_tokens"},
+    {Pooling::sum_over_root, "mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"},
+    {Pooling::weighted_mean, "weightedmean", "pooling_mode_weightedmean_tokens"},
+    {Pooling::last, "lasttoken", "pooling_mode_lasttoken"}};
+
+constexpr const char* kSentenceEmbedding = "sentence_embedding";
+
+std::vector<Pooling> read_pooling(const Settings& config) {
+  std::vector<Pooling> pooling;
+  for (const PoolingName& mode : kPoolingNames) {
+    if (config[mode.old_flag].flag(false)) pooling.push_back(mode.pooling);
+  }
+  if (const Settings modes = config["pooling_mode"]) {
+    pooling.clear();
+    for (const Settings& mode : modes.is_list() ? modes.items() : std::vector{modes}) {
+      const auto* found = std::ranges::find(kPoolingNames, mode.text(), &PoolingName::name);
+      if (found == std::end(kPoolingNames))
+        mode.refuse("cls, max, mean, mean_sqrt_len_tokens, weightedmean or lasttoken");
+      pooling.push_back(found->pooling);
+    }
+    if (pooling.size() > std::size(kPoolingNames)) modes.refuse("each mode once at most");
+  }
+  // The width is the transformer's, and whoever adds a prompt to the text reads `include_prompt`.
+  constexpr std::string_view kElsewhere[] = {"embedding_dimension", "include_prompt",
+                                             "word_embedding_dimension"};
+  config.refuse_unread(kElsewhere);
+  return pooling.empty() ? std::vector{Pooling::mean} : pooling;
+}
+
+/// The name of a Python class, whose place within its `package` has changed over the years.
+std::string class_of(const Settings& value, std::string_view package,
+                     std::optional<std::string_view> fallback = {}) {
+  const std::string name = value.text(fallback);
+  if (name.find('.') != std::string::npos && !name.starts_with(fmt::format("{}.", package)))
+    value.refuse(fmt::format("a class of {}: Tercel does not run other code", package));
+  return name.substr(name.rfind('.') + 1);
+}
+
+/// A stage after the pooling must take the embedding, and replace it.
+void check_stage(const Settings& config) {
+  for (const char* key : {"module_input_name", "module_output_name"}) config[key].expect(kSentenceEmbedding);
+  constexpr std::string_view kInTensors[] = {"in_features"};
+  config.refuse_unread(kInTensors);
+}
+
+Readout::Stage read_dense(const Settings& config, std::string folder) {
+  config["use_residual"].expect("false");
+  using enum Activation;
+  constexpr std::pair<std::string_view, Activation> kNames[] = {
+      {"Identity", none}, {"Tanh", tanh}, {"ReLU", relu}, {"GELU", gelu}, {"SiLU", silu}};
+  const Settings function = config["activation_function"];
+  const auto* found = std::ranges::find(kNames, class_of(function, "torch", "Tanh"),
+                                        [](const auto& entry) { return entry.first; });
+  if (found == std::end(kNames)) function.refuse("Identity, Tanh, ReLU, GELU or SiLU");
+  Readout::Stage stage{.outputs = config["out_features"].integer(1, Readout::kMostOutputs),
+                       .name = "linear",
+                       .activation = found->second,
+                       .has_bias = config["bias"].flag(true),
+                       .folder = std::move(folder)};
+  check_stage(config);
+  return stage;
+}
+
+std::string folder_of(const Settings& module) {
+  std::string name = module["path"].text();
+  if (name.empty() || name == ".." || name.find_first_of(std::string_view("/\n\0", 3)) != std::string::npos)
+    module["path"].refuse("a folder within the model's");
+  return name;
+}
+
+/// Early versions named the Transformer module's file for the model's family.
+Settings transformer_settings(const std::filesystem::path& folder) {
+  for (const char* name : {"bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"}) {
+    Settings settings = Settings::read_if_present(folder / fmt::format("sentence_{}_config.json", name));
+    if (!settings.is_empty()) return settings;
+  }
+  return {};
+}
+
+/// What the Transformer module hands to the next.
+enum class Handed : uint8_t { token_states, pooler_output, scores };
+
+/// Reads the keys that choose the module's output. Those that prepare its text are the tokenizer's business.
+Handed read_transformer(const Settings& settings, const Architecture& model) {
+  constexpr std::string_view kLoading[] = {"attn_implementation", "dtype", "torch_dtype",
+                                           "trust_remote_code"};
+  for (const char* key : {"config_args", "config_kwargs", "model_args", "model_kwargs"})
+    settings[key].refuse_unread(kLoading);
+
+  const Settings text = settings["modality_config"]["text"];
+  const Settings output = text["method_output_name"];
+  const Settings name = settings["module_output_name"];
+  text["method"].expect("forward");
+  text.refuse_unread();
+  settings["modality_config"].refuse_unread();
+
+  if (settings["transformer_task"].text("") == "sequence-classification") {
+    if (!model.saved_class.ends_with("ForSequenceClassification"))
+      settings["transformer_task"].refuse(
+          "feature-extraction, as the config's architectures names no classifier");
+    output.expect("logits");
+    name.expect("scores");
+    return Handed::scores;
+  }
+  settings["transformer_task"].expect("feature-extraction");
+  if (output.is_text() && output.text() == "pooler_output" && !model.pooler.empty()) {
+    name.expect(kSentenceEmbedding);
+    return Handed::pooler_output;
+  }
+  output.expect("last_hidden_state");
+  name.expect("token_embeddings");
+  return Handed::token_states;
+}
+
+}  // namespace
+
+Readout Readout::for_embeddings(const std::filesystem::path& folder, const Architecture& model) {
+  const Settings list = Settings::read_if_present(folder / "modules.json", Settings::Root::list);
+  const std::vector<Settings> modules = list.items();
+  require<CheckpointError>(modules.size() <= kMostModules, "modules.json has {} modules, and the limit is {}",
+                           modules.size(), kMostModules);
+
+  const Handed handed = list ? read_transformer(transformer_settings(folder), model) : Handed::token_states;
+  Readout readout = handed == Handed::pooler_output ? for_pooler(model) : Readout{{Pooling::mean}};
+  for (size_t i = 0; i < modules.size(); ++i) {
+    const Settings& module = modules[i];
+    const std::string type = class_of(module["type"], "sentence_transformers");
+    const auto file = [&] { return folder / folder_of(module) / "config.json"; };
+    if (i == 0) {
+      if (type != "Transformer") module["type"].refuse("Transformer");
+      if (!module["path"].is_empty()) module["path"].refuse("the model's own folder");
+    } else if (handed == Handed::scores) {
+      module["type"].refuse("no module after a classifier");
+    } else if (i == 1 && handed == Handed::token_states) {
+      if (type != "Pooling") module["type"].refuse("Pooling");
+      readout.pooling = read_pooling(Settings::read(file()));
+    } else if (type == "Dense") {
+      readout.stages.push_back(read_dense(Settings::read(file()), folder_of(module)));
+    } else if (type == "Normalize") {
+      if (!module["path"].is_empty()) check_stage(Settings::read_if_present(file()));
+      readout.stages.push_back({Stage::Kind::unit_length, readout.width(model)});
+    } else {
+      module["type"].refuse("Dense or Normalize");
+    }
+    constexpr std::string_view kLabels[] = {"idx", "name"};
+    module.refuse_unread(kLabels);
+  }
+  readout.kept =
+      Settings::read_if_present(folder / "config_sentence_transformers.json")["truncate_dim"].integer(
+          1, kUnbounded, kUnbounded);
+  return readout;
+}
+
+}  // namespace tercel
