@@ -42,6 +42,7 @@ class LLM:
         max_batch: Sequences in one step. More wait their turn.
         step_tokens: Tokens in one step. Longer prompts go in chunks.
         prefix_cache: Reuse the keys and values of earlier prompts that start alike.
+        generation_config: Follow the model's generation_config.json. If False, only its end tokens count.
         on_progress: Is called with the share of the weights loaded.
     """
 
@@ -59,13 +60,14 @@ class LLM:
         max_batch: int | None = None,
         step_tokens: int | None = None,
         prefix_cache: bool = True,
+        generation_config: bool = True,
         on_progress: Callable[[float], None] | None = None,
     ) -> None:
         options = _native.EngineOptions()
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
-        assign(options, quantize_activations=quantize_activations)
+        assign(options, quantize_activations=quantize_activations, generation_config=generation_config)
         folder = hub.resolve(model, _native.check_decoder_config)
         self._folder = folder
         self._tokenizer = Tokenizer(folder)

@@ -22,6 +22,7 @@ constexpr const char* kFiles[] = {"config.json",
                                   "quant_config.json",
                                   "modules.json",
                                   "config_sentence_transformers.json",
+                                  "sentence_bert_config.json",
                                   "1_Pooling/config.json",
                                   "2_Dense/config.json",
                                   "model.safetensors.index.json"};

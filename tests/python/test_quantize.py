@@ -225,9 +225,9 @@ def test_line_ends_and_marks_do_not_change_a_text():
 
 def test_a_tensor_of_an_unknown_type_is_not_copied_wrongly(tiny, tmp_path):
     path = tiny / "model.safetensors"
-    save_file(load_file(path) | {"extra": np.ones(4, np.uint8)}, path)
+    save_file(load_file(path) | {"v_head.extra": np.ones(4, np.uint8)}, path)
     path.write_bytes(path.read_bytes().replace(b'"U8"', b'"F4"', 1))
-    assert "'extra', whose type 'F4' is unknown" in tercel("quantize", tiny, tmp_path / "out").stderr
+    assert "'v_head.extra', whose type 'F4' is unknown" in tercel("quantize", tiny, tmp_path / "out").stderr
     assert not (tmp_path / "out").exists()
 
 

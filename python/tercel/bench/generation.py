@@ -56,7 +56,9 @@ def run(
     backend = _native.open_backend(options["device"])
     free_memory = backend.free_memory
     started = time.perf_counter()
-    llm = LLM(folder, max_batch=max(128, *workload.streams), prefix_cache=False, **options)
+    llm = LLM(
+        folder, max_batch=max(128, *workload.streams), prefix_cache=False, generation_config=False, **options
+    )
     model = llm._model
     report = Report(
         {"engine": llm._describe(), "tokens in a prompt": workload.context, "tokens timed": workload.tokens}

@@ -105,6 +105,7 @@ def perplexity(
         quantize=quantize,
         quantize_activations=quantize_activations,
         threads=threads,
+        generation_config=False,
     )
     windows = _windows(llm.tokenize(text)[:max_tokens], min(context, llm.max_context))
     surprise = 0.0

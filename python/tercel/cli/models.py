@@ -29,6 +29,9 @@ QuantizeActivations = Annotated[bool, Option(help="Let a CPU round activations w
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]
+GenerationConfig = Annotated[
+    bool, Option(help="Follow the model's generation_config.json, beyond its end tokens.")
+]
 Random = Annotated[bool, Option("--random", help="Make random weights from the model's config.json.")]
 Check = Callable[[Path], object]
 

@@ -64,6 +64,7 @@ def serve(
     threads: models.Threads = None,
     cache_size: models.CacheSize = None,
     max_context: models.MaxContext = None,
+    generation_config: models.GenerationConfig = True,
 ) -> None:
     """Serve completions, embeddings or ranks with OpenAI's API."""
     from tercel.server import gate, lifetime  # slow to import
@@ -118,6 +119,7 @@ def serve(
                 max_batch=max_batch,
                 step_tokens=step_tokens,
                 prefix_cache=prefix_cache,
+                generation_config=generation_config,
             )
             note(f"Loaded {llm._describe()}")
             if template:

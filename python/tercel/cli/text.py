@@ -18,7 +18,9 @@ from tercel.options import GenerationOptions
 
 _CHAT_HELP = "/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends."
 
-MaxTokens = Annotated[int, Option(help="The most tokens in an answer.")]
+MaxTokens = Annotated[
+    int | None, Option(help="The most tokens in an answer.  [default: the model's, or 512; 1024 in a chat]")
+]
 Temperature = Annotated[float | None, Option(help="0 takes the likeliest token.  [default: the model's]")]
 TopK = Annotated[int | None, Option(help="Sample from this many of the likeliest tokens.")]
 TopP = Annotated[float | None, Option(help="Sample from the likeliest tokens that sum to this.")]
@@ -35,7 +37,7 @@ def generate(
     prompt: Annotated[str, Option(help="The text to answer, or - for standard input.")],
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: System = None,
-    max_tokens: MaxTokens = 512,
+    max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -50,6 +52,7 @@ def generate(
     threads: models.Threads = None,
     cache_size: models.CacheSize = None,
     max_context: models.MaxContext = None,
+    generation_config: models.GenerationConfig = True,
 ) -> None:
     """Stream an answer to a prompt."""
     if raw and system is not None:
@@ -65,6 +68,7 @@ def generate(
         threads=threads,
         cache_size=cache_size,
         max_context=max_context,
+        generation_config=generation_config,
     )
     is_plain = raw or (system is None and not llm._chat.has_template)
     if is_plain and not raw:
@@ -73,7 +77,7 @@ def generate(
         llm,
         prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}],
         GenerationOptions(
-            max_tokens=max_tokens,
+            max_tokens=(llm._model.max_tokens or 512) if max_tokens is None else max_tokens,
             temperature=temperature,
             top_k=top_k,
             top_p=top_p,
@@ -89,7 +93,7 @@ def chat(
     model: models.Model = None,
     *,
     system: System = None,
-    max_tokens: MaxTokens = 1024,
+    max_tokens: MaxTokens = None,
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
@@ -104,6 +108,7 @@ def chat(
     threads: models.Threads = None,
     cache_size: models.CacheSize = None,
     max_context: models.MaxContext = None,
+    generation_config: models.GenerationConfig = True,
 ) -> None:
     """Hold a conversation in the terminal."""
     llm = models.load(
@@ -115,11 +120,12 @@ def chat(
         threads=threads,
         cache_size=cache_size,
         max_context=max_context,
+        generation_config=generation_config,
     )
     if not llm._chat.has_template:
         raise InvalidArgument("this model has no chat template: use tercel generate to continue a text")
     options = GenerationOptions(
-        max_tokens=max_tokens,
+        max_tokens=(llm._model.max_tokens or 1024) if max_tokens is None else max_tokens,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
