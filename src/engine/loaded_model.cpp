@@ -95,10 +95,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                                                                 : GenerationConfig::read_ends(folder, config);
   const Checkpoint checkpoint(folder, config);
   const Architecture model = as_stored(described, checkpoint);
-  auto vocabulary = std::async(std::launch::async | std::launch::deferred, [&] {
-    const Settings tokenizer = Settings::read_if_present(folder / "tokenizer.json");
-    return tokenizer ? Vocabulary::read(tokenizer, generation.end_token_text) : Vocabulary{};
-  });
+  auto vocabulary = std::async(std::launch::async | std::launch::deferred,
+                               [&] { return Vocabulary::load(folder, generation.end_token_text); });
 
   const bool rounds = options.quantize_activations;
   const BackendOptions arithmetic{options.threads, rounds, rounds && options.dtype != DType::float32};

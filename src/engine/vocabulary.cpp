@@ -2,6 +2,8 @@
 
 #include <array>
 #include <charconv>
+#include <map>
+#include <unordered_map>
 
 namespace tercel {
 namespace {
@@ -72,16 +74,90 @@ struct Spelling {
   std::string space;  ///< what stands for one
 };
 
+/// A token is given by its spelling, or by an object that has its flags too.
+std::string spelling_of(const Settings& token) {
+  return token.is_text() ? token.text() : token["content"].text("");
+}
+
+/// The tokens that the files beside tokenizer.json add, in the order in which transformers adds them.
+std::vector<Vocabulary::AddedToken> read_added_tokens(const std::filesystem::path& folder) {
+  const Settings config = Settings::read_if_present(folder / "tokenizer_config.json");
+  Settings older;  // transformers reads the two older files only if the config has no list
+  std::map<int64_t, Vocabulary::AddedToken> declared;
+  const bool has_list = config.has("added_tokens_decoder");
+  if (has_list) {
+    for (const auto& [key, token] : config["added_tokens_decoder"].members()) {
+      int64_t id = 0;
+      if (std::from_chars(key.data(), key.data() + key.size(), id).ec != std::errc()) {
+        config["added_tokens_decoder"].refuse("tokens by their ids");
+      }
+      declared[id] = {.text = spelling_of(token), .special = token.is_text() || token["special"].flag(false)};
+    }
+  } else {
+    older = Settings::read_if_present(folder / "special_tokens_map.json");
+    for (const auto& [text, id] : Settings::read_if_present(folder / "added_tokens.json").members()) {
+      declared[id.integer(0, kMaxTokens)] = {.text = text, .only_if_new = true};
+    }
+  }
+
+  std::vector<Vocabulary::AddedToken> added;
+  added.reserve(declared.size());
+  for (const auto& [id, token] : declared) added.push_back(token);
+  for (const char* role :
+       {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
+    added.push_back({.text = spelling_of(older[role] | config[role]), .special = true});
+  }
+  for (const Settings& file : {config, older}) {
+    for (const auto& [key, token] : file.members()) {
+      if (key.ends_with("_token") && token.is_text()) {
+        added.push_back({.text = token.text(), .special = true, .only_if_new = true});
+      }
+    }
+    if (const Settings named = file["extra_special_tokens"]; !named.is_list()) {
+      for (const auto& [name, token] : named.members()) {
+        added.push_back({.text = spelling_of(token), .special = true});
+      }
+    }
+    for (const Settings& list : {file["extra_special_tokens"], file["additional_special_tokens"]}) {
+      if (!list.is_list()) continue;
+      for (const Settings& token : list.items()) {
+        // A token of added_tokens_decoder has its own flag, and one of added_tokens.json has none.
+        added.push_back({.text = spelling_of(token), .special = true, .only_if_new = has_list});
+      }
+    }
+  }
+  std::erase_if(added, [](const Vocabulary::AddedToken& token) { return token.text.empty(); });
+  return added;
+}
+
 }  // namespace
 
-Vocabulary Vocabulary::read(const Settings& tokenizer, std::string_view end_token_text) {
+Vocabulary Vocabulary::load(const std::filesystem::path& folder, std::string_view end_token_text) {
+  const Settings tokenizer = Settings::read_if_present(folder / "tokenizer.json");
+  return tokenizer ? read(tokenizer, end_token_text, read_added_tokens(folder)) : Vocabulary{};
+}
+
+Vocabulary Vocabulary::read(const Settings& tokenizer, std::string_view end_token_text,
+                            std::span<const AddedToken> added) {
+  struct Place {
+    std::optional<size_t> id;
+    bool was_added = false;
+  };
+  std::unordered_map<std::string_view, Place> places;  // only of `added`: a map of every token would be slow
+  for (const AddedToken& token : added) places.try_emplace(token.text);
+
   const Spelling spelling(tokenizer["decoder"]);
   Vocabulary vocabulary{.marks_first_word = spelling.marks_first_word};
-  const auto define = [&](size_t id, const std::string& token, bool special = false) {
+  const auto define = [&](size_t id, const std::string& token, bool is_added = false, bool special = false) {
     if (id >= vocabulary.pieces.size()) vocabulary.pieces.resize(id + 1);
     vocabulary.pieces[id] = special ? token : spelling.bytes_of(token);
-    if (special) vocabulary.special.insert(static_cast<int32_t>(id));
+    if (special) {
+      vocabulary.special.insert(static_cast<int32_t>(id));
+    } else if (is_added) {
+      vocabulary.special.erase(static_cast<int32_t>(id));
+    }
     if (!token.empty() && token == end_token_text) vocabulary.end_token = static_cast<int32_t>(id);
+    if (const auto place = places.find(token); place != places.end()) place->second = {id, is_added};
   };
 
   if (const Settings tokens = tokenizer["model"]["vocab"]; tokens.is_list()) {
@@ -92,8 +168,13 @@ Vocabulary Vocabulary::read(const Settings& tokenizer, std::string_view end_toke
   } else {
     for (const auto& [token, id] : tokens.members()) define(id.integer(0, kMaxTokens), token);
   }
-  for (const Settings& added : tokenizer["added_tokens"].items()) {
-    define(added["id"].integer(0, kMaxTokens), added["content"].text(), added["special"].flag(false));
+  for (const Settings& token : tokenizer["added_tokens"].items()) {
+    define(token["id"].integer(0, kMaxTokens), token["content"].text(), true, token["special"].flag(false));
+  }
+  for (const AddedToken& token : added) {
+    const Place place = places.at(token.text);
+    if (token.only_if_new && place.was_added) continue;
+    define(place.id.value_or(vocabulary.pieces.size()), token.text, true, token.special);
   }
   return vocabulary;
 }

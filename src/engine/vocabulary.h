@@ -1,6 +1,8 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -11,8 +13,19 @@ namespace tercel {
 
 /// The bytes that each token stands for.
 struct Vocabulary {
-  /// From a tokenizer.json whose decoder is byte-level or in SentencePiece's style.
-  static Vocabulary read(const Settings& tokenizer, std::string_view end_token_text = {});
+  struct AddedToken {
+    std::string text;
+    bool special = false;
+    bool only_if_new = false;  ///< leaves a token alone that was added before
+  };
+
+  /// From a checkpoint's tokenizer.json, with the tokens that its other files add. Empty if it has none.
+  static Vocabulary load(const std::filesystem::path& folder, std::string_view end_token_text);
+
+  /// From a tokenizer.json whose decoder is byte-level or in SentencePiece's style. Each of `added` keeps its
+  /// id there, or takes the next free one, as in transformers and python/tercel/prompts/tokenizer_source.py.
+  static Vocabulary read(const Settings& tokenizer, std::string_view end_token_text = {},
+                         std::span<const AddedToken> added = {});
 
   /// Empty for a token that is not defined.
   std::string_view spelling(int32_t token) const {

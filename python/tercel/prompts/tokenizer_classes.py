@@ -1,7 +1,7 @@
 """What each of transformers' tokenizer classes makes of tokenizer.json.
 
 Since version 5, a class takes only the vocabulary from the file, and builds the other stages itself from
-the settings. The ids that a model's users know are that pipeline's, so we write the same stages into the file.
+the settings. A model's users know that pipeline's ids, so we write the same stages into the file.
 """
 
 from collections.abc import Callable, Mapping
@@ -227,7 +227,7 @@ def choose(
 
 
 def repair_mistral_words(file: TokenizerFile, settings: TokenizerSettings, config: Mapping[str, Any]) -> None:
-    """Some Mistral tokenizers were converted with the wrong pattern for words. `fix_mistral_regex` mends it."""
+    """`fix_mistral_regex` mends the wrong pattern for words that some Mistral tokenizers were given."""
     is_affected = config.get("model_type") == "mistral" and str(config.get("transformers_version", 4)) < "5"
     if is_affected and settings.flag("fix_mistral_regex", False) and len(file.vocabulary) > 100_000:
         lead, upper, lower = (

@@ -89,9 +89,8 @@ class TokenizerSettings:
         return default if value is None else value
 
     def refuse(self, key: str, expected: str) -> NoReturn:
-        raise CheckpointError(
-            f"{self.folder / 'tokenizer_config.json'}: {key} is {self.values.get(key)!r:.60}, expected {expected}"
-        )
+        path = self.folder / "tokenizer_config.json"
+        raise CheckpointError(f"{path}: {key} is {self.values.get(key)!r:.60}, expected {expected}")
 
     def _token(self, entry: Any, key: str) -> AddedToken:
         return AddedToken.parse(entry, f"{self.folder}: the tokenizer's {key}")
