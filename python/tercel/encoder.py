@@ -56,7 +56,7 @@ class Encoder:
         options = _native.EncoderOptions()
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, batch_tokens=batch_tokens)
-        folder = hub.resolve(model, _native.check_encoder_config)
+        folder = hub.resolve(model, _native.check_encoder_config, encodes=True)
         self._native = _native.Encoder(folder, options)
         self._model = self._native.model
         self._reader = TextReader(folder, self._model, max_length)
@@ -121,7 +121,7 @@ class Encoder:
         if not isinstance(query, str):
             raise InvalidArgument(f"the query is {type(query).__name__}, expected text")
         pairs = _texts([(query, document) for document in _texts(documents)], pairs=True)
-        return scores.rank(self._run(self._read(pairs, prompt_name), Encoding.logits).tolist())
+        return self._labels.rank(self._run(self._read(pairs, prompt_name), Encoding.logits).tolist())
 
     def hidden_states(
         self,
@@ -189,6 +189,7 @@ class Encoder:
             raise InvalidArgument(
                 "this model cannot rerank: that takes a cross-encoder, with one label or two"
             )
+        self._labels.check_ranks()
 
     def _describe(self) -> str:
         return f"{self._model}, up to {self.max_length} tokens"

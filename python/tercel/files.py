@@ -1,6 +1,5 @@
 """Reads text files as people save them: with a byte-order mark, or any line ends."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ MAX_BYTES = 100_000_000
 
 
 def decode(data: bytes) -> str:
-    """Text in UTF-8, or in UTF-16 with its mark, with plain line ends."""
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    """Text in any of Unicode's encodings, with plain line ends."""
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path) -> str | None:
@@ -34,11 +32,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return {} if text is None else parse_json(text, path)
 
 
+def read_json_list(path: Path) -> list[Any]:
+    """Empty if there is no such file."""
+    value = _parse(read_text(path) or "[]", path)
+    if not isinstance(value, list):
+        raise CheckpointError(f"{path} does not hold a JSON list")
+    return value
+
+
 def parse_json(text: str, path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not valid JSON: {first_line(error)}") from error
-    if not isinstance(value, dict):
+    if not isinstance(value := _parse(text, path), dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
     return value
+
+
+def _parse(text: str, path: Path) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {first_line(error)}") from error

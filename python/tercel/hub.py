@@ -1,37 +1,34 @@
 """Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it."""
 
 import contextlib
-import json
 import os
 import re
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
-from tercel.errors import CheckpointError, InvalidArgument, first_line
+from tercel import _native
+from tercel.errors import CheckpointError, Error, InvalidArgument
 from tercel.files import read_json
+from tercel.prompts.sentence_settings import MODULE_CONFIGS, read_modules
+from tercel.snapshot import Snapshot
 
 _PART = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"{_PART}(/{_PART})?(@{_PART}(/{_PART})*)?", re.ASCII)
-_SETTINGS = [
-    "*config.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "*.index.json",
-    "vocab.txt",
-    "added_tokens.json",
-    "modules.json",
-    "config_sentence_transformers.json",
-]
-# Other runtimes' copies of the same weights. Only sentence-transformers' stages have folders like 1_Pooling.
-_UNWANTED = ["[!0-9]*/*", "[0-9][!_]*/*", "consolidated*"]
-_WEIGHTS = ["*.safetensors"]
+_WEIGHTS = "model.safetensors"
+_INDEX = ".index.json"
 
 
-def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, weights: bool = True) -> Path:
+def resolve(
+    model: str | os.PathLike[str],
+    check: Callable[[Path], object],
+    *,
+    weights: bool = True,
+    encodes: bool = False,
+) -> Path:
     """The folder of a path, or of a Hub id with an optional `@revision`. A whole copy in the cache is kept.
 
     `check` sees the small files, and may refuse the model before its weights are downloaded.
+    `encodes` says that the model is to be an encoder, even if it could generate.
     """
     if not isinstance(model, str | os.PathLike):
         raise InvalidArgument(f"a model is a Hub id or a folder, not {type(model).__name__}")
@@ -45,91 +42,71 @@ def resolve(model: str | os.PathLike[str], check: Callable[[Path], object], *, w
     if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or os.path.lexists(folder):
         raise CheckpointError(f"{name!r} is neither a folder nor a Hub id")
 
-    if (cached := _in_cache(name)) and _is_whole(name, cached, weights):
-        return cached
-    folder = _download(name, "config.json").parent
-    _complete(name, folder, _SETTINGS)
-    check(folder)
+    snapshot = Snapshot(name)
+    with contextlib.suppress(Error):  # `check` or the loader will say what is wrong with the config
+        encodes = encodes or _native.is_encoder(snapshot.folder)
+    for file in ("adapter_config.json", "quantize_config.json", "quant_config.json"):
+        snapshot.fetch(file, is_rare=True)
+    _fetch_tokenizer(snapshot)
+    stages = _fetch_modules(snapshot, encodes)
+    _fetch_generation_settings(snapshot, encodes)
+    check(snapshot.folder)
     if weights:
-        _complete(name, folder, _WEIGHTS)
-    return folder
+        _fetch_weights(snapshot)
+        for stage in stages:
+            snapshot.fetch(f"{stage}/{_WEIGHTS}")
+    return snapshot.folder
 
 
-def _in_cache(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
-
-    repository, _, revision = name.partition("@")
-    with contextlib.suppress(OSError, ValueError):  # the download will say what is wrong
-        if isinstance(
-            config := try_to_load_from_cache(repository, "config.json", revision=revision or None), str
-        ):
-            return Path(config).parent
-    return None
-
-
-def _is_whole(name: str, folder: Path, weights: bool) -> bool:
-    """Other tools cache only the files that they read, and any of the rest may change the results."""
-    try:
-        return not _missing(name, folder, _SETTINGS + _WEIGHTS * weights)
-    except CheckpointError:  # offline, what is there has to do
-        return not weights or any(folder.glob("*.safetensors"))
+def _fetch_tokenizer(snapshot: Snapshot) -> None:
+    has_json = snapshot.fetch("tokenizer.json")
+    snapshot.fetch("vocab.txt", is_rare=has_json)
+    snapshot.fetch("tokenizer_config.json")
+    config = read_json(snapshot.folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        for file in ("special_tokens_map.json", "added_tokens.json"):
+            snapshot.fetch(
+                file, is_rare="backend" in config
+            )  # transformers 5 writes that key, and neither file
 
 
-def _complete(name: str, folder: Path, patterns: list[str]) -> None:
-    """File by file, because some mirrors lack the route by which `snapshot_download` lists them."""
-    for file in _missing(name, folder, patterns):
-        _download(name, file, commit=folder.name)
+def _fetch_generation_settings(snapshot: Snapshot, encodes: bool) -> None:
+    if encodes:
+        return
+    snapshot.fetch("generation_config.json")
+    has_template = "chat_template" in read_json(snapshot.folder / "tokenizer_config.json")
+    snapshot.fetch("chat_template.jinja", is_rare=has_template)
+    for file in ("chat_template.json", *snapshot.matching("additional_chat_templates/*.jinja")):
+        snapshot.fetch(file, is_rare=True)
 
 
-def _missing(name: str, folder: Path, patterns: list[str]) -> list[str]:
-    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined, unused-ignore]
-
-    listing = _listing(name, commit=folder.name)
-    wanted = filter_repo_objects(listing, allow_patterns=patterns, ignore_patterns=_UNWANTED)
-    return [file for file in wanted if not (folder / file).exists()]
-
-
-def _listing(name: str, commit: str) -> list[str]:
-    """A commit's files, for which the Hub is asked only once."""
-    from huggingface_hub import constants, model_info
-
-    record = Path(constants.HF_ASSETS_CACHE, "tercel", f"{commit}.json")
-    with contextlib.suppress(CheckpointError, KeyError):
-        return list(read_json(record)["files"])
-    try:
-        siblings = model_info(name.partition("@")[0], revision=commit, timeout=10).siblings
-    except Exception as error:  # its HTTP library, and so the errors, differ between releases
-        raise _unavailable(name, error) from error
-    if not (files := [sibling.rfilename for sibling in siblings or []]):
-        raise CheckpointError(f"cannot download {name}: the Hub lists none of its files")
-    with contextlib.suppress(OSError):  # a cache may be read-only
-        record.parent.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps({"files": files}))
-    return files
+def _fetch_modules(snapshot: Snapshot, encodes: bool) -> list[str]:
+    """Fetches sentence-transformers' settings. Returns the folders of the stages that have weights."""
+    if not snapshot.fetch("modules.json", is_rare=not encodes):
+        return []
+    snapshot.fetch("config_sentence_transformers.json")
+    any(snapshot.fetch(file, is_rare=file != MODULE_CONFIGS[0]) for file in MODULE_CONFIGS)
+    kinds = {file.partition("/")[0]: "" for file in snapshot.matching("[0-9]_*/config.json")}
+    with contextlib.suppress(CheckpointError):  # `check` will say what is wrong with the file
+        kinds |= read_modules(snapshot.folder)
+    for stage, kind in kinds.items():
+        if stage:
+            snapshot.fetch(f"{stage}/config.json", is_rare=kind == "Normalize")
+    return [stage for stage, kind in kinds.items() if kind == "Dense"]
 
 
-def _download(name: str, file: str, *, commit: str | None = None) -> Path:
-    """Into a folder that is named for the commit."""
-    from huggingface_hub import errors, hf_hub_download
-
-    repository, _, revision = name.partition("@")
-    try:
-        return Path(hf_hub_download(repository, file, revision=commit or revision or None))
-    except errors.GatedRepoError as error:
-        raise CheckpointError(f"{name} is gated: accept its terms on the Hub, and set HF_TOKEN") from error
-    except errors.RepositoryNotFoundError as error:
-        raise CheckpointError(f"{name} is neither a folder nor a model that the Hub shows you") from error
-    except errors.RevisionNotFoundError as error:
-        raise CheckpointError(f"{repository} has no revision {revision or 'main'}") from error
-    except errors.LocalEntryNotFoundError as error:
-        raise _unavailable(name, error.__cause__) from error
-    except errors.EntryNotFoundError as error:
-        raise CheckpointError(f"{name} has no {file}") from error
-    except Exception as error:  # as above
-        raise CheckpointError(f"cannot download {name}: {first_line(error)}") from error
-
-
-def _unavailable(name: str, cause: BaseException | None) -> CheckpointError:
-    response = getattr(cause, "response", None)
-    trouble = "cannot be reached" if response is None else f"answers with status {response.status_code}"
-    return CheckpointError(f"{name} is not a folder or in the cache, and the Hub {trouble}")
+def _fetch_weights(snapshot: Snapshot) -> None:
+    if named := read_json(snapshot.folder / "config.json").get("transformers_weights"):
+        files = [str(named)]
+    elif snapshot.fetch(_WEIGHTS, is_rare=(snapshot.folder / (_WEIGHTS + _INDEX)).exists()):
+        files = []
+    elif snapshot.fetch(_WEIGHTS + _INDEX):
+        files = [_WEIGHTS + _INDEX]
+    else:
+        # Older GPTQ tools name the weights for their settings. The consolidated ones are Mistral's own kind.
+        files = [file for file in snapshot.matching("*.safetensors") if not file.startswith("consolidated")]
+    for file in files:
+        if snapshot.fetch(file) and file.endswith(_INDEX):
+            shards = read_json(snapshot.folder / file).get("weight_map")
+            for shard in sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []:
+                snapshot.fetch(str(PurePosixPath(file).parent / shard))

@@ -153,7 +153,7 @@ def test_text_is_read_as_people_save_it_or_refused(byte_model, command):
     assert (expected.returncode, bool(expected.stdout)) == (0, True)
     assert given_bytes(command, byte_model, "Café?\r\n".encode("utf-16")).stdout == expected.stdout
     where = "line 1 of standard input" if command == "chat" else "standard input"
-    nul = f"{where} holds a NUL: it is not text, or is UTF-32, or UTF-16 without its mark"
+    nul = f"{where} holds a NUL: it is not text"
     invalid = (
         f"{where} is not valid UTF-8"
         if command == "chat"
@@ -161,8 +161,7 @@ def test_text_is_read_as_people_save_it_or_refused(byte_model, command):
     )
     for data, cause in {
         b"\xff\n": invalid,
-        "Hi".encode("utf-16-le"): nul,
-        "Hi".encode("utf-32"): nul,
+        b"Hi\0\0": nul,
     }.items():
         result = given_bytes(command, byte_model, data)
         assert (result.returncode, result.stderr.decode().splitlines()[-1]) == (1, f"tercel: {cause}")

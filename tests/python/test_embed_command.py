@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 import os
@@ -36,6 +37,20 @@ def test_files_as_people_save_them(encoding, end, name, tiny_bert, expected, tmp
     assert np.array_equal(np.load(tmp_path / "out.npy"), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "delimiter", "encoding"),
+    [("t.csv", ",", "utf-8"), ("T.CSV", ";", "utf-8-sig"), ("t.tsv", "\t", "utf-16")],
+)
+def test_a_table_is_read_by_its_column(name, delimiter, encoding, tiny_bert, tmp_path):
+    texts = ['one, "two";\nthree', "", "four"]
+    with (tmp_path / name).open("w", encoding=encoding, newline="") as file:
+        rows = [["ID", " Body"], ["a", texts[0]], ["", ""], ["b", texts[1]], ["c", texts[2]]]
+        csv.writer(file, delimiter=delimiter).writerows(rows)
+    found = records(tercel("embed", tiny_bert, tmp_path / name, "--field=body", "--device=cpu"))
+    assert [(each["line"], each["id"]) for each in found] == [(2, "a"), (5, "b"), (6, "c")]
+    assert np.array_equal([each["embedding"] for each in found], Encoder(tiny_bert, "cpu").embed(texts))
+
+
 def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
     lines = [{"id": "a", "body": TEXTS[0]}, "a " * 99]
     result = tercel("embed", tiny_bert, "-", "--field=body", stdin="\n\n".join(map(json.dumps, lines)))
@@ -57,6 +72,13 @@ def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
         ("t.jsonl", b"[" * 100_000, "line 1 of {} is not valid JSON"),
         ("t.json", b'["a", "b"]', "line 1 of {} is a JSON array"),
         ("t.jsonl", b'{"body": "a"}', "line 1 of {} has no text in the field 'text'"),
+        (
+            "t.csv",
+            b"id,body\n1,a",
+            "has no column 'text': name one with --field. The columns are 'id', 'body'",
+        ),
+        ("t.csv", b"id,text\n1,a\n2,b, c", "line 3 of {} has 3 cells, and the header has 2"),
+        ("t.csv", b'id,text\n1,"a\n2,b', "line 2 of {} starts a row that is not valid CSV"),
     ],
     ids=lambda value: value[:30],
 )

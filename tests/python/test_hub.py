@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -12,11 +13,25 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from tercel import CheckpointError, InvalidArgument, hub
 
+
+def empty(*names):
+    return {name: {} for name in names}
+
+
 COMMIT = "c0ffee" + "0" * 34
-NEEDED = ["1_Pooling/config.json", "config.json", "model.safetensors", "modules.json"]
-NEEDED += ["sentence_bert_config.json", "tokenizer.json", "tokenizer_config.json"]
-FILES = [*NEEDED, "onnx/model.safetensors", "pytorch_model.bin"]
-CONTENTS = b"{}"
+MODULES = [{"path": "", "type": "Transformer"}, {"path": "pool", "type": "Pooling"}]
+ENCODER = {"config.json": {"model_type": "bert"}, "modules.json": MODULES}
+ENCODER |= empty("pool/config.json", "model.safetensors", "sentence_bert_config.json")
+ENCODER |= empty("tokenizer.json", "tokenizer_config.json")
+NEEDED = sorted(ENCODER)
+DECODER = {
+    "config.json": {"model_type": "llama"},
+    "model.safetensors.index.json": {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}},
+    "tokenizer_config.json": {"added_tokens_decoder": {}},
+}
+DECODER |= empty("1.safetensors", "2.safetensors", "tokenizer.json", "generation_config.json")
+DECODER |= empty("chat_template.jinja", "additional_chat_templates/tool_use.jinja")
+UNWANTED = empty("onnx/model.safetensors", "pytorch_model.bin", "consolidated.safetensors")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -25,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.asked.append(path)
-        status, body, headers = 200, CONTENTS, {"X-Repo-Commit": COMMIT}
+        status, body, headers = 200, b"", {"X-Repo-Commit": COMMIT}
         revision = re.search("/(?:revision|resolve)/([^/]+)", path)
         if path == "/our/gguf/resolve/main/config.json":
             status, headers = 404, {"X-Error-Code": "EntryNotFound"}
@@ -35,11 +50,15 @@ class Hub(BaseHTTPRequestHandler):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
         elif "/tree/" in path:
             status = 404
+        elif path.startswith("/api/") and not self.server.lists:
+            status = 503
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": name} for name in FILES]
+            siblings = [{"rfilename": name} for name in self.server.files]
             body = json.dumps({"id": "our/model", "sha": COMMIT, "siblings": siblings}).encode()
+        elif (name := path.split("/", 5)[5]) in self.server.files:
+            body, headers["ETag"] = json.dumps(self.server.files[name]).encode(), tag_of(name)
         else:
-            headers["ETag"] = tag_of(path.split("/", 5)[5])
+            status, headers["X-Error-Code"] = 404, "EntryNotFound"
         self.send_response(status)
         for header in (headers | {"Content-Length": len(body)}).items():
             self.send_header(*header)
@@ -64,7 +83,7 @@ def site(tmp_path):
         return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.run = [], run
+        server.asked, server.run, server.files, server.lists = [], run, ENCODER | UNWANTED, True
         threading.Thread(target=server.serve_forever).start()
         yield server
         server.shutdown()
@@ -88,12 +107,61 @@ def test_a_model_is_fetched_once(site, name):
     assert (files_of(site, name), site.asked) == (NEEDED, [])
 
 
-@pytest.mark.parametrize("missing", ["tokenizer_config.json", "sentence_bert_config.json", "modules.json"])
-def test_a_cache_that_another_tool_filled_is_completed(site, missing):
-    held = [name for name in NEEDED if name != missing]
-    site.run(f"import huggingface_hub as hf; [hf.hf_hub_download('our/model', name) for name in {held}]")
-    assert files_of(site, "our/model", HF_HUB_OFFLINE="1") == held
+def cache(site, names):
+    """As another tool would. The client leaves a mark for each file that does not exist."""
+    site.run(
+        "import contextlib, huggingface_hub as hf, huggingface_hub.errors\n"
+        f"for name in {list(names)}:\n"
+        "    with contextlib.suppress(hf.errors.EntryNotFoundError): hf.hf_hub_download('our/model', name)"
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "missing"),
+    [
+        (ENCODER, "tokenizer.json"),
+        (ENCODER, "sentence_bert_config.json"),
+        (ENCODER, "modules.json"),
+        (DECODER, "generation_config.json"),
+        (DECODER, "2.safetensors"),
+    ],
+)
+def test_a_cache_that_another_tool_filled_is_completed_or_refused(site, model, missing):
+    site.files = model | UNWANTED
+    absent = ["special_tokens_map.json", "added_tokens.json", "config_sentence_transformers.json"]
+    cache(site, [name for name in [*model, *absent] if name != missing])
+    refusal = files_of(site, "our/model", HF_HUB_OFFLINE="1")
+    assert f"whether it has a {missing}, and the Hub cannot be reached: load it once while online" in refusal
+    site.lists = False
+    assert files_of(site, "our/model") == sorted(model)
+
+
+def test_a_decoder_that_another_tool_cached_whole_works_offline(site):
+    site.files = DECODER
+    cache(site, DECODER)
+    assert files_of(site, "our/model", HF_HUB_OFFLINE="1") == sorted(DECODER)
+
+
+def test_a_copy_of_the_hubs_cache_alone_works_offline(site, tmp_path):
     assert files_of(site, "our/model") == NEEDED
+    shutil.rmtree(tmp_path / "assets")
+    assert files_of(site, "our/model", HF_HUB_OFFLINE="1") == NEEDED
+
+
+def test_every_file_that_can_change_the_result_is_fetched(site):
+    model = {name: data for name, data in DECODER.items() if "safetensors" not in name}
+    model["config.json"] = {"model_type": "llama", "transformers_weights": "other.safetensors"}
+    model |= empty("other.safetensors", "adapter_config.json", "chat_template.json")
+    site.files = model | UNWANTED | {"model.safetensors": {}}
+    assert files_of(site, "our/model") == sorted(model)
+
+
+def test_no_other_model_takes_the_place_of_the_default(site):
+    start = "import runpy, sys; sys.argv[1:] = ['generate', '--prompt=a']\n"
+    result = site.run(start + "runpy.run_module('tercel', run_name='__main__')")
+    assert result.returncode == 1
+    assert site.asked
+    assert all("SmolLM2" in path for path in site.asked if "/resolve/" in path)
 
 
 def test_a_model_that_cannot_be_had_says_why(site):

@@ -1,3 +1,4 @@
+import base64
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -61,6 +62,48 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(embedder):
 
 
 @pytest.mark.parametrize(
+    ("body", "ids"),
+    [
+        ({"input": "a b c d", "truncate_prompt_tokens": 4}, [101, 1037, 1038, 102]),
+        (
+            {"input": "a b c d", "truncate_prompt_tokens": 4, "truncation_side": "left"},
+            [101, 1039, 1040, 102],
+        ),
+        (
+            {"input": LONG * 999 + "a b", "truncate_prompt_tokens": 4, "truncation_direction": "Left"},
+            [101, 1037, 1038, 102],
+        ),
+        ({"input": [101, 1037, 1038, 102], "truncate_prompt_tokens": 3}, [101, 1037, 102]),
+        ({"input": "a b", "add_special_tokens": False}, [1037, 1038]),
+        ({"input": "a", "input_type": "search_query", "normalize": True}, [101, 1037, 102]),
+    ],
+    ids=range(6),
+)
+def test_fields_that_choose_the_tokens(embedder, body, ids):
+    expected = embed(embedder, ids, extra_body={"add_special_tokens": False})[0]
+    assert embedder.fetch("/v1/embeddings", body).data["data"][0]["embedding"] == pytest.approx(
+        expected, abs=1e-6
+    )
+
+
+def test_base64_in_another_type_and_byte_order(embedder):
+    body = {"input": "a", "encoding_format": "base64", "embed_dtype": "float16", "endianness": "big"}
+    data = base64.b64decode(embedder.fetch("/v1/embeddings", body).data["data"][0]["embedding"])
+    assert np.array_equal(np.frombuffer(data, ">f2"), embed(embedder, "a")[0].astype(np.float16))
+
+
+def test_fields_that_change_a_ranking(reranker):
+    def score(query, document, **fields):
+        body = {"query": query, "documents": [document], **fields}
+        return reranker.fetch("/v1/rerank", body).data["results"][0]["relevance_score"]
+
+    plain = score("a b", "c d")
+    assert score("a b x", "c d y z", max_tokens_per_query=2, max_tokens_per_doc=2) == plain
+    assert score("a b", "y z c d", truncate_prompt_tokens=7, truncation_side="left") == plain
+    assert 1 / (1 + np.exp(-score("a b", "c d", use_activation=False))) == pytest.approx(plain)
+
+
+@pytest.mark.parametrize(
     ("path", "body", "message"),
     [
         ("embeddings", {}, "input"),
@@ -70,16 +113,22 @@ def test_a_long_text_is_refused_unless_it_may_be_cut(embedder):
         ("embeddings", {"input": ["a"] * 2049}, "2048"),
         ("embeddings", {"input": [1, "a"]}, "only texts"),
         ("embeddings", {"input": ["a", 1]}, "only texts"),
-        ("embeddings", {"input": [30522]}, "token 30522"),
         ("embeddings", {"input": "a", "dimensions": 999}, "dimensions"),
         ("embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format"),
-        ("embeddings", {"input": "a", "add_special_tokens": False}, "add_special_tokens"),
-        ("embeddings", {"input": "a b c", "truncate_prompt_tokens": 4}, "cannot be honoured"),
+        ("embeddings", {"input": [[101, 30522, 102]]}, "token 30522"),
+        ("embeddings", {"input": [[101, 7592, 102], [15339, 1917]]}, "check_embedding_ctx_length=False"),
+        ("embeddings", {"input": "a", "truncate_prompt_tokens": 2}, "no room"),
+        ("embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ("embeddings", {"input": "a", "prompt_name": "title"}, "prompts are query, document"),
+        ("embeddings", {"input": "a", "normalize": False}, "normalize"),
+        ("embeddings", {"input": "a", "instruction": "Find"}, "instruction"),
+        ("embeddings", {"input": "a", "embed_dtype": "fp8_e4m3"}, "embed_dtype"),
         (
             "embeddings",
-            {"input": LONG, "truncate": True, "truncation_direction": "Left"},
-            "cannot be honoured",
+            {"input": "a", "truncation_side": "left", "truncation_direction": "Right"},
+            "disagree",
         ),
+        ("embeddings", {"input": " " * 4_000_000 + "a", "truncate": True}, "too long to cut"),
         ("rerank", {"query": "a", "documents": ["b"]}, "cannot rerank"),
     ],
 )

@@ -21,7 +21,7 @@ _NAMED_CUTS = 10
 
 def embed(
     model: Annotated[str, Argument(help="A Hub id or a folder.")],
-    file: Annotated[Path, Argument(help="A text on each line, or JSON Lines. - is standard input.")],
+    file: Annotated[Path, Argument(help="A text on each line, JSON Lines, or CSV. - is standard input.")],
     *,
     output: Annotated[
         Path | None,
@@ -30,7 +30,12 @@ def embed(
         ),
     ] = None,
     field: Annotated[
-        str | None, Option(help="Read JSON Lines, with the text in this field.  [default: text, for *.jsonl]")
+        str | None,
+        Option(help="The column or JSON field with the text.  [default: text, for *.csv, *.tsv and *.jsonl]"),
+    ] = None,
+    prompt_name: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Which of the model's prompts goes before each text, such as query."),
     ] = None,
     too_long: Annotated[
         models.TooLong, Option(help="What to do with a text over the limit.")
@@ -44,7 +49,7 @@ def embed(
     quantize: Annotated[str | None, Option(metavar="int4", help="Round the layers' weights.")] = None,
     threads: models.Threads = None,
 ) -> None:
-    """Write a vector for each line that is not blank."""
+    """Write a vector for each line or row that is not blank."""
     from tercel.cli import vector_files  # NumPy is slow to import
 
     vector_files.check(output, file)
@@ -55,27 +60,28 @@ def embed(
         model, device=device, dtype=dtype, quantize=quantize, threads=threads, max_length=max_length
     )
     encoder._check_dimensions(dimensions)
+    how = Reading(encoder._reader.settings.prompt(prompt_name))
     note(f"Loaded {encoder._describe()}")
     if encoder.labels:
         note("This model was trained to classify or rerank, and its vectors may make poor embeddings")
     if too_long == models.TooLong.refuse and not lines.is_stream:
-        for _ in _read(lines, encoder, too_long):  # so that a long line shows now too
+        for _ in _read(lines, encoder, how, too_long):  # so that a long line shows now too
             pass
 
     started = time.perf_counter()
-    done = cuts = last = 0
+    done = cuts = 0
     named: list[int] = []
     with (
         vector_files.writer(output, dimensions or encoder.dimensions) as write,
         progress("Embedding") as show,
     ):
-        for chunk, inputs in _read(lines, encoder, too_long):
+        for chunk, inputs in _read(lines, encoder, how, too_long):
             write(
                 chunk,
                 shorten(encoder._run(inputs.sequences, _native.Encoding.embedding), dimensions),
                 set(inputs.cut),
             )
-            done, cuts, last = done + len(chunk), cuts + len(inputs.cut), chunk[-1].number
+            done, cuts = done + len(chunk), cuts + len(inputs.cut)
             named += [chunk[index].number for index in inputs.cut[: _NAMED_CUTS - len(named)]]
             if total:
                 show(done / total)
@@ -85,18 +91,18 @@ def embed(
     note(f"[{done:,} embedded at {done / (time.perf_counter() - started):,.0f} a second]")
     if lines.looks_like_json:
         note("The lines were read as plain text: for JSON Lines, pass --field")
-    if last > done:
-        note(f"Blank lines have no vector: {last - done:,} skipped")
+    if lines.blanks:
+        note(f"Blank lines have no vector: {lines.blanks:,} skipped")
     if cuts:
         where = ", ".join([*map(str, named), *["..."] * (cuts > len(named))])
         note(f"Cut to {encoder.max_length} tokens: {cuts:,}, at line {where}")
 
 
-def _read(lines: Lines, encoder: Encoder, too_long: models.TooLong) -> Iterator[tuple[list[Line], Inputs]]:
+def _read(
+    lines: Lines, encoder: Encoder, how: Reading, too_long: models.TooLong
+) -> Iterator[tuple[list[Line], Inputs]]:
     for chunk in _chunks(lines, encoder._model.batch_tokens * _CHARACTERS_FOR_A_TOKEN):
-        inputs = encoder._reader.read(
-            [line.text for line in chunk], Reading(encoder._reader.settings.prompt(None))
-        )
+        inputs = encoder._reader.read([line.text for line in chunk], how)
         if inputs.cut and too_long == models.TooLong.refuse:
             raise lines.refusal(
                 chunk[inputs.cut[0]].number, f"is longer than the limit of {encoder.max_length} tokens"

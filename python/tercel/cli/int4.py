@@ -66,7 +66,7 @@ def quantize(
     )
     if text is not None:
         context = min(context, calibration_tokens, _native.check_decoder_config(source))
-        windows = _windows(Tokenizer(source).encode(text), context)
+        windows = _windows(Tokenizer(source), text, context)
         count = min(len(windows), calibration_tokens // context)
         # From all over the text.
         options.calibration = [windows[i * len(windows) // count] for i in range(count)]
@@ -107,7 +107,7 @@ def perplexity(
         threads=threads,
         generation_config=False,
     )
-    windows = _windows(llm.tokenize(text)[:max_tokens], min(context, llm.max_context))
+    windows = _windows(llm._tokenizer, text, min(context, llm.max_context), max_tokens)
     surprise = 0.0
     with progress("Scoring") as show:
         for done, ids in enumerate(windows):
@@ -130,7 +130,12 @@ def _check_is_decoder(folder: Path) -> None:
         raise InvalidArgument("an encoder cannot be saved in int4, but embed and serve take --quantize int4")
 
 
-def _windows(ids: list[int], size: int) -> list[list[int]]:
-    if len(ids) < 2:
+def _windows(tokenizer: Tokenizer, text: str, size: int, max_tokens: int | None = None) -> list[list[int]]:
+    """Each starts with the start token, if the tokenizer adds one: many models predict badly without it."""
+    ids = tokenizer.encode(text)[:max_tokens]
+    start = tokenizer.codec.frame.ids[0][: size - 1]
+    if len(ids) < max(2, len(start) + 1):
         raise InvalidArgument("the text must have two tokens at least")
-    return [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
+    step = size - len(start)
+    windows = [start + ids[first : first + step] for first in range(len(start), len(ids), step)]
+    return [window for window in windows if len(window) > 1]

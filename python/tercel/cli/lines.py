@@ -1,8 +1,8 @@
-"""Reads the texts that commands are given: whole, or a line or a JSON record at a time."""
+"""Reads the texts that commands are given: whole, or a line, a JSON record or a row at a time."""
 
-import codecs
 import contextlib
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator
@@ -12,12 +12,13 @@ from typing import Any
 
 import msgspec
 
+from tercel.cli import tables
 from tercel.errors import InvalidArgument, first_line
 from tercel.files import MAX_BYTES, decode
 
 MAX_LINE_CHARACTERS = 1 << 24
 STANDARD_INPUT = Path("-")
-_HOLDS_A_NUL = "holds a NUL: it is not text, or is UTF-32, or UTF-16 without its mark"
+_HOLDS_A_NUL = "holds a NUL: it is not text"
 
 
 def read_whole(path: Path) -> str:
@@ -41,48 +42,67 @@ class Line:
 
 class Lines:
     def __init__(self, path: Path, field: str | None) -> None:
-        """With a `field`, or a name like *.jsonl, each line is JSON."""
+        """*.csv and *.tsv are tables. Otherwise, with a `field` or a name like *.jsonl, lines are JSON."""
         self.name = _name_of(path)
         self.is_stream = path == STANDARD_INPUT or (os.path.exists(path) and not os.path.isfile(path))  # noqa: PTH110, PTH113
         self._path = path
         self.looks_like_json = False
         """It is being read as plain text, although a line looks like a record."""
-        self._field = field or ("text" if path.suffix.lower() in (".jsonl", ".ndjson", ".json") else None)
+        self.blanks = 0
+        """How many have been skipped before a text."""
+        suffix = path.suffix.lower()
+        self._delimiters = tables.SUFFIXES.get(suffix)
+        self._field = field or (
+            "text" if self._delimiters or suffix in (".jsonl", ".ndjson", ".json") else None
+        )
 
     def __iter__(self) -> Iterator[Line]:
+        self.blanks = blanks = 0
+        for line in self._rows(self._delimiters) if self._delimiters else self._lines():
+            if line is None:
+                blanks += 1
+            else:
+                self.blanks = blanks
+                yield line
+
+    def _lines(self) -> Iterator[Line | None]:
+        for number, text in enumerate(self._read(), 1):
+            yield self._parse(number, text.removesuffix("\n")) if text.strip().strip("\x1a") else None
+
+    def _rows(self, delimiters: str) -> Iterator[Line | None]:
+        for number, text, key in tables.read_column(self._read(), delimiters, str(self._field), self.refusal):
+            yield None if text is None else Line(number, text, key)
+
+    def _read(self) -> Iterator[str]:
+        """The lines of the file, each with its end."""
         with _opened(self._path) as raw:
-            is_wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            file = io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", errors="surrogateescape")
+            file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape")
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-                text = text.removesuffix("\n")
-                if len(text) > MAX_LINE_CHARACTERS:
+                if len(text.removesuffix("\n")) > MAX_LINE_CHARACTERS:
                     raise self.refusal(
                         number, f"is longer than the limit of {MAX_LINE_CHARACTERS} characters"
                     )
-                if text.strip().strip("\ufeff\x1a"):
-                    # Files joined by cat have more marks.
-                    yield self._parse(number, text.removeprefix("\ufeff"))
+                try:
+                    text.encode()
+                except UnicodeError as error:
+                    raise self.refusal(number, "is not valid UTF-8") from error
+                if "\0" in text:
+                    raise self.refusal(number, _HOLDS_A_NUL)
+                yield text.removeprefix("\ufeff")  # files joined by cat have more marks
 
     def refusal(self, number: int, problem: str) -> InvalidArgument:
         return InvalidArgument(f"line {number} of {self.name} {problem}")
 
     def _parse(self, number: int, text: str) -> Line:
         self.looks_like_json |= self._field is None and number == 1 and text.startswith('{"')
-        line = Line(number, text) if self._field is None else self._parse_record(number, text)
-        try:
-            line.text.encode()
-        except UnicodeError as error:
-            raise self.refusal(number, "is not valid UTF-8") from error
-        if "\0" in text:
-            raise self.refusal(number, _HOLDS_A_NUL)
-        return line
+        return Line(number, text) if self._field is None else self._parse_record(number, text)
 
     def _parse_record(self, number: int, text: str) -> Line:
         try:
-            record = msgspec.json.decode(text.encode(errors="surrogateescape"))
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            record = msgspec.json.decode(text)
+        except (msgspec.DecodeError, RecursionError) as error:
             problem = f"is not valid JSON ({first_line(error)}): expected one record on each line"
-            raise self.refusal(number, problem) from error
+            raise self.refusal(number, problem + ", or a file named *.csv" * (number == 1)) from error
         if isinstance(record, str):
             return Line(number, record)
         if isinstance(record, list):

@@ -11,11 +11,9 @@ from typer import Argument, Option
 from tercel import _native, hub, random_checkpoint
 from tercel.cli.terminal import note, progress
 from tercel.encoder import Encoder
-from tercel.errors import CheckpointError
 from tercel.llm import LLM
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FALLBACK_MODEL = "distilbert/distilgpt2"
 
 Model = Annotated[
     str | None, Argument(help=f"A Hub id or a folder.  [default: {DEFAULT_MODEL}]", show_default=False)
@@ -41,17 +39,8 @@ class TooLong(str, enum.Enum):
     refuse = "refuse"
 
 
-def default(*, weights: bool = True) -> str:
-    try:
-        find(DEFAULT_MODEL, weights=weights)
-    except CheckpointError as error:
-        note(f"{error}; trying {FALLBACK_MODEL}")
-        return FALLBACK_MODEL
-    return DEFAULT_MODEL
-
-
 def find(model: str | None, *, weights: bool = True, check: Check = _native.check_decoder_config) -> Path:
-    return hub.resolve(default(weights=weights) if model is None else model, check, weights=weights)
+    return hub.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def serve(
     loading = {"device": device, "dtype": dtype, "quantize": quantize, "threads": threads}
 
     def load() -> Service:
-        name = model or models.default(weights=not random)
+        name = model or models.DEFAULT_MODEL
         names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
         folder = folders.enter_context(models.opened(name, random=random, check=_native.is_encoder))
         service: Service

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.files import read_json
+from tercel.files import read_json, read_json_list
 
 _ARCHITECTURES = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"]
+MODULE_CONFIGS = [f"sentence_{name}_config.json" for name in _ARCHITECTURES]
+"""The names that the first module's settings have had. The first that exists counts."""
 _USED = {"max_seq_length", "do_lower_case", "processing_kwargs", "processor_kwargs", "tokenizer_args"}
 # These choose the model's output, so the native encoder checks them.
 _FOR_THE_MODEL = {"modality_config", "module_output_name", "transformer_task"}
@@ -15,6 +17,7 @@ _HARMLESS = {"unpad_inputs", "backend"}
 # A text's result does not depend on how its batch is padded, or on the form of the arrays.
 _HARMLESS_PROCESSING = {"padding", "padding_side", "pad_to_multiple_of", "return_tensors", "verbose"}
 _TRUNCATIONS = (True, "longest_first")
+_FOR_DOCUMENTS = ["document", "passage", "corpus"]
 
 
 class SentenceSettings:
@@ -26,8 +29,14 @@ class SentenceSettings:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.model = read_model_settings(folder)
-        files = [folder / f"sentence_{name}_config.json" for name in _ARCHITECTURES] * _has_modules(folder)
+        modules = read_modules(folder)
+        self.normalizes = "Normalize" in modules.values()
+        poolings = [
+            read_json(folder / path / "config.json") for path, kind in modules.items() if kind == "Pooling"
+        ]
+        self._pools_prompt = all(pooling.get("include_prompt", True) for pooling in poolings)
+        model = read_model_settings(folder)
+        files = [folder / name for name in MODULE_CONFIGS if modules]
         self._path, settings = next(
             ((path, each) for path in files if (each := read_json(path))), (folder, {})
         )
@@ -48,9 +57,9 @@ class SentenceSettings:
         for key, value in (self._object(processing, "text") | self._object(processing, "common")).items():
             self._process(key, value)
         self._prompts = {"query": "", "document": ""} | {
-            name: str(text or "") for name, text in self._object(self.model, "prompts").items()
+            name: str(text or "") for name, text in self._object(model, "prompts").items()
         }
-        self._default_name = self.model.get("default_prompt_name")
+        self._default_name = model.get("default_prompt_name")
         if self._default_name not in (None, *self._prompts):
             raise CheckpointError(
                 f"{folder}: default_prompt_name is {self._default_name!r}, and no prompt has it"
@@ -66,16 +75,22 @@ class SentenceSettings:
             raise InvalidArgument(f"prompt_name is {name!r:.60}, and this model's prompts are {names}")
         return self._prompts[name]
 
-    def name_for(self, role: str) -> str:
-        """That of the prompt for a `query` or a `document`, which some models call a passage."""
-        names = ["query"] if role == "query" else ["document", "passage", "corpus"]
-        return next((name for name in names if self._prompts.get(name)), role)
+    def name_for(self, input_type: str) -> str | None:
+        """The name of the prompt for what Cohere or Voyage calls a type of input, such as `search_query`."""
+        names = {"query": ["query"], "document": _FOR_DOCUMENTS, "passage": _FOR_DOCUMENTS}
+        synonyms = names.get(input_type.removeprefix("search_"), [])
+        if found := next((name for name in (input_type, *synonyms) if self._prompts.get(name)), None):
+            return found
+        if synonyms:
+            return synonyms[0]
+        return (
+            input_type if any(self._prompts.values()) else None
+        )  # without prompts, all types are read alike
 
     def check_pools(self, prompt: str, refusal: type[Exception] = InvalidArgument) -> None:
-        stages = self._folder.glob("[0-9]*/config.json") if prompt else []
-        if any(read_json(stage).get("include_prompt") is False for stage in stages):
+        if prompt and not self._pools_prompt:
             raise refusal(
-                f"include_prompt is false in {self._folder}: Tercel cannot leave a prompt out of the pooling"
+                "this model's include_prompt is false, and Tercel cannot leave a prompt out of the pooling"
             )
 
     def _process(self, key: str, value: Any) -> None:
@@ -99,9 +114,13 @@ class SentenceSettings:
         raise CheckpointError(f"{self._path}: {key} is {value!r:.60}, which Tercel cannot honour")
 
 
+def read_modules(folder: Path) -> dict[str, str]:
+    """The class of each module, by its folder."""
+    modules = [module for module in read_json_list(folder / "modules.json") if isinstance(module, dict)]
+    return {str(module.get("path") or ""): str(module.get("type")).rpartition(".")[2] for module in modules}
+
+
 def read_model_settings(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config_sentence_transformers.json") if _has_modules(folder) else {}
-
-
-def _has_modules(folder: Path) -> bool:
-    return (folder / "modules.json").exists()
+    return (
+        read_json(folder / "config_sentence_transformers.json") if (folder / "modules.json").exists() else {}
+    )

@@ -75,12 +75,17 @@ class TextReader:
         return inputs
 
     def read_ids(self, sequences: Sequence[list[int]], how: Reading) -> Inputs:
-        """They must have the special tokens that the tokenizer adds, which stay when the rest is cut."""
-        frame = self.tokenizer.codec.frame if self.tokenizer.source() else Frame([[], []], [[], []], [0])
-        if not (
-            self.settings.add_special_tokens if how.add_special_tokens is None else how.add_special_tokens
-        ):
-            frame = frame.emptied()
+        """Requires the special tokens around each text, which alone show that its ids are this tokenizer's.
+
+        With `add_special_tokens` false, the caller vouches for the ids, and any are taken.
+        """
+        frame, side = Frame([[], []], [[], []], [0]), how.truncation_side or "right"
+        if self.tokenizer.source():
+            side = how.truncation_side or self.tokenizer.truncation_side
+            if how.add_special_tokens is not False and not (frame := self.tokenizer.codec.frame):
+                raise InvalidArgument(
+                    "this model's ids have no special tokens to tell them from another tokenizer's"
+                )
         before, after = frame.ids
         room = _room(frame, how.max_length or self.max_length)
         inputs = Inputs()
@@ -93,8 +98,7 @@ class TextReader:
                 )
             if len(text) > room:
                 inputs.cut.append(index)
-                side = how.truncation_side or (self.tokenizer.source() and self.tokenizer.truncation_side)
-                text = long_texts.cut(text, room, side or "right")
+                text = long_texts.cut(text, room, side)
             inputs.sequences.append(_native.EncoderInput(frame.around(text), (), ()))
         return inputs
 

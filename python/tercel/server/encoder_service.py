@@ -3,61 +3,32 @@
 import asyncio
 import base64
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Meta, Struct
 
-from tercel import _native, scores
+from tercel import _native
 from tercel.encoder import Encoder, Floats, finite, shorten
-from tercel.errors import Error
+from tercel.errors import Error, InvalidArgument
 from tercel.prompts.text_reader import Inputs, Reading
-from tercel.server import bodies
+from tercel.server import encoder_forms
 from tercel.server.batcher import Batcher
+from tercel.server.encoder_forms import MAX_INPUTS, EmbeddingForm, Form, RerankForm, agreed
 from tercel.server.exchange import Exchange
-from tercel.server.forms import Count, Token
 from tercel.server.gate import Route
 from tercel.server.refusal import Json, Refusal
 from tercel.server.service import Service
 
-MAX_INPUTS = 2048
 MAX_QUERY_CHARACTERS = 1 << 23
-"""Counting the query once for each document, as the tokenizer must."""
+"""Counting the query once for each document."""
 
-
-class _Document(Struct):
-    text: str
-
-
-_Documents = Annotated[list[str | _Document], Meta(min_length=1, max_length=MAX_INPUTS)]
-
-
-class _Form(Struct, kw_only=True):
-    truncate: bool | None = None
-    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
-    truncation_direction: Literal["right", "Right", "left", "Left"] | None = None
-    add_special_tokens: bool | None = None
-
-
-class _EmbeddingForm(_Form, kw_only=True):
-    input: str | Annotated[list[str | Token | list[Token]], Meta(min_length=1)]
-    encoding_format: Literal["float", "base64"] | None = None
-    dimensions: Count | None = None
-
-
-class _RerankForm(_Form, kw_only=True):
-    query: str
-    documents: _Documents | None = None
-    top_n: Annotated[int, Meta(ge=0)] | None = None
-    return_documents: bool | None = None
-    max_tokens_per_doc: Count | None = None
-    # Text Embeddings Inference's dialect
-    texts: _Documents | None = None
-    raw_scores: bool | None = None
-    return_text: bool | None = None
+_FOREIGN_IDS = (
+    "Send text: LangChain's OpenAIEmbeddings sends OpenAI's ids unless you pass "
+    "check_embedding_ctx_length=False. If the ids are this model's, set add_special_tokens to false"
+)
 
 
 @dataclass
@@ -112,63 +83,93 @@ class EncoderService(Service):
         await exchange.reply(answer)
 
     def _prepare_embedding(self, body: Json) -> _Work:
-        form = bodies.convert(body, _EmbeddingForm)
-        self._encoder._check_dimensions(form.dimensions)
-        inputs = self._read_input(form.input)
+        form = encoder_forms.read(body, EmbeddingForm)
+        dimensions = agreed(dimensions=form.dimensions, output_dimension=form.output_dimension)
+        self._encoder._check_dimensions(dimensions)
+        normalizes = agreed(
+            normalize=form.normalize, normalized=form.normalized, use_activation=form.use_activation
+        )
+        if normalizes is False and self._encoder._reader.settings.normalizes:
+            raise Refusal(
+                "normalize and use_activation cannot be false: this model's last stage normalizes",
+                param="normalize",
+            )
+        inputs = self._read_input(form)
         cut = self._admit(inputs, _native.Encoding.embedding, form, "input", custom="refuse")
+        stored = np.dtype(form.embed_dtype or "float32").newbyteorder(
+            ">" if form.endianness == "big" else "<"
+        )
 
         def written(vector: Floats) -> object:
-            return (
-                base64.b64encode(vector.astype("<f4").tobytes()).decode()
-                if form.encoding_format == "base64"
-                else vector.tolist()
-            )
+            if form.encoding_format == "base64":
+                return base64.b64encode(vector.astype(stored).tobytes()).decode()
+            return vector.tolist()
 
         def answer(vectors: Floats, head: Json) -> Json:
+            vectors = vectors[:, :dimensions]
+            if normalizes or (dimensions and normalizes is None):
+                vectors = shorten(vectors, vectors.shape[1])
             data = [
                 {"object": "embedding", "index": index, "embedding": written(vector)} | cut(index)
-                for index, vector in enumerate(shorten(vectors, form.dimensions))
+                for index, vector in enumerate(vectors)
             ]
             return head | {"object": "list", "data": data}
 
         return _Work(inputs, _native.Encoding.embedding, answer)
 
-    def _read_input(self, given: Any) -> Inputs:
+    def _read_input(self, form: EmbeddingForm) -> Inputs:
+        given: Any = form.input
         items = [given] if isinstance(given, str) or isinstance(given[0], int) else given
         if len(items) > MAX_INPUTS or not all(items):
             raise Refusal(f"input must have 1 to {MAX_INPUTS} items, and none that is empty", param="input")
+        reader = self._encoder._reader
+        by_type = reader.settings.name_for(form.input_type) if form.input_type else None
+        prompt_name = agreed(prompt_name=form.prompt_name, input_type=by_type)
+        how = self._reading(form, prompt_name, "prompt_name" if by_type is None else "input_type")
         if all(isinstance(item, str) for item in items):
-            return self._encoder._reader.read(items, self._reading())
-        if not all(
-            isinstance(item, list) and all(isinstance(token, int) for token in item) for item in items
-        ):
+            return reader.read(items, how)
+        if not all(isinstance(item, list) for item in items):
             raise Refusal("input must hold only texts, only tokens, or only lists of tokens", param="input")
-        limit = self._encoder.max_length
-        return Inputs(
-            [_native.EncoderInput(ids[:limit], (), ()) for ids in items],
-            [index for index, ids in enumerate(items) if len(ids) > limit],
-        )
+        if prompt_name is not None and how.prompt:
+            raise Refusal("prompt_name and input_type need an input of text, not of ids", param="input")
+        try:
+            inputs = reader.read_ids(items, how)
+            self._encoder._native.check(inputs.sequences, _native.Encoding.embedding)
+        except InvalidArgument as error:
+            raise Refusal(f"{error}. {_FOREIGN_IDS}", param="input") from error
+        return inputs
 
     def _prepare_ranking(self, body: Json) -> _Work:
-        form = bodies.convert(body, _RerankForm)
+        form = encoder_forms.read(body, RerankForm)
         self._encoder._check_reranks()
         given = form.documents or form.texts
-        if given is None:
-            raise Refusal("documents is missing", param="documents")
+        if given is None or (form.documents and form.texts):
+            raise Refusal("expected one of documents and texts", param="documents")
         texts = [each if isinstance(each, str) else each.text for each in given]
         if len(form.query) * len(texts) > MAX_QUERY_CHARACTERS:
             raise Refusal(
                 f"the query's characters times the documents are over {MAX_QUERY_CHARACTERS}", param="query"
             )
-        reader = self._encoder._reader
-        inputs = reader.read([(form.query, text) for text in texts], self._reading(form.max_tokens_per_doc))
+        count = agreed(top_n=form.top_n, top_k=form.top_k) or None
+        activates = agreed(
+            use_activation=form.use_activation,
+            activation=form.activation,
+            softmax=form.softmax,
+            raw_scores=None if form.raw_scores is None else not form.raw_scores,
+        )
+        lengths = (form.max_tokens_per_query or None, form.max_tokens_per_doc or None)
+        how = replace(self._reading(form, form.prompt_name, "prompt_name"), pair_lengths=lengths)
+        inputs = self._encoder._reader.read([(form.query, text) for text in texts], how)
         cut = self._admit(inputs, _native.Encoding.logits, form, "documents", custom="cut")
 
         def answer(logits: Floats, head: Json) -> Any:
             results = []
-            for ranked in scores.rank(logits.tolist())[: form.top_n or None]:
-                index, score = ranked.index, ranked.logit if form.raw_scores else ranked.score
-                result: Json = {"index": index, "relevance_score" if form.documents else "score": score}
+            for ranked in self._encoder._labels.rank(logits.tolist())[:count]:
+                index, score = ranked.index, ranked.logit if activates is False else ranked.score
+                result: Json = {
+                    "index": index,
+                    "relevance_score" if form.documents else "score": score,
+                }
                 if form.documents and form.return_documents is not False:
                     result["document"] = {"text": texts[index]}
                 if form.return_text:
@@ -178,30 +179,32 @@ class EncoderService(Service):
 
         return _Work(inputs, _native.Encoding.logits, answer)
 
-    def _reading(self, document_tokens: int | None = None) -> Reading:
-        prompt = self._encoder._reader.settings.prompt(None)
-        return Reading(prompt, pair_lengths=(None, document_tokens), is_bounded=True)
+    def _reading(self, form: Form, prompt_name: str | None, param: str) -> Reading:
+        try:
+            prompt = self._encoder._reader.settings.prompt(prompt_name)
+        except InvalidArgument as error:
+            raise Refusal(str(error).replace("prompt_name", param, 1), param=param) from error
+        side = agreed(
+            truncation_side=form.truncation_side and form.truncation_side.lower(),
+            truncation_direction=form.truncation_direction and form.truncation_direction.lower(),
+        )
+        return Reading(prompt, self._length(form), side, form.add_special_tokens, is_bounded=True)
+
+    def _length(self, form: Form) -> int:
+        limit, wanted = self._encoder.max_length, form.truncate_prompt_tokens
+        if wanted == 0:
+            raise Refusal("truncate_prompt_tokens must be positive, or -1", param="truncate_prompt_tokens")
+        return limit if wanted is None or wanted == -1 else min(wanted, limit)
 
     def _admit(
-        self, inputs: Inputs, encoding: _native.Encoding, form: _Form, param: str, custom: str
+        self, inputs: Inputs, encoding: _native.Encoding, form: Form, param: str, custom: str
     ) -> Callable[[int], Json]:
         """Refuses what cannot run. Returns the fields that say whether an input was cut."""
-        limit = self._encoder.max_length
-        wanted = form.truncate_prompt_tokens
-        self._refuse_cutting(
-            wanted is not None and 0 <= wanted < max(map(len, inputs.sequences)), "truncate_prompt_tokens"
-        )
-        self._refuse_cutting(
-            bool(inputs.cut) and form.truncation_direction in ("left", "Left"), "truncation_direction"
-        )
-        if form.add_special_tokens is False:
-            raise Refusal("add_special_tokens cannot be false: send ids instead", param="add_special_tokens")
-        may_cut = (
-            (wanted is not None or (self._too_long or custom) == "cut")
-            if form.truncate is None
-            else form.truncate
-        )
+        may_cut = agreed(truncate=form.truncate, truncation=form.truncation)
+        if may_cut is None:
+            may_cut = form.truncate_prompt_tokens is not None or (self._too_long or custom) == "cut"
         if inputs.cut and not may_cut:
+            limit = self._length(form)
             raise Refusal(
                 f"{param}[{inputs.cut[0]}] is over the limit of {limit} tokens: set truncate to cut it",
                 param=param,
@@ -210,10 +213,3 @@ class EncoderService(Service):
         self._encoder._native.check(inputs.sequences, encoding)
         cut = set(inputs.cut)
         return lambda index: {"truncated": True} if index in cut else {}
-
-    def _refuse_cutting(self, is_needed: bool, param: str) -> None:
-        if is_needed:
-            limit = self._encoder.max_length
-            raise Refusal(
-                f"{param} cannot be honoured: a text is cut only at its end, to {limit} tokens", param=param
-            )
