@@ -11,6 +11,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from conftest import TINY_CONFIG
 from tercel import CheckpointError, InvalidArgument, hub
 
 
@@ -20,7 +21,7 @@ def empty(*names):
 
 COMMIT = "c0ffee" + "0" * 34
 MODULES = [{"path": "", "type": "Transformer"}, {"path": "pool", "type": "Pooling"}]
-ENCODER = {"config.json": {"model_type": "bert"}, "modules.json": MODULES}
+ENCODER = {"config.json": TINY_CONFIG | {"model_type": "bert"}, "modules.json": MODULES}
 ENCODER |= empty("pool/config.json", "model.safetensors", "sentence_bert_config.json")
 ENCODER |= empty("tokenizer.json", "tokenizer_config.json")
 NEEDED = sorted(ENCODER)

@@ -128,7 +128,7 @@ class EncoderService(Service):
         how = self._reading(form, prompt_name, "prompt_name" if by_type is None else "input_type")
         if all(isinstance(item, str) for item in items):
             return reader.read(items, how)
-        if not all(isinstance(item, list) for item in items):
+        if not all(isinstance(item, list) and all(isinstance(each, int) for each in item) for item in items):
             raise Refusal("input must hold only texts, only tokens, or only lists of tokens", param="input")
         if prompt_name is not None and how.prompt:
             raise Refusal("prompt_name and input_type need an input of text, not of ids", param="input")
