@@ -12,7 +12,8 @@ namespace {
 constexpr const char* kBert =
     R"({"model_type": "bert", "hidden_size": 64, "num_attention_heads": 2, "max_position_embeddings": 80})";
 constexpr const char* kGpt2 =
-    R"({"model_type": "gpt2", "n_embd": 64, "n_head": 2, "n_layer": 1, "n_positions": 80, "vocab_size": 203})";
+    R"({"model_type": "gpt2", "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1,
+        "max_position_embeddings": 80, "vocab_size": 203})";
 
 std::vector<EncoderInput> random_inputs(const Ints& lengths) {
   std::mt19937 random(lengths.size());
