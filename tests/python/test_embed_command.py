@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from servers import eventually
 from tercel import Encoder
+from tercel.cli.lines import Line, Lines
 from test_cli import tercel
 
 TEXTS = ["first line", "châteaux\u2028and more", "x y z"]
@@ -51,6 +52,11 @@ def test_a_table_is_read_by_its_column(name, delimiter, encoding, tiny_bert, tmp
     assert np.array_equal([each["embedding"] for each in found], Encoder(tiny_bert, "cpu").embed(texts))
 
 
+def test_a_table_with_excels_first_line_and_spaces_after_its_commas(tmp_path):
+    (tmp_path / "t.csv").write_text('sep=,\nid, text\n1, "a, b"\n')
+    assert list(Lines(tmp_path / "t.csv", None)) == [Line(3, "a, b", "1")]
+
+
 def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
     lines = [{"id": "a", "body": TEXTS[0]}, "a " * 99]
     result = tercel("embed", tiny_bert, "-", "--field=body", stdin="\n\n".join(map(json.dumps, lines)))
@@ -75,7 +81,7 @@ def test_json_lines_keep_ids_and_report_cuts(tiny_bert, expected):
         (
             "t.csv",
             b"id,body\n1,a",
-            "has no column 'text': name one with --field. The columns are 'id', 'body'",
+            "has no column 'text': name one with --field. As the header, this line names 'id', 'body'",
         ),
         ("t.csv", b"id,text\n1,a\n2,b, c", "line 3 of {} has 3 cells, and the header has 2"),
         ("t.csv", b'id,text\n1,"a\n2,b', "line 2 of {} starts a row that is not valid CSV"),

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import tercel
 from tercel.cli.int4 import _windows
-from tercel.prompts.long_texts import SparseText
+from tercel.prompts.long_texts import SparseText, end_of
 from tercel.prompts.tokenizer import Tokenizer
 
 PIECES = ["<unk>", "<s>", "</s>", "▁", "a", "b", "1", "▁a", "aa", "aaaa", "11"]
@@ -113,7 +113,6 @@ def test_a_setting_that_cannot_be_honoured_is_named(tmp_path, key, value):
 @pytest.mark.parametrize("kind", ["llama", "bert", "bytes"])
 def test_the_ends_of_a_long_text_are_those_of_its_whole_encoding(kind, tiny_bert, byte_model, tmp_path):
     tokenizer = Tokenizer({"llama": llama(tmp_path), "bert": tiny_bert, "bytes": byte_model}[kind])
-    before, after = tokenizer.codec.frame.ids
     draw = random.Random(0)
     for _ in range(12):
         runs = (
@@ -121,9 +120,9 @@ def test_the_ends_of_a_long_text_are_those_of_its_whole_encoding(kind, tiny_bert
             for _ in range(150)
         )
         text, size = "".join(runs), draw.randrange(3, 2000)
-        ids, room = tokenizer.encode(text, add_special_tokens=False), size - len(before + after)
-        assert tokenizer.encode_first(text, size) == before + ids[:room] + after
-        assert tokenizer.encode_last(text, size) == before + ids[-room:] + after
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert end_of(tokenizer.codec, text, size, "right") == ids[:size]
+        assert end_of(tokenizer.codec, text, size, "left") == ids[-size:]
 
 
 @pytest.mark.parametrize("character", ["a", " ", "\u200b"])
@@ -133,9 +132,9 @@ def test_a_huge_text_without_words_is_refused_after_a_little_of_it(tiny_bert, ch
     monkeypatch.setattr(
         tokenizer.codec, "encode", lambda text, **how: read.append(text) or encode(text, **how)
     )
-    for cut in tokenizer.encode_first, tokenizer.encode_last:
+    for side in "left", "right":
         with pytest.raises(SparseText, match="too long to cut"):
-            cut(character * 8_000_000, 512)
+            end_of(tokenizer.codec, character * 8_000_000, 512, side)
     assert sum(map(len, read)) < 500_000
 
 

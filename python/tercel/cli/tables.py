@@ -17,19 +17,24 @@ def read_column(
 ) -> Iterator[tuple[int, str | None, str | None]]:
     """For each row below the header: its line's number, its text (None if the row is blank) and its id."""
     csv.field_size_limit(_MOST_CHARACTERS)
-    number, header = next(((at, line) for at, line in enumerate(lines, 1) if line.strip()), (0, ""))
+    # Excel may name the delimiter on a line of its own, above the header.
+    filled = ((at, line) for at, line in enumerate(lines, 1) if line.strip() and not line.startswith("sep="))
+    number, header = next(filled, (0, ""))
     if not header:
         return
     first = number
     try:
         delimiter = max(delimiters, key=lambda each: len(next(csv.reader([header], delimiter=each))))
-        rows = csv.reader(itertools.chain([header], lines), delimiter=delimiter, strict=True)
+        rows = csv.reader(
+            itertools.chain([header], lines), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
         names = [name.strip() for name in next(rows)]
         places = _places(names, column)
         if len(places) != 1:
             problem = f"names the column {column!r} twice" if places else f"has no column {column!r}"
             raise refusal(
-                number, f"{problem}: name one with --field. The columns are {str(names)[1:-1]:.300}"
+                number,
+                f"{problem}: name one with --field. As the header, this line names {str(names)[1:-1]:.300}",
             )
         id_place = next(iter(_places(names, "id")), None)
         number = first + rows.line_num

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from tercel.errors import CheckpointError
-from tercel.prompts import long_texts
 from tercel.prompts.codec import Codec
 from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings
 from tercel.prompts.tokenizer_source import TokenizerSource, assemble
@@ -60,31 +59,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self.codec.encode(text, add_special_tokens=add_special_tokens)
 
-    def encode_first(self, text: str, tokens: int, *, add_special_tokens: bool = True) -> list[int]:
-        """As transformers truncates on the right: the special tokens stay, and count among the `tokens`.
-
-        Time and memory depend on `tokens` and not on the text. See `long_texts.end_of` for what is refused.
-        """
-        return self._encode_cut(text, tokens, "right", add_special_tokens)
-
-    def encode_last(self, text: str, tokens: int, *, add_special_tokens: bool = True) -> list[int]:
-        """As `encode_first`, but truncating on the left."""
-        return self._encode_cut(text, tokens, "left", add_special_tokens)
-
-    def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether a text is costly to encode, and has more than so many tokens."""
-        return not long_texts.is_short(text, tokens) and len(self.encode_first(text, tokens + 1)) > tokens
-
     def decode(self, ids: Sequence[int]) -> str:
         """With the special tokens."""
         return self.codec.decode(ids)
-
-    def _encode_cut(self, text: str, tokens: int, side: str, add_special_tokens: bool) -> list[int]:
-        if not add_special_tokens:
-            return long_texts.end_of(self.codec, text, tokens, side)
-        frame = self.codec.frame
-        ids = long_texts.end_of(self.codec, text, max(tokens - len(frame), 0), side)
-        return frame.around(ids)[:tokens]
 
     @cached_property
     def _settings(self) -> TokenizerSettings:
