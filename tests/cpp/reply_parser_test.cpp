@@ -10,11 +10,9 @@
 namespace tercel {
 namespace {
 
-using testing::kCallSyntaxes;
-using testing::thinking;
+using testing::kCallSyntaxes, testing::thinking;
+using testing::kHermes, testing::kLlama, testing::kMistralList, testing::kMistral, testing::kFunctionTags;
 using Start = ThoughtSyntax::Start;
-
-const auto& [kNoCalls, kHermes, kLlama, kMistralList, kMistral, kFunctionTags] = kCallSyntaxes;
 
 /// All the parts, each run of one kind after a mark such as [call].
 std::string parse(const ReplyFormat& format, const std::vector<std::string_view>& chunks) {

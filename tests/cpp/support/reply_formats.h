@@ -6,15 +6,15 @@
 
 namespace tercel::testing {
 
+inline const CallSyntax kHermes{CallSyntax::Body::object, "<tool_call>", "</tool_call>"};
+inline const CallSyntax kLlama{CallSyntax::Body::bare, "<|python_tag|>"};
+inline const CallSyntax kMistralList{CallSyntax::Body::list, "[TOOL_CALLS]"};
+inline const CallSyntax kMistral{CallSyntax::Body::named, "[TOOL_CALLS]", "", "[CALL_ID]", "[ARGS]"};
+inline const CallSyntax kFunctionTags{CallSyntax::Body::named, "<function=", "</function>", "", ">"};
+
 /// One of each shape that the parser reads.
-inline const std::array<CallSyntax, 6> kCallSyntaxes = {{
-    {},
-    {CallSyntax::Body::object, "<tool_call>", "</tool_call>"},
-    {CallSyntax::Body::bare, "<|python_tag|>"},
-    {CallSyntax::Body::list, "[TOOL_CALLS]"},
-    {CallSyntax::Body::named, "[TOOL_CALLS]", "", "[CALL_ID]", "[ARGS]"},
-    {CallSyntax::Body::named, "<function=", "</function>", "", ">"},
-}};
+inline const std::array kCallSyntaxes = {CallSyntax{}, kHermes,  kLlama,
+                                         kMistralList, kMistral, kFunctionTags};
 
 inline ThoughtSyntax thinking(ThoughtSyntax::Start start) { return {start, "<think>", "</think>"}; }
 
