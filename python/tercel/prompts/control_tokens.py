@@ -4,6 +4,9 @@ Before the template sees a text, each character that could start a control token
 So the template cannot take the text for a tag, or join its pieces into one. In the rendered prompt, a
 spelling that starts with a stand-in is only text. The prompt is cut inside it, and the pieces are encoded
 apart, so that the tokenizer never sees it whole.
+
+A template may also supply the bracket itself, as in `'<' ~ key ~ '>'`. A key that would make a control token
+there starts with one more stand-in, at which the prompt is cut.
 """
 
 import itertools
@@ -22,7 +25,7 @@ _STAND_INS = [*range(0xA000, 0xA48D), *range(0xAC00, 0xD7A4)]
 
 
 class ControlTokens:
-    def __init__(self, spellings: Collection[str], tags: Collection[str], literals: Iterable[str]) -> None:
+    def __init__(self, spellings: Collection[str], tags: Collection[str], literals: Collection[str]) -> None:
         """`tags` have a meaning even if they are no tokens. `literals` are the template's own texts."""
         self.spellings = set(spellings)
         self._lengths = sorted({len(spelling) for spelling in spellings}, reverse=True)
@@ -37,6 +40,11 @@ class ControlTokens:
             and not any(spelling in literal or literal in spelling for spelling in spellings)
         ]
         """Harmless tags that the template may look for in a message, such as `<|think_off|>`."""
+        self._builds_tags = any(literal.endswith(("<", "</")) for literal in literals)
+
+    def could_name_one(self, key: str) -> bool:
+        """Whether the template might make a control token by writing this key as a tag."""
+        return self._builds_tags and any(self.find(f"<{key}></{key}>"))
 
     def find(self, text: str) -> Iterator[tuple[int, str]]:
         """The longest spelling at each place where one starts."""
@@ -56,17 +64,18 @@ class Veil:
         firsts = dict.fromkeys([*_BRACKETS, *(spelling[0] for spelling in tokens.unbracketed)])
         taken = set(re.findall(r"\\u([a-d][0-9a-f]{3})", json.dumps(everything)))
         unused = (chr(code) for code in _STAND_INS if f"{code:x}" not in taken)
-        chosen = list(itertools.islice(unused, len(firsts) + 1))
-        if len(chosen) <= len(firsts):
+        chosen = list(itertools.islice(unused, len(firsts) + 2))
+        if len(chosen) < len(firsts) + 2:
             raise InvalidArgument("messages may not hold every Yi and Hangul syllable at once")
         self.marker = chosen.pop()
         """One more character that occurs nowhere."""
+        self._cut = chosen.pop()
         self._stand_ins = dict(zip(firsts, chosen, strict=True))
 
     def hide(self, value: Any, but: Iterable[str] = ()) -> Any:
         """Veils all the text in JSON data, keys included, `but` for these tags."""
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(item) for key, item in value.items()}
+            return {self._hide_key(key): self.hide(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.hide(item) for item in value]
         if not isinstance(value, str):
@@ -79,25 +88,30 @@ class Veil:
                 text = text.replace(self._stand_ins.get(tag[0], tag[0]) + tag[1:], tag)
         return text
 
+    def _hide_key(self, key: Any) -> Any:
+        hidden = self.hide(key)
+        return self._cut + hidden if isinstance(key, str) and self._tokens.could_name_one(hidden) else hidden
+
     def lift(self, rendered: str) -> tuple[list[str], Counter[str]]:
         """The prompt in pieces, and the real control tokens in it."""
-        for stand_in in self._stand_ins.values():
+        for stand_in in *self._stand_ins.values(), self._cut:
             rendered = rendered.replace(f"\\u{ord(stand_in):x}", stand_in)  # as `ensure_ascii` writes it
         text = rendered
         for character, stand_in in self._stand_ins.items():
             text = text.replace(stand_in, character)
 
-        cuts, real = set(), Counter[str]()
+        cuts, real = {match.start() for match in re.finditer(self._cut, text)}, Counter[str]()
         for start, spelling in self._tokens.find(text):
             if rendered[start] == text[start]:
                 real[spelling] += 1
             else:
                 cuts.add(start + _cut_in(spelling))
             if len(cuts) > MAX_SPELLED:
-                raise InvalidArgument(
-                    f"messages spell control tokens more than the limit of {MAX_SPELLED} times"
-                )
-        return [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(text)])], real
+                break
+        if len(cuts) > MAX_SPELLED:
+            raise InvalidArgument(f"messages spell control tokens more than the limit of {MAX_SPELLED} times")
+        spans = itertools.pairwise([0, *sorted(cuts), len(text)])
+        return [text[start:end].removeprefix(self._cut) for start, end in spans], real
 
 
 def _cut_in(spelling: str) -> int:

@@ -29,7 +29,8 @@ class Conversation:
         """As in transformers and vLLM, some of these fields may come among the template's variables."""
         self.variables = dict(self.variables)
         for name in "tools", "documents", "add_generation_prompt", "continue_final_message":
-            setattr(self, name, self.variables.pop(name, getattr(self, name)))
+            if (value := self.variables.pop(name, None)) is not None:
+                setattr(self, name, value)
 
 
 @dataclass

@@ -4,7 +4,10 @@ import json
 
 from tercel.prompts.conversation import Json
 from tercel.prompts.dialects import GENERIC, RESULT_TAGS, CallDialect
-from tercel.prompts.history import parsed
+from tercel.prompts.history import CallStyle
+
+STYLE = CallStyle(has_null_content=False, has_text_arguments=False, has_short_ids=False)
+"""That of the calls which `with_calls_as_text` takes."""
 
 
 def with_instructions(
@@ -44,6 +47,6 @@ def _as_text(message: Json) -> Json:
     if "tool_calls" not in message:
         return message
     functions = (call["function"] for call in message["tool_calls"])
-    calls = [GENERIC.write(each["name"], parsed(each.get("arguments") or {})) for each in functions]
+    calls = [GENERIC.write(each["name"], each["arguments"]) for each in functions]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": "\n".join(filter(None, [str(message["content"]), *calls]))}

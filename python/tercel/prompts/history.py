@@ -35,7 +35,7 @@ class CallStyle:
         if self.has_text_arguments and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         elif not self.has_text_arguments:
-            arguments = parsed(arguments)
+            arguments = _parsed(arguments)
         function = call["function"] | {"arguments": arguments}
         return call | {"id": self.id_of(call.get("id")), "type": "function", "function": function}
 
@@ -54,7 +54,7 @@ class CallStyle:
         return message | {"content": message["content"] or self.no_content, "tool_calls": calls}
 
 
-def parsed(arguments: Any) -> Any:
+def _parsed(arguments: Any) -> Any:
     """Text that is not JSON stays text: a model may well have written it so."""
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(arguments)

@@ -87,25 +87,20 @@ class _Renderer:
         self._normalized_tokens = [
             token for token in tokens if token.normalized and token.content != unknown_token
         ]
-        self._traits = traits = Traits(template)
+        self._traits = Traits(template)
         # No model writes the tokens that frame a turn into its content: there, they echo a user's text.
-        framing = {spelling for _, spelling in controls.find(traits.frame)} - tags_of(traits.thoughts)
+        framing = {spelling for _, spelling in controls.find(self._traits.frame)} - _TAGS
         self._assistants_own = sorted((controls.spellings | _TAGS) - framing)
 
     def render(self, conversation: Conversation) -> Rendering:
         continues = bool(conversation.continue_final_message)
-        if not conversation.messages:
-            raise InvalidArgument(history.EXPECTED_MESSAGES)
-        if continues and conversation.add_generation_prompt:
-            raise InvalidArgument("continue_final_message excludes add_generation_prompt")
-        if conversation.documents and "documents" not in self.template.variables:
-            raise InvalidArgument("documents have no place in this chat template: put them in a message")
+        self._check(conversation)
         calls = self._calls_for(conversation)
         reply = Reply(self._traits.thoughts, calls=_dialect_to_read(conversation, calls))
 
-        messages = [self._normalized(message) for message in conversation.messages]
-        if calls:
-            messages = list(map(calls.style.apply, messages))
+        # Arguments are parsed before they are veiled, because JSON's escapes can spell a control token too.
+        style = calls.style if calls else generic_tools.STYLE
+        messages = [style.apply(self._normalized(message)) for message in conversation.messages]
         variables = self._variables(conversation)
         veil = Veil(self._controls, [messages, variables, *self.template.literals])
         messages, variables = [self._veiled(message, veil) for message in messages], veil.hide(variables)
@@ -125,7 +120,17 @@ class _Renderer:
         reply = replace(reply, thinking=self._thinking_after(text, said, continues and is_in_thought))
         pieces, real = veil.lift(text)
         normalized = {token.id: real[token.content] for token in self._normalized_tokens}
-        return Rendering(pieces, normalized, reply, continues, bool(calls and calls.style.has_short_ids))
+        return Rendering(pieces, normalized, reply, continues, style.has_short_ids)
+
+    def _check(self, conversation: Conversation) -> None:
+        if not conversation.messages:
+            raise InvalidArgument(history.EXPECTED_MESSAGES)
+        if not isinstance(conversation.tools, list | tuple | None):
+            raise InvalidArgument("tools must be a list")
+        if conversation.continue_final_message and conversation.add_generation_prompt:
+            raise InvalidArgument("continue_final_message excludes add_generation_prompt")
+        if conversation.documents and "documents" not in self.template.variables:
+            raise InvalidArgument("documents have no place in this chat template: put them in a message")
 
     def _calls_for(self, conversation: Conversation) -> Calls | None:
         """How the template is to write past calls, or None for the generic form."""

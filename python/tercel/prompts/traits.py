@@ -128,9 +128,10 @@ class Traits:
         return calling[len(commonprefix([calling, answering])) :]  # noqa: RUF071 (they are not paths)
 
     def _render(self, messages: list[Json], **variables: Any) -> str:
-        """Empty if the template refuses."""
-        with contextlib.suppress(InvalidArgument):
-            return self._template.render(messages=messages, **variables)
+        """Empty if the template refuses. One that is named `tool_use` may work only with tools."""
+        for attempt in variables, {"tools": _TOOLS, **variables}:
+            with contextlib.suppress(InvalidArgument):
+                return self._template.render(messages=messages, **attempt)
         return ""
 
 
