@@ -1,3 +1,4 @@
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -43,10 +44,19 @@ void bind_replies(nb::module_& module) {
       .def(nb::init<ReplyFormat>())
       .def("push", &ReplyParser::push)
       .def("finish", &ReplyParser::finish);
-  module.def("is_nested_beyond", [](const nb::bytes& json, int64_t depth) {
+  module.def("measure_json", [](const nb::bytes& json) {
     const std::string_view text(json.c_str(), json.size());
     const nb::gil_scoped_release release;
-    return is_nested_beyond(text, depth);
+    JsonScanner scanner;
+    int64_t depth = 0;
+    int64_t containers = 0;
+    for (const char c : text) {
+      const int64_t before = scanner.depth();
+      scanner.push(c);
+      depth = std::max(depth, scanner.depth());
+      containers += scanner.depth() > before ? 1 : 0;
+    }
+    return std::pair(depth, containers);
   });
 }
 

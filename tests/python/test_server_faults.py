@@ -77,6 +77,8 @@ def test_a_bad_field_is_named(byte_server, changes, param):
         (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
         (b'{"prompt": "a", "top_p": NaN}', 400, "not valid JSON"),
         (b"[" * 100_000, 400, "nested more than 64"),
+        ({"prompt": "a", "unknown": [[], {}] * 100_000}, 400, "200000 arrays and objects"),
+        ({"prompt": "[]" * 200_000}, 400, "context_length_exceeded"),
         (b" " * (9 << 20), 413, "limit of 8388608"),
         ([b" " * (1 << 20)] * 9, 413, "limit of 8388608"),
         ({"prompt": "a" * (7 << 20)}, 400, "context_length_exceeded"),

@@ -1,5 +1,7 @@
 """A field that changes the answer is honoured, or refused by name."""
 
+import gzip
+import json
 import re
 
 import openai
@@ -32,6 +34,7 @@ def prompt_of(server, **fields):
         ({"typical_p": 0.5}, "typical_p"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"documents": [{"text": "a"}]}, "documents"),
+        ({"chat_template_kwargs": {"tools": 5}}, None),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "structured_outputs"),
@@ -93,6 +96,54 @@ def test_thoughts_can_be_left_out(byte_server):
     for ask in byte_server.chat, byte_server.chat_in_chunks:
         message = ask("Hi", **options).choices[0].message
         assert (message.content, getattr(message, "reasoning_content", None)) == ("b", None)
+
+
+def test_a_thought_that_is_left_out_cannot_be_read_from_its_tokens(byte_server):
+    fields = {"include_reasoning": False, "logprobs": True, "return_token_ids": True}
+    [choice] = chat(byte_server, **fields).data["choices"]
+    assert (choice["logprobs"], choice.get("token_ids")) == (None, None)
+    [choice] = chat(byte_server, **fields, reasoning_effort="none").data["choices"]
+    assert len(choice["logprobs"]["content"]) == len(choice["token_ids"]) == 1
+
+
+def test_a_null_among_the_variables_hides_no_tools(byte_server):
+    with_null = prompt_of(byte_server, tools=TOOLS, chat_template_kwargs={"tools": None})
+    assert with_null == prompt_of(byte_server, tools=TOOLS)
+
+
+def test_logprobs_keep_the_models_own_limit(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    with Server(write_byte_model(tmp_path)) as server:
+        answer = server.chat("Hi", logprobs=True, top_logprobs=20, n=128, extra_body={"ignore_eos": True})
+    assert answer.usage.completion_tokens == 3 * 128
+
+
+def test_what_each_choice_would_copy_is_limited(tmp_path):
+    said = [{"role": "assistant", "content": "a " * 70_000}]
+    with Server(write_byte_model(tmp_path, vocab_size=8192)) as server:
+        for param, fields in (
+            ("echo", {"echo": True, "messages": said, "truncate_prompt_tokens": 4}),
+            ("logit_bias", {"logit_bias": dict.fromkeys(range(8192), 1)}),
+        ):
+            assert chat(server, **fields).status == 200
+            assert chat(server, **fields, n=128).data["error"]["param"] == param
+
+
+@pytest.mark.parametrize(
+    "wanted", [{"choice": ["a<|im_end|></think>"]}, {"regex": r"a<\|im_end\|></think>"}], ids=str
+)
+def test_a_constraint_may_spell_an_added_token(byte_server, wanted):
+    answer = byte_server.complete("a", max_tokens=50, extra_body={"structured_outputs": wanted})
+    assert answer.choices[0].text == "a<|im_end|></think>"
+
+
+def test_a_constraint_keeps_its_leading_space(golden, tmp_path):
+    write_byte_model(tmp_path, vocab_size=32768, eos_token_id=2)
+    packed = (golden / "tokenizers/mistral-v0.3/tokenizer.json.gz").read_bytes()
+    (tmp_path / "tokenizer.json").write_bytes(gzip.decompress(packed))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": CHATML}))
+    with Server(tmp_path) as server:
+        assert server.chat("Hi", **saying(" yes")).choices[0].message.content == " yes"
 
 
 def test_reasoning_effort_and_documents(byte_server, byte_model, tmp_path):

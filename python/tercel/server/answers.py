@@ -24,6 +24,7 @@ class Answer(abc.ABC):
         self._order = order
         self._index = index
         self._request = order.requests[index]
+        self._shows_ids = bool(order.form.return_token_ids)
 
     def opening(self) -> list[Json]:
         """The chunks before any output."""
@@ -36,7 +37,7 @@ class Answer(abc.ABC):
     def whole(self, output: _native.Output) -> Json: ...
 
     def _tokens(self, output: _native.Output) -> Json:
-        return {"token_ids": output.token_ids} if self._order.form.return_token_ids else {}
+        return {"token_ids": output.token_ids} if self._shows_ids else {}
 
     def _ending(self, output: _native.Output) -> Json:
         if output.finish_reason is _UNFINISHED:
@@ -61,11 +62,8 @@ class CompletionAnswer(Answer):
 
     def chunks(self, output: _native.Output) -> list[Json]:
         chunk = self.whole(output)
-        return (
-            [chunk]
-            if chunk["text"] or chunk["logprobs"] or chunk["finish_reason"] or "token_ids" in chunk
-            else []
-        )
+        has_news = chunk["text"] or chunk["logprobs"] or chunk["finish_reason"] or self._shows_ids
+        return [chunk] if has_news else []
 
     def whole(self, output: _native.Output) -> Json:
         is_first, self._has_begun = not self._has_begun, True
@@ -73,17 +71,14 @@ class CompletionAnswer(Answer):
         if self._logprobs and echo is not None:
             self._logprobs.add_prompt(self._prompt.ids, output, echo)
         logprobs = self._logprobs and self._logprobs.take(output)
+        prompt_ids = {"prompt_token_ids": self._prompt.ids} if is_first and self._shows_ids else {}
         return {
             "index": self._index,
             "text": (echo or "") + output.text,
             "logprobs": logprobs,
             **self._ending(output),
             **self._tokens(output),
-            **(
-                {"prompt_token_ids": self._prompt.ids}
-                if is_first and self._order.form.return_token_ids
-                else {}
-            ),
+            **prompt_ids,
         }
 
 
@@ -101,6 +96,8 @@ class ChatAnswer(Answer):
         by_id = bool(form.return_tokens_as_token_ids)
         self._logprobs = None if self._request.logprobs is None else ChatLogprobs(engine, by_id)
         self._shows_thoughts = not (isinstance(form, ChatForm) and form.include_reasoning is False)
+        if not self._shows_thoughts and order.reply.thinking is not _native.ThoughtStart.never:
+            self._logprobs, self._shows_ids = None, False  # they would spell the thought out
         self._echo = order.prompts[0].echo
         self._calls = 0
 
@@ -109,7 +106,7 @@ class ChatAnswer(Answer):
 
     def chunks(self, output: _native.Output) -> list[Json]:
         chunks = [self._chunk(delta) for delta in self._deltas(output)]
-        if self._logprobs or self._order.form.return_token_ids:
+        if self._logprobs or self._shows_ids:
             chunks = chunks or [self._chunk({"content": ""})]
             chunks[0] |= {"logprobs": self._logprobs and self._logprobs.take(output), **self._tokens(output)}
         if output.finish_reason is not _UNFINISHED:
@@ -173,8 +170,6 @@ class ChatAnswer(Answer):
 
     def _ending(self, output: _native.Output) -> Json:
         ending = super()._ending(output)
-        return (
-            ending | {"finish_reason": "tool_calls"}
-            if self._calls and ending["finish_reason"] == "stop"
-            else ending
-        )
+        if self._calls and ending["finish_reason"] == "stop":
+            ending["finish_reason"] = "tool_calls"
+        return ending

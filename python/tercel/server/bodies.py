@@ -10,6 +10,8 @@ from tercel import _native
 from tercel.server.refusal import Refusal
 
 MAX_DEPTH = 64
+MAX_CONTAINERS = 200_000
+"""Arrays and objects. Millions fit in a body, and to build them would hold the GIL for seconds."""
 
 T = TypeVar("T")
 
@@ -17,8 +19,11 @@ T = TypeVar("T")
 def parse(body: bytes, name: str = "the body") -> Any:
     try:
         body = body.decode(json.detect_encoding(body)).encode()
-        if _native.is_nested_beyond(body, MAX_DEPTH):
+        depth, containers = _native.measure_json(body)
+        if depth > MAX_DEPTH:
             raise Refusal(f"{name} is nested more than {MAX_DEPTH} deep")
+        if containers > MAX_CONTAINERS:
+            raise Refusal(f"{name} has more than the limit of {MAX_CONTAINERS} arrays and objects")
         return msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise Refusal(f"{name} is not valid JSON: {error}") from error

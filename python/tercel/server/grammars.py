@@ -22,9 +22,10 @@ _ANY_TEXT = "/(?s:.*)/"
 class Grammar:
     """In llguidance's dialect of Lark. What a client wrote is in a part of its own. Raises `ValueError`."""
 
-    def __init__(self, constraint: Constraint, tokenizer: llguidance.LLTokenizer) -> None:
+    def __init__(self, constraint: Constraint, tokenizer: llguidance.LLTokenizer, *, forces: bool) -> None:
+        """If it `forces`, text that is sure to come next must come in the tokens that it encodes to."""
         self._tokenizer = tokenizer
-        self._rules: list[str] = []
+        self._rules = [] if forces else ['%llguidance {"no_forcing": true}']
         self._parts: list[Json] = []
         reply, calling, shape = constraint.reply, constraint.calling, constraint.shape
 

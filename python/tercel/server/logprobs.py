@@ -78,6 +78,5 @@ class CompletionLogprobs(_Logprobs):
             for other, logprob in [*scores.top, (token, scores.logprob)]:
                 top.setdefault(self._label(other), max(logprob, _UNLIKELY))
             self._rows.append((name, max(scores.logprob, _UNLIKELY), top, self._offset))
-        self._offset += sum(
-            byte & 0xC0 != 0x80 for byte in self._spelling(token)
-        )  # a byte for each character
+        # Each character has one byte that is not a continuation.
+        self._offset += sum(byte & 0xC0 != 0x80 for byte in self._spelling(token))

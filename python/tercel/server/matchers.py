@@ -1,5 +1,6 @@
 """Follows replies through their grammars. It runs in a worker, as a grammar can take any time or stack."""
 
+import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -23,6 +24,12 @@ class Matchers:
         except ValueError as error:
             raise InvalidArgument(first_line(error)) from None
         self._own_end_tokens = [] if end_tokens else self._tokenizer.eos_tokens
+        specials = [
+            token.content
+            for token in msgspec.json.decode(tokenizer_source, type=_Source).added_tokens
+            if self._tokenizer.is_special_token(token.id)
+        ]
+        self._special_spelling = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         self._matchers: dict[int, llguidance.LLMatcher] = {}
         self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
@@ -47,18 +54,33 @@ class Matchers:
     def close(self, reply: int) -> None:
         self._matchers.pop(reply, None)
 
-    def _compile(self, constraint: bytes) -> llguidance.LLMatcher:
+    def _compile(self, encoded: bytes) -> llguidance.LLMatcher:
         try:
-            grammar = str(Grammar(msgspec.json.decode(constraint, type=Constraint), self._tokenizer))
+            constraint = msgspec.json.decode(encoded, type=Constraint)
+            grammar = str(Grammar(constraint, self._tokenizer, forces=not self._spells_special(constraint)))
         except (ValueError, RecursionError) as error:
             raise InvalidArgument(first_line(error)) from None
         limits = llguidance.LLParserLimits(verbose_errors=False)
         return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+    def _spells_special(self, constraint: Constraint) -> bool:
+        """Forced text such as `<think>` encodes to a special token, which no grammar's text matches."""
+        written = msgspec.json.encode([constraint.shape, constraint.calling]).decode()
+        return bool(self._special_spelling.search(written.replace("\\", "")))
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Source(msgspec.Struct):
+    added_tokens: list[_AddedToken] = []
 
 
 def _mask_after(matcher: llguidance.LLMatcher, tokens: Sequence[int]) -> bytes:
     matcher.consume_tokens(list(tokens))
     mask = matcher.compute_bitmask()
     if matcher.is_error():
-        raise InvalidArgument(matcher.get_error()[:1000])
+        raise InvalidArgument(matcher.get_error().removesuffix("\n<non-verbose/>")[:1000])
     return mask

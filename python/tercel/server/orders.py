@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tercel import _native
 from tercel.llm import LLM
 from tercel.options import assign, make_request
+from tercel.prompts import history
 from tercel.prompts.dialects import Reply, tags_of
 from tercel.server import bodies, conversations, guides
 from tercel.server.constraints import Calling, Constraint
@@ -16,6 +17,8 @@ from tercel.server.shapes import shape_of
 from tercel.server.unsupported import refuse_unsupported
 
 MAX_LOGPROBS = 1_000_000
+MAX_BIASES = 1_000_000
+MAX_ECHOED_CHARACTERS = 1 << 24
 _COMPLETION_TOKENS = 16
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that no choice repeats one of the next seed's
 
@@ -58,14 +61,12 @@ class Orders:
         if form.top_logprobs and not form.logprobs:
             raise Refusal("top_logprobs needs logprobs", param="top_logprobs")
         calling = conversations.calling_of(given)
-        rendering = self._prompts.render(conversations.conversation_of(given, calling))
+        conversation = conversations.conversation_of(given, calling)
+        rendering = self._prompts.render(conversation)
         prompt = self._prompts.of_chat(rendering, form)
-        if form.echo and (final := given.messages[-1]).role == "assistant":
-            parts = final.content or ""
-            prompt.echo = (
-                parts if isinstance(parts, str) else "\n".join(part.text for part in parts if part.text)
-            )
         order = Order(form, body.get("model"), [prompt], rendering.reply, calling, rendering.has_short_ids)
+        if form.echo and (final := conversation.messages[-1])["role"] == "assistant":
+            _echo(order, [history.normalized(final)["content"]])
 
         request = self._request(form, tenant)
         request.starts_text = not rendering.continues
@@ -93,13 +94,18 @@ class Orders:
         if form.max_tokens is None:
             request.max_tokens = max(_COMPLETION_TOKENS, request.min_tokens)
         self._fill(order, request, body)
-        for prompt in order.prompts if form.echo else []:
-            prompt.echo = self._tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text
+        if form.echo:  # only now are the ids known to be valid
+            _echo(order, [self._prompts.text_of(prompt) for prompt in order.prompts])
         return order
 
     def _fill(self, order: Order, common: _native.Request, body: Json) -> Order:
         """Gives the order a copy of the `common` request for each choice."""
         form = order.form
+        if len(form.logit_bias or ()) * len(order.prompts) * (form.n or 1) > MAX_BIASES:
+            raise Refusal(
+                f"logit_bias has more than the limit of {MAX_BIASES} entries, counting them for each choice",
+                param="logit_bias",
+            )
         if common.logprobs is not None:
             self._limit_logprobs(order, common, common.logprobs + 1)
         self._constrain(order, common, body)
@@ -129,6 +135,7 @@ class Orders:
         if name:
             order.constraint = Constraint(name, order.reply, calling, shape)
             common.ignore_eos = False  # nothing can follow the end of a grammar
+            common.starts_text &= shape is None  # a leading space is part of the shape
         elif form.allowed_token_ids:
             if (last := max(form.allowed_token_ids)) >= (known := self._model.known_tokens):
                 raise Refusal(
@@ -143,16 +150,12 @@ class Orders:
         common.masked = True
 
     def _request(self, form: GenerationForm, tenant: str) -> _native.Request:
-        temperature = form.temperature
-        if temperature is None:
-            temperature = (
-                self._model.sampling.temperature or 1
-            )  # a checkpoint that says nothing is not greedy here
+        usual_temperature = self._model.sampling.temperature or 1  # OpenAI's API is not greedy by default
         request = make_request(
             self._model,
             [],
             {
-                "temperature": temperature,
+                "temperature": usual_temperature if form.temperature is None else form.temperature,
                 "top_k": 0 if form.top_k == -1 else form.top_k,
                 "top_p": form.top_p,
                 "min_p": form.min_p,
@@ -182,5 +185,15 @@ class Orders:
             raise Refusal(
                 f"the answer could hold more than the limit of {MAX_LOGPROBS} logprobs", param="logprobs"
             )
-        if common.max_tokens is None:
+        if common.max_tokens is None and most < (self._model.max_tokens or self._model.max_context):
             common.max_tokens = most
+
+
+def _echo(order: Order, texts: list[str]) -> None:
+    """Makes each prompt's choices start with its text."""
+    if sum(map(len, texts)) * (order.form.n or 1) > MAX_ECHOED_CHARACTERS:
+        raise Refusal(
+            f"echo would repeat more than the limit of {MAX_ECHOED_CHARACTERS} characters", param="echo"
+        )
+    for prompt, text in zip(order.prompts, texts, strict=True):
+        prompt.echo = text

@@ -52,6 +52,9 @@ class Prompts:
         source = given if isinstance(given, str) else bodies.convert(given, list[int], "prompt")
         return self._fit(source, form, "prompt", form.add_special_tokens is not False)
 
+    def text_of(self, prompt: Prompt) -> str:
+        return self._tokenizer.decode(prompt.ids) if prompt.text is None else prompt.text
+
     def _fit(
         self, source: str | Rendering | list[int], form: GenerationForm, name: str, adds: bool
     ) -> Prompt:
