@@ -128,6 +128,8 @@ def test_keys_that_transformers_never_reads_change_nothing(tiny):
             "rope_theta",
         ),
         (GPT2 | {"add_cross_attention": True}, "add_cross_attention"),
+        (GPT2 | {"sliding_window": 4}, "sliding_window"),
+        ({"model_type": "llama", "sliding_window": 127}, "sliding_window"),
         ({"architectures": ["Qwen2ForTokenClassification"]}, "a classifier"),
         ({"architectures": ["Qwen2ForProcessRewardModel"]}, "a reward model"),
         ({"architectures": ["Qwen2Model"]}, "an embedding model"),
@@ -141,6 +143,21 @@ def test_a_model_that_would_run_as_another_is_refused_without_its_weights(tiny, 
     for check in (_native.check_decoder_config, _native.is_encoder, tercel.LLM):
         with pytest.raises(tercel.CheckpointError, match=cause):
             check(tiny)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sliding_window": None},
+        {"sliding_window": 128},
+        {"sliding_window": 2, "layer_types": ["full_attention"] * 2},
+    ],
+)
+def test_a_window_that_never_binds_a_llama_changes_nothing(make_tiny, changes):
+    folder = make_tiny(model_type="llama")
+    expected = logits(folder)
+    change_config(folder, changes)
+    assert np.array_equal(logits(folder), expected)
 
 
 def test_layer_types_choose_the_layers_that_slide(make_tiny):

@@ -19,6 +19,16 @@ Activation read_activation(const Settings& value, std::string_view fallback) {
   value.refuse("silu, gelu, gelu_new or relu");
 }
 
+void refuse_stray_window(const Settings& config, const Architecture& model) {
+  const Settings window = config["sliding_window"];
+  if (const double length = window.number(0); length > 0 && length < model.positions) {
+    window.refuse(fmt::format(
+        "null, or max_position_embeddings no larger than it: a {} model has no window, yet transformers "
+        "applies one after the prompt. Change either in config.json",
+        model.family));
+  }
+}
+
 void describe_heads(const Settings& width, const Settings& count, Architecture& model) {
   const int32_t heads = read_size(count, {}, kMaxHeads);
   model.width = read_size(width);

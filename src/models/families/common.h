@@ -18,6 +18,10 @@ Activation read_activation(const Settings& value, std::string_view fallback);
 /// Causal, over the last `length` tokens with the query's own, or over all if that is 0.
 inline Window causal(int32_t length) { return {.left = length > 0 ? length - 1 : kUnbounded, .right = 0}; }
 
+/// For the families with no window. transformers' cache obeys `sliding_window` in them too, while its masks
+/// do not, so past that length there is no one right answer. The model must have its positions.
+void refuse_stray_window(const Settings& config, const Architecture& model);
+
 /// For the families whose heads divide the width among them.
 void describe_heads(const Settings& width, const Settings& count, Architecture& model);
 

@@ -16,6 +16,7 @@ void describe_gpt2(const Settings& config, Architecture& model) {
   const int32_t layers = read_size(config["num_hidden_layers"] | config["n_layer"], {}, kMaxLayers);
   model.mlp_width = read_size(config["n_inner"], int64_t{4} * model.width);
   model.positions = read_size(config["max_position_embeddings"] | config["n_positions"], 1024, kMaxPositions);
+  refuse_stray_window(config, model);
   model.norm = Norm::Kind::layer;
   model.norm_epsilon = static_cast<float>(config["layer_norm_epsilon"].positive(1e-5));
   model.activation = read_activation(config["activation_function"], "gelu_new");

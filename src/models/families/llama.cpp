@@ -76,6 +76,7 @@ void describe_llama(const Settings& config, Architecture& model) {
   const bool bias = config["attention_bias"].flag(false);
   describe_like_llama(
       config, {.qkv_bias = bias, .output_bias = bias, .mlp_bias = config["mlp_bias"].flag(false)}, model);
+  if (!config["layer_types"]) refuse_stray_window(config, model);
 }
 
 }  // namespace tercel::families
