@@ -59,15 +59,14 @@ def resolve(
 
 
 def _fetch_tokenizer(snapshot: Snapshot) -> None:
-    has_json = snapshot.fetch("tokenizer.json")
-    snapshot.fetch("vocab.txt", is_rare=has_json)
+    if not snapshot.fetch("tokenizer.json"):
+        snapshot.fetch("vocab.txt")
     snapshot.fetch("tokenizer_config.json")
     config = read_json(snapshot.folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
+        # transformers 5 writes `backend`, and neither file.
         for file in ("special_tokens_map.json", "added_tokens.json"):
-            snapshot.fetch(
-                file, is_rare="backend" in config
-            )  # transformers 5 writes that key, and neither file
+            snapshot.fetch(file, is_rare="backend" in config)
 
 
 def _fetch_generation_settings(snapshot: Snapshot, encodes: bool) -> None:

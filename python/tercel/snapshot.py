@@ -65,10 +65,10 @@ class Snapshot:
             self._is_offline = True
             if may_skip:
                 return False
-            lack = f"lacks its {file}" if self._listing else f"does not say whether it has a {file}"
+            lack = f"lacks its {file}" if self._listing else f"does not say whether the model has {file}"
             raise CheckpointError(
                 f"the cache of {self._name} {lack}, and the Hub {error}: "
-                "load it once while online, or pass the folder of a whole copy"
+                "load it once with Tercel while online, or pass the folder of a whole copy"
             ) from error
 
     def matching(self, pattern: str) -> list[str]:

@@ -132,7 +132,7 @@ def test_a_cache_that_another_tool_filled_is_completed_or_refused(site, model, m
     absent = ["special_tokens_map.json", "added_tokens.json", "config_sentence_transformers.json"]
     cache(site, [name for name in [*model, *absent] if name != missing])
     refusal = files_of(site, "our/model", HF_HUB_OFFLINE="1")
-    assert f"whether it has a {missing}, and the Hub cannot be reached: load it once while online" in refusal
+    assert f"the model has {missing}, and the Hub cannot be reached: load it once with Tercel" in refusal
     site.lists = False
     assert files_of(site, "our/model") == sorted(model)
 
@@ -146,6 +146,12 @@ def test_a_decoder_that_another_tool_cached_whole_works_offline(site):
 def test_a_copy_of_the_hubs_cache_alone_works_offline(site, tmp_path):
     assert files_of(site, "our/model") == NEEDED
     shutil.rmtree(tmp_path / "assets")
+    assert files_of(site, "our/model", HF_HUB_OFFLINE="1") == NEEDED
+
+
+def test_a_vocabulary_that_tokenizer_json_replaces_is_not_needed(site):
+    site.files = ENCODER | empty("vocab.txt")
+    assert files_of(site, "our/model") == NEEDED
     assert files_of(site, "our/model", HF_HUB_OFFLINE="1") == NEEDED
 
 
