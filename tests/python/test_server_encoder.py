@@ -1,7 +1,11 @@
+import asyncio
 import base64
 import json
+import shutil
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import openai
@@ -9,6 +13,8 @@ import pytest
 import tercel
 from conftest import MINI_LM, RERANKER, is_available
 from servers import Server, eventually
+from tercel.server.encoder_service import EncoderService
+from tercel.server.refusal import Refusal
 from test_cli import tercel as run_tercel
 
 TEXTS = ["A falcon stoops.", "你好 🦅", "The stock market fell."]
@@ -185,6 +191,50 @@ def test_a_large_request_holds_up_no_other_and_ends_with_its_client(embedder):
         assert embed(embedder, "small").shape == (1, 384)
     eventually(lambda: not embedder.metric("num_requests_waiting"))
     assert embedder.metric("prompt_tokens_total") - before < 250 * 1024
+
+
+def test_a_text_that_is_too_long_is_refused_before_the_rest_are_tokenized(tiny_bert):
+    encoder = tercel.Encoder(tiny_bert, "cpu")
+    with (
+        mock.patch.object(encoder._reader, "read", wraps=encoder._reader.read) as read,
+        pytest.raises(Refusal, match=r"input\[2000\] is over the limit of 64"),
+    ):
+        EncoderService(encoder, ["m"], None)._prepare_embedding({"input": ["a"] * 2000 + [LONG]})
+    assert [call.args[0] for call in read.call_args_list] == [[LONG]]
+
+
+def test_large_bodies_leave_threads_for_tokenizing_a_small_one(tiny_bert):
+    service = EncoderService(tercel.Encoder(tiny_bert, "cpu"), ["m"], None)
+    released = threading.Event()
+
+    def prepare(body):
+        if len(body["input"]) > 1:
+            released.wait()
+        raise Refusal("tokenized")
+
+    def send(text):
+        exchange = mock.Mock(read=mock.AsyncMock(return_value=json.dumps({"input": text}).encode()))
+        return asyncio.create_task(service._serve(prepare, exchange))
+
+    async def scene():
+        large = [send(LONG * 30) for _ in range(40)]  # more than asyncio has threads
+        try:
+            with pytest.raises(Refusal, match="tokenized"):
+                await asyncio.wait_for(send("a"), 30)
+        finally:
+            released.set()
+            await asyncio.gather(*large, return_exceptions=True)
+
+    asyncio.run(scene())
+
+
+def test_a_model_without_a_tokenizer_takes_only_ids_that_the_caller_vouches_for(tiny_bert, tmp_path):
+    folder = shutil.copytree(tiny_bert, tmp_path / "model", ignore=shutil.ignore_patterns("vocab.txt"))
+    with Server(folder, "--device=cpu") as server:
+        refusal = server.fetch("/v1/embeddings", {"input": [[2, 4, 3]]}).data["error"]
+        vectors = embed(server, [[2, 4, 3]], extra_body={"add_special_tokens": False})
+    assert "check_embedding_ctx_length=False" in refusal["message"]
+    assert np.array_equal(vectors, tercel.Encoder(tiny_bert, "cpu").embed(["a"]))
 
 
 def test_a_device_fault_ends_the_server(tiny_bert, tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from tercel import _native
 from tercel.encoder import Encoder, Floats, finite, shorten
 from tercel.errors import Error, InvalidArgument
-from tercel.prompts.text_reader import Inputs, Reading
+from tercel.prompts.text_reader import Inputs, Reading, Text
 from tercel.server import encoder_forms
 from tercel.server.batcher import Batcher
 from tercel.server.encoder_forms import MAX_INPUTS, EmbeddingForm, Form, RerankForm, agreed
@@ -24,6 +25,7 @@ from tercel.server.service import Service
 
 MAX_QUERY_CHARACTERS = 1 << 23
 """Counting the query once for each document."""
+_LARGE_BODY_BYTES = 1 << 16
 
 _FOREIGN_IDS = (
     "Send text: LangChain's OpenAIEmbeddings sends OpenAI's ids unless you pass "
@@ -45,6 +47,8 @@ class EncoderService(Service):
         super().__init__(names, encoder.max_length)
         self._encoder = encoder
         self._too_long = too_long
+        # Large bodies take seconds to tokenize, so they take turns here and small ones never wait for them.
+        self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
     def routes(self) -> dict[str, Route]:
         rerank = Route("POST", partial(self._serve, self._prepare_ranking))
@@ -64,7 +68,9 @@ class EncoderService(Service):
         self._batcher.abandon(why)
 
     async def _serve(self, prepare: Callable[[Json], _Work], exchange: Exchange) -> None:
-        work = await self.digest(exchange, prepare)
+        data = await exchange.read()
+        threads = self._large_bodies if len(data) > _LARGE_BODY_BYTES else None
+        work = await asyncio.get_running_loop().run_in_executor(threads, self._digest, data, prepare)
         sequences = work.inputs.sequences
         tokens = sum(map(len, sequences))
         exchange.facts |= {"inputs": len(sequences), "cut": len(work.inputs.cut), "prompt_tokens": tokens}
@@ -95,7 +101,7 @@ class EncoderService(Service):
                 param="normalize",
             )
         inputs = self._read_input(form)
-        cut = self._admit(inputs, _native.Encoding.embedding, form, "input", custom="refuse")
+        cut = self._admit(inputs, _native.Encoding.embedding, form, "input")
         stored = np.dtype(form.embed_dtype or "float32").newbyteorder(
             ">" if form.endianness == "big" else "<"
         )
@@ -127,11 +133,15 @@ class EncoderService(Service):
         prompt_name = agreed(prompt_name=form.prompt_name, input_type=by_type)
         how = self._reading(form, prompt_name, "prompt_name" if by_type is None else "input_type")
         if all(isinstance(item, str) for item in items):
-            return reader.read(items, how)
+            return self._read_texts(items, how, form, "input")
         if not all(isinstance(item, list) and all(isinstance(each, int) for each in item) for item in items):
             raise Refusal("input must hold only texts, only tokens, or only lists of tokens", param="input")
         if prompt_name is not None and how.prompt:
             raise Refusal("prompt_name and input_type need an input of text, not of ids", param="input")
+        if how.add_special_tokens is not False and not reader.tokenizer.source():
+            raise Refusal(
+                f"this model has no tokenizer to tell its ids from another's. {_FOREIGN_IDS}", param="input"
+            )
         try:
             inputs = reader.read_ids(items, how)
             self._encoder._native.check(inputs.sequences, _native.Encoding.embedding)
@@ -159,8 +169,8 @@ class EncoderService(Service):
         )
         lengths = (form.max_tokens_per_query or None, form.max_tokens_per_doc or None)
         how = replace(self._reading(form, form.prompt_name, "prompt_name"), pair_lengths=lengths)
-        inputs = self._encoder._reader.read([(form.query, text) for text in texts], how)
-        cut = self._admit(inputs, _native.Encoding.logits, form, "documents", custom="cut")
+        inputs = self._read_texts([(form.query, text) for text in texts], how, form, "documents")
+        cut = self._admit(inputs, _native.Encoding.logits, form, "documents")
 
         def answer(logits: Floats, head: Json) -> Any:
             results = []
@@ -196,20 +206,35 @@ class EncoderService(Service):
             raise Refusal("truncate_prompt_tokens must be positive, or -1", param="truncate_prompt_tokens")
         return limit if wanted is None or wanted == -1 else min(wanted, limit)
 
+    def _read_texts(self, texts: Sequence[Text], how: Reading, form: Form, param: str) -> Inputs:
+        """If none may be cut, the longest is tried first, so that a refusal need not wait for the rest."""
+        reader = self._encoder._reader
+        if len(texts) > 1 and not self._may_cut(form):
+            sizes = [len(text if isinstance(text, str) else text[1]) for text in texts]
+            longest = sizes.index(max(sizes))
+            if reader.read([texts[longest]], how).cut:
+                raise self._over_limit(form, param, longest)
+        return reader.read(texts, how)
+
     def _admit(
-        self, inputs: Inputs, encoding: _native.Encoding, form: Form, param: str, custom: str
+        self, inputs: Inputs, encoding: _native.Encoding, form: Form, param: str
     ) -> Callable[[int], Json]:
         """Refuses what cannot run. Returns the fields that say whether an input was cut."""
-        may_cut = agreed(truncate=form.truncate, truncation=form.truncation)
-        if may_cut is None:
-            may_cut = form.truncate_prompt_tokens is not None or (self._too_long or custom) == "cut"
-        if inputs.cut and not may_cut:
-            limit = self._length(form)
-            raise Refusal(
-                f"{param}[{inputs.cut[0]}] is over the limit of {limit} tokens: set truncate to cut it",
-                param=param,
-                code="context_length_exceeded",
-            )
+        if not self._may_cut(form) and inputs.cut:
+            raise self._over_limit(form, param, inputs.cut[0])
         self._encoder._native.check(inputs.sequences, encoding)
         cut = set(inputs.cut)
         return lambda index: {"truncated": True} if index in cut else {}
+
+    def _may_cut(self, form: Form) -> bool:
+        if (asked := agreed(truncate=form.truncate, truncation=form.truncation)) is not None:
+            return asked
+        custom = "cut" if isinstance(form, RerankForm) else "refuse"
+        return form.truncate_prompt_tokens is not None or (self._too_long or custom) == "cut"
+
+    def _over_limit(self, form: Form, param: str, index: int) -> Refusal:
+        return Refusal(
+            f"{param}[{index}] is over the limit of {self._length(form)} tokens: set truncate to cut it",
+            param=param,
+            code="context_length_exceeded",
+        )
