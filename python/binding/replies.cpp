@@ -1,6 +1,6 @@
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
@@ -50,13 +50,15 @@ void bind_replies(nb::module_& module) {
     JsonScanner scanner;
     int64_t depth = 0;
     int64_t containers = 0;
+    int64_t commas = 0;
     for (const char c : text) {
       const int64_t before = scanner.depth();
       scanner.push(c);
       depth = std::max(depth, scanner.depth());
       containers += scanner.depth() > before ? 1 : 0;
+      commas += c == ',' && !scanner.in_string() ? 1 : 0;
     }
-    return std::pair(depth, containers);
+    return std::tuple(depth, containers, commas + 1);
   });
 }
 

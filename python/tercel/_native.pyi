@@ -270,5 +270,5 @@ class ReplyParser:
     def push(self, text: str, /) -> list[ReplyPart]: ...
     def finish(self) -> list[ReplyPart]: ...
 
-def measure_json(json: bytes, /) -> tuple[int, int]:
-    """How deep it is nested, and how many arrays and objects it has. It need not be valid."""
+def measure_json(json: bytes, /) -> tuple[int, int, int]:
+    """Its depth, how many arrays and objects it has, and how many innermost values. It need not be valid."""

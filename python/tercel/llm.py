@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Number
 from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native, hub
@@ -167,7 +167,7 @@ class LLM:
             raise InvalidArgument(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
         if isinstance(prompt, str):
             prompt = self.tokenize(prompt, template_variables=variables)
-        elif prompt and isinstance(prompt[0], Mapping):
+        elif prompt and not isinstance(plain(prompt[0]), Number | str | list):
             return self._chat_request(prompt, options, variables)
         return make_request(self._model, prompt, options)
 

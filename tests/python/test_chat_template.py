@@ -98,6 +98,8 @@ def test_messages_may_be_objects_of_plain_data(byte_model):
 
     llm = tercel.LLM(byte_model, cache_size="1MiB")
     assert llm.tokenize([Modelled()]) == llm.tokenize([Stored(**QUESTION)]) == llm.tokenize([QUESTION])
+    expected = llm.chat([QUESTION], max_tokens=3).text
+    assert "".join(llm.stream([Modelled()], max_tokens=3)) == expected
     with pytest.raises(tercel.InvalidArgument, match=r"template_variables.*Exception is not plain data"):
         llm.tokenize([QUESTION], template_variables={"place": Exception()})
 

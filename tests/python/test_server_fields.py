@@ -106,6 +106,17 @@ def test_a_thought_that_is_left_out_cannot_be_read_from_its_tokens(byte_server):
     assert len(choice["logprobs"]["content"]) == len(choice["token_ids"]) == 1
 
 
+def test_a_past_refusal_is_what_the_assistant_said(byte_server):
+    for fields in {"refusal": "No."}, {"content": [{"type": "refusal", "refusal": "No."}]}:
+        assert "assistant\nNo." in prompt_of(byte_server, messages=[{"role": "assistant", **fields}])
+
+
+def test_a_conversations_values_are_limited_but_not_the_commas_in_its_text(byte_server):
+    assert chat(byte_server, chat_template_kwargs={"a": "1," * 100_000}).status == 200
+    refusal = chat(byte_server, chat_template_kwargs={"a": [1] * 100_000}).data["error"]
+    assert "100000 JSON values" in refusal["message"]
+
+
 def test_a_null_among_the_variables_hides_no_tools(byte_server):
     with_null = prompt_of(byte_server, tools=TOOLS, chat_template_kwargs={"tools": None})
     assert with_null == prompt_of(byte_server, tools=TOOLS)

@@ -68,8 +68,8 @@ def normalized(message: Any) -> Json:
     message = {key: value for key, value in message.items() if value is not None}
     thoughts = [message[key] for key in THOUGHT_KEYS if isinstance(message.get(key), str)][:1]
     if isinstance(parts := message.get("content"), list):
-        thoughts += [_text_of(part, "thinking") for part in parts if _is_thought(part)]
-        message["content"] = "\n".join(_text_of(part, "text") for part in parts if not _is_thought(part))
+        thoughts += [_text_of(part) for part in parts if _is_thought(part)]
+        message["content"] = "\n".join(_text_of(part) for part in parts if not _is_thought(part))
     if thoughts:
         message |= dict.fromkeys(THOUGHT_KEYS, "\n".join(thoughts))
     if calls := message.pop("tool_calls", None):
@@ -81,10 +81,13 @@ def _is_thought(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == "thinking"
 
 
-def _text_of(part: Any, key: str) -> str:
-    if not isinstance(part, dict) or not isinstance(text := part.get(key), str):
-        raise InvalidArgument('content is text, or a list of parts like {"type": "text", "text": "Hi"}')
-    return text
+def _text_of(part: Any) -> str:
+    match part:
+        case {"type": "thinking", "thinking": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+        case {"text": str(text)}:
+            return text
+    raise InvalidArgument('content is text, or a list of parts like {"type": "text", "text": "Hi"}')
 
 
 def _normalized_call(call: Any) -> Json:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 def parse(body: bytes, name: str = "the body") -> Any:
     try:
         body = body.decode(json.detect_encoding(body)).encode()
-        depth, containers = _native.measure_json(body)
+        depth, containers, _ = _native.measure_json(body)
         if depth > MAX_DEPTH:
             raise Refusal(f"{name} is nested more than {MAX_DEPTH} deep")
         if containers > MAX_CONTAINERS:

@@ -2,11 +2,14 @@
 
 import msgspec
 
+from tercel import _native
 from tercel.prompts.conversation import Conversation
 from tercel.server import bodies
 from tercel.server.constraints import Callee, Calling
 from tercel.server.forms import AllowedChoice, ConversationForm, Function, Message, NamedChoice, Tool
 from tercel.server.refusal import Json, Refusal
+
+MAX_VALUES = 100_000
 
 _PLAIN_KEYWORDS = {
     "type",
@@ -18,6 +21,15 @@ _PLAIN_KEYWORDS = {
     "$defs",
     "definitions",
 }
+
+
+def form_of(body: Json) -> ConversationForm:
+    """Each value is copied to the template's worker and searched there, so their number is limited."""
+    form = bodies.convert(body, ConversationForm)
+    *_, values = _native.measure_json(msgspec.json.encode(form))
+    if values > MAX_VALUES:
+        raise Refusal(f"the conversation has more than the limit of {MAX_VALUES} JSON values")
+    return form
 
 
 def conversation_of(form: ConversationForm, calling: Calling) -> Conversation:

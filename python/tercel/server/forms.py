@@ -86,9 +86,10 @@ class CompletionForm(GenerationForm, kw_only=True):
 
 
 class Part(Struct, omit_defaults=True):
-    type: Literal["text", "input_text", "output_text", "thinking"]
+    type: Literal["text", "input_text", "output_text", "thinking", "refusal"]
     text: str | None = None
     thinking: str | None = None
+    refusal: str | None = None
 
 
 class Call(Struct):

@@ -10,7 +10,7 @@ from tercel.prompts import history
 from tercel.prompts.dialects import Reply, tags_of
 from tercel.server import bodies, conversations, guides
 from tercel.server.constraints import Calling, Constraint
-from tercel.server.forms import MAX_CHOICES, ChatForm, CompletionForm, ConversationForm, GenerationForm
+from tercel.server.forms import MAX_CHOICES, ChatForm, CompletionForm, GenerationForm
 from tercel.server.prompts import Prompt, Prompts
 from tercel.server.refusal import Json, Refusal
 from tercel.server.shapes import shape_of
@@ -54,7 +54,7 @@ class Orders:
 
     def chat(self, body: Json, tenant: str) -> Order:
         refuse_unsupported(body)
-        form, given = bodies.convert(body, ChatForm), bodies.convert(body, ConversationForm)
+        form, given = bodies.convert(body, ChatForm), conversations.form_of(body)
         form.max_tokens = form.max_completion_tokens or form.max_tokens
         if form.max_tokens == 0:
             raise Refusal("max_tokens is 0, expected 1 or more", param="max_tokens")

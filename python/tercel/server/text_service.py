@@ -13,7 +13,7 @@ from tercel.prompts.conversation import Rendering
 from tercel.server import bodies, conversations
 from tercel.server.answers import Answer, ChatAnswer, CompletionAnswer
 from tercel.server.exchange import Exchange
-from tercel.server.forms import ConversationForm, DetokenizeForm, TokenizeForm
+from tercel.server.forms import DetokenizeForm, TokenizeForm
 from tercel.server.gate import Route
 from tercel.server.generation import Dispatcher
 from tercel.server.guides import Guides
@@ -90,7 +90,7 @@ class TextService(Service):
         form = bodies.convert(body, TokenizeForm)
         source: str | Rendering
         if form.prompt is None:
-            given = bodies.convert(body, ConversationForm)
+            given = conversations.form_of(body)
             source = self._prompts.render(
                 conversations.conversation_of(given, conversations.calling_of(given))
             )
