@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import itertools
 import os
 import warnings
@@ -63,6 +65,7 @@ class Encoder:
         self._cuts = too_long == "cut"
         has_labels = self._model.head in (OutputHead.sequence_labels, OutputHead.token_labels)
         self._labels = scores.Labels(folder, self._model.logits_width if has_labels else 0)
+        self._prepare_first_call()
 
     def __repr__(self) -> str:
         return f"<tercel.Encoder: {self._describe()}>"
@@ -149,6 +152,12 @@ class Encoder:
         if self._model.head == OutputHead.sequence_labels:
             return self._run(_sequences(*_rows(ids, mask, token_types)), Encoding.logits)
         return self._for_each_token(Encoding.logits, ids, mask, token_types, padded)
+
+    def _prepare_first_call(self) -> None:
+        """Imports and cached properties hold locks, which a fork during that call would leave held."""
+        importlib.import_module("numpy")
+        with contextlib.suppress(Error):  # ids need no tokenizer, and a text will meet the error again
+            self._reader.read(["a", ("a", "a")], Reading())
 
     def _for_each_token(self, encoding: Encoding, ids: Any, mask: Any, token_types: Any, padded: bool) -> Any:
         import numpy as np

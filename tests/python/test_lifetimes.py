@@ -101,6 +101,22 @@ def test_each_busy_object_works_in_the_child_of_a_fork_or_names_the_fork(byte_mo
     assert (result.returncode, result.stderr) == (0, "")
 
 
+FIRST_CALL = """
+import shutil, sys, tercel
+encoder = tercel.Encoder(shutil.copytree(sys.argv[1], sys.argv[2]), "cpu")
+shutil.rmtree(sys.argv[2])
+modules = set(sys.modules)
+encoder.embed("a")
+assert set(sys.modules) == modules, set(sys.modules) - modules
+"""
+
+
+def test_an_encoders_first_call_loads_nothing_that_a_fork_could_interrupt(tiny_bert, tmp_path):
+    command = [sys.executable, "-c", FIRST_CALL, tiny_bert, tmp_path / "model"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 @pytest.mark.parametrize(("size", "cause"), [(0, "was truncated"), (None, "changed")])
 def test_a_checkpoint_that_changes_while_it_loads_is_an_error(make_tiny, size, cause):
     weights = make_tiny() / "model.safetensors"
