@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from numbers import Integral, Number
 from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native, hub
+from tercel.caching import cached_property
 from tercel.completion import Completion, Stream, complete
 from tercel.errors import InvalidArgument
 from tercel.options import GenerationOptions, assign, assign_loading, make_request, parse_size, plain

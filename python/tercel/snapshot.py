@@ -5,9 +5,9 @@ huggingface_hub is imported where it is used: it is slow to import, and a model 
 
 import contextlib
 import json
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 
+from tercel.caching import cached_property
 from tercel.errors import CheckpointError, first_line
 from tercel.files import read_json
 

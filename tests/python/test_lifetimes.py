@@ -101,6 +101,28 @@ def test_each_busy_object_works_in_the_child_of_a_fork_or_names_the_fork(byte_mo
     assert (result.returncode, result.stderr) == (0, "")
 
 
+FORKS_WHILE_READING_A_TOKENIZER = """
+from tercel.prompts import tokenizer
+assemble, has_begun = tokenizer.assemble, threading.Event()
+def stall(settings):
+    has_begun.set()
+    time.sleep(600)
+tokenizer.assemble = stall
+threading.Thread(target=llm.tokenize, args=["a"], daemon=True).start()
+assert has_begun.wait(60)
+if os.fork() == 0:
+    signal.alarm(60)
+    tokenizer.assemble = assemble
+    sys.exit(len(tercel.LLM(decoder, "cpu").tokenize("abc")) != 4)  # with BOS
+assert os.wait()[1] == 0
+"""
+
+
+def test_a_child_can_tokenize_although_its_parent_had_begun_to(byte_model, tiny_bert):
+    result = run(FORKS_WHILE_READING_A_TOKENIZER, byte_model, tiny_bert)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 FIRST_CALL = """
 import shutil, sys, tercel
 encoder = tercel.Encoder(shutil.copytree(sys.argv[1], sys.argv[2]), "cpu")

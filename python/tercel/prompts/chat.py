@@ -3,12 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from tercel.caching import cached_property
 from tercel.confinement import Overrun, Workers
 from tercel.errors import CheckpointError, InvalidArgument
 from tercel.files import read_json, read_text

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import tokenizers
 
+from tercel.caching import cached_property
 from tercel.errors import CheckpointError, InvalidArgument, first_line
 
 _PROBE = "a 0 A"  # any text that has tokens

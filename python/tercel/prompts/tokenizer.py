@@ -1,10 +1,10 @@
 """Turns text into token ids. For answers, the way back is the engine's."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tercel.caching import cached_property
 from tercel.errors import CheckpointError
 from tercel.prompts.codec import Codec
 from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings

@@ -2,10 +2,10 @@
 
 import contextlib
 import json
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from tercel.caching import cached_property
 from tercel.errors import CheckpointError
 from tercel.files import parse_json
 from tercel.prompts.tokenizer_settings import AddedToken

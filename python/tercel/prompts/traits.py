@@ -4,11 +4,11 @@ import contextlib
 import itertools
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
 from tercel._native import PartKind
+from tercel.caching import cached_property
 from tercel.errors import InvalidArgument
 from tercel.prompts.conversation import Json
 from tercel.prompts.dialects import CALL_DIALECTS, THOUGHT_DIALECTS, CallDialect, Reply, ThoughtDialect
