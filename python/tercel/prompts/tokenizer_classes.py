@@ -167,14 +167,16 @@ BERT = TokenizerClass(
     gives_types=True,
 )
 _CLASSES = {
-    **dict.fromkeys(["TokenizersBackend", "PythonBackend", "PreTrained", "Bloom"], AS_WRITTEN),
+    **dict.fromkeys(
+        ["TokenizersBackend", "PythonBackend", "PreTrained", "Bloom", "LLaMA", "TikToken"], AS_WRITTEN
+    ),
     **dict.fromkeys(["Bert", "ConvBert", "Electra", "LayoutLM", "Lxmert", "MobileBert", "SqueezeBert"], BERT),
     **dict.fromkeys(["DPRContextEncoder", "DPRQuestionEncoder"], BERT),
     **dict.fromkeys(["Roberta", "Bart", "Longformer"], TokenizerClass("ByteLevel", _roberta, _ROBERTA)),
     "Camembert": TokenizerClass("Unigram", _xlm_roberta, {**_ROBERTA, **_STRIPPING_MASK}),
     "CodeLlama": TokenizerClass("BPE", _code_llama, _LLAMA | _INFILLING),
     "DistilBert": replace(BERT, gives_types=False),
-    "GPT2": TokenizerClass("ByteLevel", _gpt2, _GPT2),
+    **dict.fromkeys(["GPT2", "CodeGen"], TokenizerClass("ByteLevel", _gpt2, _GPT2)),
     "GPTNeoX": TokenizerClass("ByteLevel", _gpt_neox, _GPT2 | _tokens(pad="<|padding|>")),
     "Gemma": TokenizerClass(
         "BPE", _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
