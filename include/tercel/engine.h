@@ -53,6 +53,7 @@ struct EngineInfo {
   std::vector<int32_t> end_tokens;
   Sampling sampling;                  ///< what generation_config.json recommends
   std::optional<int32_t> max_tokens;  ///< its `max_new_tokens`, which limits a request that sets no limit
+  std::optional<int32_t> max_length;  ///< without that, its limit on the prompt and the answer together
 };
 
 struct EngineStats {

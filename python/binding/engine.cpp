@@ -96,7 +96,8 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("cache_bytes", &EngineInfo::cache_bytes)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
       .def_ro("sampling", &EngineInfo::sampling)
-      .def_ro("max_tokens", &EngineInfo::max_tokens);
+      .def_ro("max_tokens", &EngineInfo::max_tokens)
+      .def_ro("max_length", &EngineInfo::max_length);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)

@@ -160,6 +160,7 @@ class EngineInfo(_Info):
     cache_bytes: int
     weight_bytes: int
     sampling: Sampling
+    max_length: int | None
     max_tokens: int | None
 
 class EngineStats:

@@ -146,7 +146,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .weight_bytes = loaded.decoder->weights().bytes_per_step,
                  .end_tokens = loaded.generation.end_tokens,
                  .sampling = generation.sampling,
-                 .max_tokens = generation.max_new_tokens};
+                 .max_tokens = generation.max_new_tokens,
+                 .max_length = generation.max_length};
   return loaded;
 }
 

@@ -1,5 +1,6 @@
 """Bad requests, bad clients, signals and a failing device."""
 
+import contextlib
 import json
 import random
 import signal
@@ -191,6 +192,18 @@ def test_a_hang_up_frees_everything_and_a_full_queue_refuses(byte_model):
             b'request_success_total{engine="0",finished_reason="abort",model_name="m"} 4.0'
             in server.fetch("/metrics").data
         )
+
+
+def test_large_bodies_share_a_budget_that_small_ones_do_not_need(byte_server):
+    large = {"prompt": "a", "user": "a" * (4 << 20)}
+    head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: {8 << 20}\r\n\r\n".encode()
+    with contextlib.ExitStack() as unfinished:
+        for _ in range(16):
+            connection = unfinished.enter_context(socket.create_connection(byte_server.address))
+            connection.sendall(head + b" " * ((8 << 20) - 100_000))
+        eventually(lambda: byte_server.fetch("/tokenize", large).status == 429)
+        assert byte_server.fetch("/tokenize", {"prompt": "a"}).status == 200
+    eventually(lambda: byte_server.fetch("/tokenize", large).status == 200)
 
 
 def test_a_client_that_stops_reading_is_paused_and_then_dropped(byte_model):

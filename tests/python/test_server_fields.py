@@ -129,6 +129,15 @@ def test_logprobs_keep_the_models_own_limit(tmp_path):
     assert answer.usage.completion_tokens == 3 * 128
 
 
+def test_logprobs_keep_the_models_own_limit_with_the_prompt(tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"max_length": 70}')
+    with Server(write_byte_model(tmp_path)) as server:
+        usage = server.chat(
+            "Hi", logprobs=True, top_logprobs=20, n=128, extra_body={"ignore_eos": True}
+        ).usage
+    assert usage.completion_tokens == (70 - usage.prompt_tokens) * 128
+
+
 def test_what_each_choice_would_copy_is_limited(tmp_path):
     said = [{"role": "assistant", "content": "a " * 70_000}]
     with Server(write_byte_model(tmp_path, vocab_size=8192)) as server:

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -44,11 +43,10 @@ class _Work:
 class EncoderService(Service):
     def __init__(self, encoder: Encoder, names: Sequence[str], too_long: str | None) -> None:
         """Without `too_long`, each route follows its custom: embedding refuses, and reranking cuts."""
-        super().__init__(names, encoder.max_length)
+        super().__init__(names, encoder.max_length, _LARGE_BODY_BYTES)
         self._encoder = encoder
         self._too_long = too_long
         # Large bodies take seconds to tokenize, so they take turns here and small ones never wait for them.
-        self._large_bodies = ThreadPoolExecutor(1, "large-bodies")
 
     def routes(self) -> dict[str, Route]:
         rerank = Route("POST", partial(self._serve, self._prepare_ranking))
@@ -68,9 +66,7 @@ class EncoderService(Service):
         self._batcher.abandon(why)
 
     async def _serve(self, prepare: Callable[[Json], _Work], exchange: Exchange) -> None:
-        data = await exchange.read()
-        threads = self._large_bodies if len(data) > _LARGE_BODY_BYTES else None
-        work = await asyncio.get_running_loop().run_in_executor(threads, self._digest, data, prepare)
+        work = await self.digest(exchange, prepare)
         sequences = work.inputs.sequences
         tokens = sum(map(len, sequences))
         exchange.facts |= {"inputs": len(sequences), "cut": len(work.inputs.cut), "prompt_tokens": tokens}

@@ -5,7 +5,7 @@ import hashlib
 import re
 import secrets
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from aiohttp import http, web
@@ -33,15 +33,24 @@ class Exchange:
         self.response: web.StreamResponse | None = None
         self._patience = patience
 
-    async def read(self) -> bytes:
+    async def read(self, on_piece: Callable[[int], None]) -> bytes:
+        """Tells `on_piece` the size of the body so far, as it arrives."""
         too_large = Refusal(f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", status=413)
         size = self.request.content_length or 0
         if size > MAX_BODY_BYTES:
             raise too_large
+
+        async def gather() -> bytes:
+            body = bytearray()
+            async for piece in self.request.content.iter_any():
+                body += piece
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+                on_piece(len(body))
+            return bytes(body)
+
         try:
-            return await asyncio.wait_for(self.request.read(), self._time_for(size))
-        except web.HTTPRequestEntityTooLarge as error:
-            raise too_large from error
+            return await asyncio.wait_for(gather(), self._time_for(size))
         except asyncio.TimeoutError as error:
             raise Refusal("the body came too slowly", status=408) from error
         except (web.RequestPayloadError, http.HttpProcessingError) as error:

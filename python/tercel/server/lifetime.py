@@ -15,7 +15,7 @@ import uvloop
 from aiohttp import web
 
 from tercel.errors import DeviceError, Error
-from tercel.server.exchange import MAX_BODY_BYTES, Exchange
+from tercel.server.exchange import Exchange
 from tercel.server.gate import Gate, Policy, Route
 from tercel.server.refusal import Refusal
 from tercel.server.service import Service
@@ -57,7 +57,7 @@ class _Server:
     async def run(self, load: Callable[[], Service]) -> None:
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app = web.Application()
         app.router.add_route("*", r"/{path:[\s\S]*}", self._gate.handle)
         runner = web.AppRunner(
             app,

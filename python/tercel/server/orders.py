@@ -185,7 +185,11 @@ class Orders:
             raise Refusal(
                 f"the answer could hold more than the limit of {MAX_LOGPROBS} logprobs", param="logprobs"
             )
-        if common.max_tokens is None and most < (self._model.max_tokens or self._model.max_context):
+        shortest = min(len(prompt.ids) for prompt in order.prompts)
+        by_length = max((self._model.max_length or 0) - shortest, 0)
+        if common.max_tokens is None and most < (
+            self._model.max_tokens or by_length or self._model.max_context
+        ):
             common.max_tokens = most
 
 

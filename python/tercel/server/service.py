@@ -4,6 +4,7 @@ import abc
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry
@@ -16,10 +17,17 @@ from tercel.server.refusal import Json, Refusal
 
 T = TypeVar("T")
 
+MAX_WAITING_BYTES = 128 << 20
+"""Of all the large bodies that are arriving, or that wait to be parsed."""
+
 
 class Service(abc.ABC):
-    def __init__(self, names: Sequence[str], max_length: int) -> None:
+    def __init__(self, names: Sequence[str], max_length: int, large_body_bytes: int) -> None:
+        """Larger bodies take turns on one thread, which bounds their memory and spares the other threads."""
         self.names = names
+        self._large_body_bytes = large_body_bytes
+        self._large_body_thread = ThreadPoolExecutor(1, "large-bodies")
+        self._large_bodies: dict[Exchange, int] = {}
         self.registry = CollectorRegistry()
         self._card = {
             "object": "model",
@@ -53,7 +61,20 @@ class Service(abc.ABC):
 
     async def digest(self, exchange: Exchange, work: Callable[[Json], T]) -> T:
         """Reads the body, and works on it in another thread, so that no stream has to wait."""
-        return await asyncio.to_thread(self._digest, await exchange.read(), work)
+
+        def count(size: int) -> None:
+            if size > self._large_body_bytes:
+                self._large_bodies[exchange] = size
+                if sum(self._large_bodies.values()) > MAX_WAITING_BYTES:
+                    message = "too many large bodies are waiting: try again soon"
+                    raise Refusal(message, status=429, code="rate_limit_exceeded")
+
+        try:
+            data = await exchange.read(count)
+            threads = self._large_body_thread if exchange in self._large_bodies else None
+            return await asyncio.get_running_loop().run_in_executor(threads, self._digest, data, work)
+        finally:
+            self._large_bodies.pop(exchange, None)
 
     def _digest(self, data: bytes, work: Callable[[Json], T]) -> T:
         body = bodies.parse(data)
