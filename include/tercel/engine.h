@@ -47,7 +47,7 @@ struct EngineInfo {
   int32_t vocabulary = 0;    ///< the width of the logits
   int32_t known_tokens = 0;  ///< those from here on only pad the logits, and are never chosen
   int32_t max_context = 0;
-  int64_t cache_tokens = 0;
+  int64_t cache_tokens = 0;  ///< that fit if every layer keeps them all; sliding windows make room for more
   int64_t cache_bytes = 0;
   int64_t weight_bytes = 0;  ///< of the matrices that each step reads, as they are in a checkpoint
   std::vector<int32_t> end_tokens;

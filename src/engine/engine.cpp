@@ -47,7 +47,7 @@ class Engine::Impl {
   RequestId start(Job job, Listener listener) {
     require_thread();
     require<Error>(!closed_, "the engine is shutting down");
-    const RequestId id = job.sequence()->id = next_id_++;
+    const RequestId id = job.sequence()->request.id = next_id_++;
     job.listener = std::move(listener);
     post([this, id, job = std::move(job)]() mutable {
       scheduler_.add(job.sequence());
@@ -76,13 +76,13 @@ class Engine::Impl {
 
   void set_paused(RequestId id, bool paused) {
     post([this, id, paused] {
-      if (const Job* job = find(id)) job->sequence()->paused = paused;
+      if (const Job* job = find(id)) job->sequence()->controls.paused = paused;
     });
   }
 
   void set_mask(RequestId id, std::vector<uint32_t> mask) {
     post([this, id, mask = std::move(mask)]() mutable {
-      if (const Job* job = find(id)) job->sequence()->mask = std::move(mask);
+      if (const Job* job = find(id)) job->sequence()->controls.mask = std::move(mask);
     });
   }
 
@@ -140,7 +140,7 @@ class Engine::Impl {
     launched.wait();
     std::span<const Sampled> results = launched.results;
     for (const Piece& piece : launched.step) {
-      if (Job* job = find(piece.sequence->id)) {  // gone if it ended after this step was launched
+      if (Job* job = find(piece.sequence->request.id)) {  // gone if it ended after this step was launched
         if (const auto output = job->accept(piece, results.first(piece.outputs))) deliver(*job, *output);
       }
       results = results.subspan(piece.outputs);
@@ -175,9 +175,10 @@ class Engine::Impl {
   }
 
   void publish_stats() {
+    const PagePool& pool = scheduler_.cache().pool();
     const std::scoped_lock lock(mutex_);
-    stats_ = {scheduler_.running(),      scheduler_.waiting(),     scheduler_.pool().available(),
-              scheduler_.pool().total(), scheduler_.preemptions(), failure_};
+    stats_ = {scheduler_.running(), scheduler_.waiting(),     pool.available(),
+              pool.total(),         scheduler_.preemptions(), failure_};
   }
 
   LoadedModel model_;
@@ -241,11 +242,11 @@ Output Engine::generate(const Request& request) {
 std::vector<float> Engine::logits(std::span<const int32_t> tokens) {
   Job job = impl_->job_for({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0});
   const auto sequence = job.sequence();
-  sequence->scoring = true;
+  sequence->request.scoring = true;
   with_own_errors("making room for the logits",
-                  [&] { sequence->logits.resize(tokens.size() * info().vocabulary); });
+                  [&] { sequence->output.logits.resize(tokens.size() * info().vocabulary); });
   impl_->run(std::move(job));
-  return std::move(sequence->logits);
+  return std::move(sequence->output.logits);
 }
 
 }  // namespace tercel

@@ -44,13 +44,14 @@ void Output::append(const Output& piece) {
 
 Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary,
          const GenerationConfig& generation)
-    : sequence_(std::make_shared<Sequence>(Sequence{.tokens = request.prompt,
-                                                    .salt = request.cache_salt,
-                                                    .sampling = request.sampling,
-                                                    .seed = request.seed ? *request.seed : random_seed(),
-                                                    .logprobs = request.logprobs.value_or(-1),
-                                                    .masked = request.masked,
-                                                    .scoring = request.scores_prompt})),
+    : sequence_(std::make_shared<Sequence>(
+          Sequence{.request = {.salt = request.cache_salt,
+                               .sampling = request.sampling,
+                               .seed = request.seed ? *request.seed : random_seed(),
+                               .logprobs = request.logprobs.value_or(-1),
+                               .masked = request.masked,
+                               .scoring = request.scores_prompt},
+                   .output = {.tokens = request.prompt}})),
       end_tokens_(request.ignore_eos ? std::vector<int32_t>() : model.end_tokens),
       stop_tokens_(request.stop_tokens),
       min_length_(sequence_->length() + std::min(request.min_tokens, model.max_context)),
@@ -60,20 +61,21 @@ Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& voca
   const int32_t room = model.max_context - sequence.length();
   const int32_t usual =
       std::max(generation.most_tokens(sequence.length()).value_or(room), request.min_tokens);
-  sequence.prompt_length = sequence.length();
-  sequence.max_length = sequence.length() + std::min(request.max_tokens.value_or(usual), room);
+  sequence.request.prompt_length = sequence.length();
+  sequence.request.max_length = sequence.length() + std::min(request.max_tokens.value_or(usual), room);
   adjust_logits(request, generation);
 }
 
 void Job::adjust_logits(const Request& request, const GenerationConfig& generation) {
   Sequence& sequence = *sequence_;
-  Adjustments& adjustments = sequence.adjustments;
+  Adjustments& adjustments = sequence.output.adjustments;
   if (request.min_tokens > 0) {
     for (const int32_t token : end_tokens_) adjustments.ban_until(token, min_length_);
     for (const int32_t token : stop_tokens_) adjustments.ban_until(token, min_length_);
   } else if (!request.masked) {  // a mask may allow nothing but the end
-    const int32_t least = std::max(
-        generation.min_length, sequence.length() + std::min(generation.min_new_tokens, sequence.max_length));
+    const int32_t least =
+        std::max(generation.min_length,
+                 sequence.length() + std::min(generation.min_new_tokens, sequence.request.max_length));
     if (least > sequence.length()) {
       for (const int32_t token : end_tokens_) adjustments.ban_until(token, least);
     }
@@ -81,18 +83,18 @@ void Job::adjust_logits(const Request& request, const GenerationConfig& generati
   for (const int32_t token : generation.banned_at_start) adjustments.ban_until(token, sequence.length() + 1);
   for (const auto& [token, bias] : request.logit_bias) adjustments[token].bias = bias;
   for (const auto& [token, bias] : generation.biases) adjustments[token].bias += bias;
-  if (sequence.has_penalties()) {
-    for (const int32_t token : sequence.tokens) adjustments.see(token, 0);
+  if (sequence.request.has_penalties()) {
+    for (const int32_t token : sequence.output.tokens) adjustments.see(token, 0);
   }
 }
 
 std::optional<Output> Job::accept(const Piece& piece, std::span<const Sampled> results) {
   const Sequence& sequence = *sequence_;
-  const bool is_only_prompt = piece.end() == sequence.max_length;
-  if (sequence.logprobs >= 0) {
+  const bool is_only_prompt = piece.end() == sequence.request.max_length;
+  if (sequence.request.logprobs >= 0) {
     for (const Sampled& scored : results.first(results.size() - (piece.samples || is_only_prompt ? 1 : 0))) {
       if (scored.token == Sampled::kNoToken) return end(FinishReason::error, kNotFinite);
-      prompt_logprobs_.push_back(logprobs_of(scored, sequence.logprobs));
+      prompt_logprobs_.push_back(logprobs_of(scored, sequence.request.logprobs));
     }
   }
   if (piece.samples) return accept_token(piece.end(), results.back());
@@ -103,21 +105,21 @@ Output Job::accept_token(int32_t position, const Sampled& sampled) {
   Sequence& sequence = *sequence_;
   if (sampled.token == Sampled::kNoToken) {
     return end(FinishReason::error,
-               (sequence.masked ? "the mask allows no token, or " : "") + std::string(kNotFinite));
+               (sequence.request.masked ? "the mask allows no token, or " : "") + std::string(kNotFinite));
   }
-  sequence.tokens[position] = sampled.token;
-  if (sequence.has_penalties()) sequence.adjustments.see(sampled.token, 1);
+  sequence.output.tokens[position] = sampled.token;
+  if (sequence.request.has_penalties()) sequence.output.adjustments.see(sampled.token, 1);
 
   Output piece = next_piece();
   piece.token_ids = {sampled.token};
-  if (sequence.logprobs >= 0) piece.logprobs = {logprobs_of(sampled, sequence.logprobs)};
+  if (sequence.request.logprobs >= 0) piece.logprobs = {logprobs_of(sampled, sequence.request.logprobs)};
   const bool is_end = std::ranges::count(end_tokens_, sampled.token) > 0;
   const bool is_stop = std::ranges::count(stop_tokens_, sampled.token) > 0;
   if (!is_end && (!is_stop || shows_stop_))
     piece.text = detokenizer_.push(sampled.token, position >= min_length_);
   if (is_end || is_stop || !detokenizer_.stop().empty()) {
     piece.append(end(FinishReason::stop));
-  } else if (position + 1 == sequence.max_length) {
+  } else if (position + 1 == sequence.request.max_length) {
     piece.append(end(FinishReason::length));
   }
   return piece;
@@ -133,9 +135,9 @@ Output Job::end(FinishReason reason, std::string error) {
 }
 
 Output Job::next_piece() {
-  return {.id = sequence_->id,
+  return {.id = sequence_->request.id,
           .prompt_logprobs = std::exchange(prompt_logprobs_, {}),
-          .cached_tokens = sequence_->cached_tokens};
+          .cached_tokens = sequence_->progress.cached_tokens};
 }
 
 }  // namespace tercel

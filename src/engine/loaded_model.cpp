@@ -30,16 +30,26 @@ void check(const EngineOptions& options) {
           "page_size is {}, expected a power of two", options.page_size);
 }
 
-/// Some models have a million positions, whose rotary table would take more than a small machine's cache.
-int32_t choose_context(const Backend& backend, const EngineOptions& options, const Architecture& model,
-                       int64_t token_bytes) {
-  const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(backend.free_memory()));
-  return static_cast<int32_t>(
-      std::clamp<int64_t>(bytes / token_bytes, 1, options.max_context.value_or(model.positions)));
+/// A window that no sequence can outgrow counts as full attention, which saves a cache group.
+std::vector<LayerCacheShape> cache_shapes(const Architecture& model, int32_t context) {
+  std::vector<LayerCacheShape> shapes;
+  shapes.reserve(model.layers.size());
+  for (const LayerArchitecture& layer : model.layers) {
+    const int32_t window = layer.window.left + 1;
+    shapes.push_back({model.heads.kv_heads, model.heads.head_size, window < context ? window : 0});
+  }
+  return shapes;
 }
 
-int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64_t token_bytes,
-                     int32_t context) {
+/// Some models have a million positions, whose rotary table would take more than a small machine's cache.
+int32_t choose_context(const Backend& backend, const EngineOptions& options, const CacheLayout& layout,
+                       int32_t step_tokens, int32_t most) {
+  const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(backend.free_memory()));
+  return std::max(layout.longest_context(bytes / layout.page_bytes(), step_tokens, most), 1);
+}
+
+int32_t choose_pages(const Backend& backend, const EngineOptions& options, const CacheLayout& layout,
+                     int32_t step_tokens, int32_t context) {
   const auto free = static_cast<int64_t>(backend.free_memory());
   const double share = backend.info().is_host ? kHostCacheShare : kDeviceCacheShare;
   const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(share * static_cast<double>(free)));
@@ -47,23 +57,22 @@ int32_t choose_pages(const Backend& backend, const EngineOptions& options, int64
                        "out of memory: a cache of {} does not fit in the {} left beside the weights",
                        format_bytes(bytes), format_bytes(free));
 
-  const int64_t page_bytes = token_bytes * options.page_size;
-  const int64_t least = ceil_div(options.max_context.value_or(1), options.page_size);
+  const int64_t page_bytes = layout.page_bytes();
+  const int64_t least = layout.peak_pages(options.max_context.value_or(1), step_tokens);
   require<OutOfMemory>(bytes / page_bytes >= least,
                        "out of memory: a context of {} tokens needs a cache of {}, and there is {}",
                        options.max_context.value_or(options.page_size), format_bytes(least * page_bytes),
                        format_bytes(bytes));
-  const int64_t most_used = int64_t{options.max_batch} * ceil_div(context, options.page_size);
+  const int64_t most_used = options.max_batch * layout.peak_pages(context, step_tokens);
   const int64_t most_numbered = std::numeric_limits<int32_t>::max() / options.page_size;
   return static_cast<int32_t>(std::min({bytes / page_bytes, most_used, most_numbered}));
 }
 
 int32_t choose_kept_pages(const EngineOptions& options, const DeviceInfo& device, int32_t pages,
-                          int64_t token_bytes) {
+                          int64_t page_bytes) {
   if (!options.prefix_cache) return 0;
   if (!device.is_host || options.cache_bytes) return pages;
-  return static_cast<int32_t>(
-      std::min<int64_t>(pages, ceil_div(kHostKeptBytes, token_bytes * options.page_size)));
+  return static_cast<int32_t>(std::min<int64_t>(pages, ceil_div(kHostKeptBytes, page_bytes)));
 }
 
 /// A token takes a multiplication for each weight, and two for each channel of each query and earlier token.
@@ -77,8 +86,11 @@ int64_t costly_position(const Architecture& model) {
 
 /// Runs one token, so that a model which the device cannot run is refused now, and the first request is
 /// quick.
-void warm_up(StepRunner& runner) {
-  const auto sequence = std::make_shared<Sequence>(Sequence{.tokens = {0}, .pages = {0}});
+void warm_up(StepRunner& runner, const CacheLayout& layout) {
+  const auto sequence = std::make_shared<Sequence>(Sequence{.output = {.tokens = {0}}});
+  for (const GroupShape& group : layout.groups())
+    sequence->progress.cache.tables.push_back(
+        {.bundles = group.bundles, .pages = std::vector<int32_t>(group.bundles)});
   runner.launch({{sequence, 0, 1, 1, true}}).wait();
 }
 
@@ -100,14 +112,16 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
 
   const bool rounds = options.quantize_activations;
   const BackendOptions arithmetic{options.threads, rounds, rounds && options.dtype != DType::float32};
-  LoadedModel loaded{.backend = open_backend(options.device, arithmetic)};
+  LoadedModel loaded;  // not in braces: GCC 12 would destroy its members twice if the back end failed to open
+  loaded.backend = open_backend(options.device, arithmetic);
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options.dtype, model, device);
-  const int64_t token_bytes = KvCache::bytes_per_token(model, dtype);
-  const int32_t context = choose_context(backend, options, model, token_bytes);
   const int32_t step_tokens =
       options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
+  const int32_t wanted_context = options.max_context.value_or(model.positions);
+  const CacheLayout layout(cache_shapes(model, wanted_context), dtype, options.page_size);
+  const int32_t context = choose_context(backend, options, layout, step_tokens, wanted_context);
   loaded.decoder = std::make_unique<Decoder>(
       backend, checkpoint, model,
       LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize, options.on_progress},
@@ -118,21 +132,22 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
 
   // The cache comes last, because it takes a share of what is left.
   Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
-  const int32_t pages = choose_pages(backend, options, token_bytes, context);
-  loaded.cache = std::make_unique<KvCache>(backend, model, dtype, pages, options.page_size);
+  const int32_t pages = choose_pages(backend, options, layout, step_tokens, context);
+  loaded.cache = std::make_unique<KvCache>(backend, layout, pages);
   loaded.limits = {step_tokens,
                    options.max_batch,
                    pages,
                    options.page_size,
-                   choose_kept_pages(options, device, pages, token_bytes),
-                   costly_position(model)};
+                   choose_kept_pages(options, device, pages, layout.page_bytes()),
+                   costly_position(model),
+                   layout.groups()};
 
   const auto spelled = static_cast<int32_t>(loaded.vocabulary.pieces.size());
   const int32_t known_tokens = spelled > 0 ? std::min(spelled, model.vocabulary) : model.vocabulary;
   loaded.runner = std::make_unique<StepRunner>(backend, *loaded.decoder, *loaded.cache, std::move(workspace),
                                                known_tokens);
   backend.load_kernels();  // or the first step of each new size would hold up every stream
-  warm_up(*loaded.runner);
+  warm_up(*loaded.runner, layout);
 
   loaded.info = {.family = model.family,
                  .device = device,
@@ -140,8 +155,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .int4 = loaded.decoder->weights().int4,
                  .vocabulary = model.vocabulary,
                  .known_tokens = known_tokens,
-                 .max_context = std::min(context, pages * options.page_size),
-                 .cache_tokens = int64_t{pages} * options.page_size,
+                 .max_context = layout.longest_context(pages, step_tokens, context),
+                 .cache_tokens = int64_t{pages} * options.page_size / layout.bundles(),
                  .cache_bytes = static_cast<int64_t>(loaded.cache->bytes()),
                  .weight_bytes = loaded.decoder->weights().bytes_per_step,
                  .end_tokens = loaded.generation.end_tokens,

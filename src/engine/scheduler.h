@@ -5,13 +5,14 @@
 #include <limits>
 #include <memory>
 
-#include "engine/page_pool.h"
+#include "cache/cache_manager.h"
 #include "engine/sequence.h"
 
 namespace tercel {
 
-/// Decides what each step computes: first come, first served, within a budget of tokens. When the cache runs
-/// out, the latest arrival gives up its pages and is recomputed later. It touches no device.
+/// Decides what each step computes: first come, first served, within a budget of tokens. When the KV cache
+/// runs out, the latest arrival is preempted: it gives up its pages and is recomputed later. It touches no
+/// device.
 ///
 /// A paused sequence keeps its place in that order, but holds nothing that another needs: it takes no slot in
 /// the batch, and it is the first to give up its pages.
@@ -25,27 +26,31 @@ class Scheduler {
     int32_t kept_pages = 0;  ///< that only the prefix cache holds; with none, no page is shared
     /// Where attention doubles the work for a token.
     int64_t costly_position = std::numeric_limits<int32_t>::max();
+    std::vector<GroupShape> groups = {GroupShape{}};
   };
 
-  explicit Scheduler(const Limits& limits) : limits_(limits), pool_(limits.pages, limits.kept_pages) {}
+  explicit Scheduler(const Limits& limits)
+      : limits_(limits), cache_(limits.groups, limits.pages, limits.page_size, limits.kept_pages) {}
 
   /// The sequence must fit the cache by itself.
-  void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
+  void add(std::shared_ptr<Sequence> sequence);
   void remove(Sequence& sequence);
 
   /// The next step, whose tokens then count as computed. It is empty if nothing can be done yet.
+  /// The step before it must have been launched.
   Step schedule();
 
   /// A paused sequence counts as running until another takes its slot.
   int64_t running() const { return std::min<int64_t>(std::ssize(running_), limits_.batch); }
   int64_t waiting() const { return std::ssize(running_) + std::ssize(waiting_) - running(); }
   int64_t preemptions() const { return preemptions_; }
-  const PagePool& pool() const { return pool_; }
+  const CacheManager& cache() const { return cache_; }
 
  private:
   int32_t affordable_tokens(const Sequence& sequence, int32_t budget) const;
-  void share_pages(Sequence& sequence);
-  bool reserve_pages(Sequence& sequence);
+  void commit(Sequence& sequence);
+  void reuse_prefix(Sequence& sequence);
+  bool make_room_to_admit(const Sequence& sequence);
   void release_pages(Sequence& sequence);
   bool admit_next();
   int64_t paused_pages() const;
@@ -53,7 +58,7 @@ class Scheduler {
   void preempt_latest();
 
   Limits limits_;
-  PagePool pool_;
+  CacheManager cache_;
   /// In order of arrival, and all before those that wait. The batch is the first of them that are not paused.
   std::vector<std::shared_ptr<Sequence>> running_;
   std::deque<std::shared_ptr<Sequence>> waiting_;

@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "cache/sequence_cache.h"
 #include "tercel/request.h"
 
 namespace tercel {
@@ -53,38 +54,59 @@ class Adjustments {
   std::unordered_map<int32_t, size_t> places_;
 };
 
-/// A request, as the scheduler and the step runner see it. Its work is the gap between the tokens that are
-/// known and those that are computed. Prompts, their chunks and recomputing are all just wider gaps.
-struct Sequence {
+/// What was asked for. It does not change once the sequence is submitted.
+struct SequenceRequest {
   RequestId id = 0;
-  std::vector<int32_t> tokens;  ///< one that is still being sampled is negative, as in `Embed::tokens`
   int32_t prompt_length = 0;
   int32_t max_length = 0;  ///< no token is sampled beyond this
-  int32_t computed = 0;    ///< how many are in the cache, once the steps scheduled so far have run
-  int32_t furthest = 0;    ///< the most that `computed` has ever been
-  bool paused = false;
-
-  std::vector<int32_t> pages;
-  int32_t shared_pages = 0;   ///< so many of the first are in the prefix cache
-  int32_t cached_tokens = 0;  ///< that it never had to compute
-  std::string salt;
-
+  std::string salt;        ///< only sequences with the same salt share a cached prefix
   Sampling sampling;
   uint64_t seed = 0;
-  int32_t logprobs = -1;
-  Adjustments adjustments;  ///< has the tokens that were seen only if there are penalties
-  bool masked = false;
-  std::vector<uint32_t> mask;  ///< for the next token; empty until it is given
+  int32_t logprobs = -1;  ///< the alternatives to report, or -1 for no logprobs at all
+  bool masked = false;    ///< each token waits for a mask of those that are allowed
+  bool scoring = false;   ///< wants an output for every token of the prompt
 
-  bool scoring = false;       ///< wants an output for every token of the prompt
-  std::vector<float> logits;  ///< if not empty, where their logits go
-
-  int32_t length() const { return static_cast<int32_t>(tokens.size()); }
-  /// The first position for which an output is still wanted.
-  int32_t first_output() const { return scoring && furthest < prompt_length ? furthest : length() - 1; }
   bool has_penalties() const {
     return sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 ||
            sampling.presence_penalty != 0;
+  }
+};
+
+/// What the caller may change while the sequence runs, through the engine's commands.
+struct SequenceControls {
+  bool paused = false;
+  std::vector<uint32_t> mask;  ///< for the next token; empty until it is given, and once a step has taken it
+};
+
+/// How far the sequence has been computed. Only the scheduler writes this.
+struct SequenceProgress {
+  int32_t computed = 0;       ///< the tokens in the KV cache, once the steps scheduled so far have run
+  int32_t furthest = 0;       ///< the most that `computed` has ever been, which preemption does not reset
+  int32_t cached_tokens = 0;  ///< those that the prefix cache saved it from ever computing
+  SequenceCache cache;
+};
+
+/// What the steps have produced. Launching a step adds a placeholder for its token, and the `Job` fills that
+/// in when the result arrives.
+struct SequenceOutput {
+  /// The prompt, and then the answer. A placeholder is negative, as in `Embed::tokens`.
+  std::vector<int32_t> tokens;
+  Adjustments adjustments;    ///< has the tokens that were seen only if there are penalties
+  std::vector<float> logits;  ///< if not empty, receives the logits of every position
+};
+
+/// A request, as the scheduler and the step runner see it. Its work is the gap between the tokens that are
+/// known and those that are computed: one token in decode, and more in prefill or after preemption.
+struct Sequence {
+  SequenceRequest request;
+  SequenceControls controls;
+  SequenceProgress progress;
+  SequenceOutput output;
+
+  int32_t length() const { return static_cast<int32_t>(output.tokens.size()); }
+  /// The first position for which an output is still wanted.
+  int32_t first_output() const {
+    return request.scoring && progress.furthest < request.prompt_length ? progress.furthest : length() - 1;
   }
 };
 
@@ -97,6 +119,8 @@ struct Piece {
   bool samples = false;  ///< it reaches the sequence's end, and its last output chooses the next token
 
   int32_t end() const { return first + count; }
+  /// Pieces of one token go to the decode attention kernel, and the others to the prefill kernel.
+  bool is_single() const { return count == 1; }
 };
 
 using Step = std::vector<Piece>;

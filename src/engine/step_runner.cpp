@@ -4,18 +4,18 @@
 #include <functional>
 #include <utility>
 
+#include "engine/step_tables.h"
+
 namespace tercel {
 namespace {
 
 constexpr size_t kFirstArenaBytes = size_t{256} << 10;
 
-/// Decoding steps are padded to one of a few sizes, so that few graphs are recorded.
+/// Decode steps are padded to one of a few sizes, so that few graphs are recorded.
 int64_t bucket_of(int64_t rows, int64_t most) {
   constexpr int64_t kStep = 8;
   return rows <= kStep ? rows : std::min(round_up(rows, kStep), most);
 }
-
-bool is_single(const Piece& piece) { return piece.count == 1; }
 
 template <class Measure>
 int64_t total(const Step& step, const Measure& measure) {
@@ -40,24 +40,24 @@ StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& 
       host_results_(backend.allocate_staging(results_.size())) {}
 
 StepRunner::Launched StepRunner::launch(Step step) {
-  std::stable_partition(step.begin(), step.end(), is_single);
+  std::stable_partition(step.begin(), step.end(), std::mem_fn(&Piece::is_single));
   const int64_t outputs = total(step, &Piece::outputs);
-  const bool replays = uses_graphs_ && outputs == std::ssize(step) && is_single(step.back());
+  const bool replays = uses_graphs_ && outputs == std::ssize(step) && step.back().is_single();
   first_result_ = decoder_.limits().outputs - first_result_;
 
   make_room(step);
-  const Inputs inputs = stage(step, replays ? bucket_of(outputs, decoder_.limits().outputs) - outputs : 0);
+  Inputs inputs = stage(step, replays ? bucket_of(outputs, decoder_.limits().outputs) - outputs : 0);
   arena_.send(*stream_);
-  replays ? replay(inputs) : compute(inputs);
+  replays ? replay(std::move(inputs)) : compute(inputs);
 
   const std::span results(host_results_.data<Sampled>() + first_result_, outputs);
   stream_->copy(results.data(), results_.data<Sampled>() + first_result_, results.size_bytes());
   const Matrix logits = decoder_.logits(outputs);
   const auto* row = static_cast<const float*>(logits.data);
   for (const Piece& piece : step) {
-    if (!piece.sequence->logits.empty()) {
-      stream_->copy(piece.sequence->logits.data() + (piece.end() - piece.outputs) * logits.columns, row,
-                    piece.outputs * logits.columns * sizeof(float));
+    if (!piece.sequence->output.logits.empty()) {
+      stream_->copy(piece.sequence->output.logits.data() + (piece.end() - piece.outputs) * logits.columns,
+                    row, piece.outputs * logits.columns * sizeof(float));
     }
     row += piece.outputs * logits.stride;
   }
@@ -69,9 +69,9 @@ void StepRunner::make_room(const Step& step) {
   const BatchLimits& limits = decoder_.limits();
   const size_t needed =
       (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
-      total(step, [](const Piece& piece) {
+      table_bytes(cache_.layout(), step, limits.tokens, limits.outputs) + total(step, [](const Piece& piece) {
         const Sequence& s = *piece.sequence;
-        return (std::ssize(s.pages) + std::ssize(s.mask) + 3 * std::ssize(s.adjustments.all()) + 32) * 4;
+        return (std::ssize(s.controls.mask) + 3 * std::ssize(s.output.adjustments.all()) + 32) * 4;
       });
   if (needed <= arena_.capacity()) return;
   stream_->synchronize();
@@ -81,57 +81,43 @@ void StepRunner::make_room(const Step& step) {
 
 /// A row of padding is a sequence with no queries, which stores nothing and samples nothing.
 StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
-  const int32_t page_size = cache_.page_size();
   const int64_t size = total(step, &Piece::count) + padding;
   const int64_t outputs = total(step, &Piece::outputs) + padding;
   const int64_t sequences = std::ssize(step) + padding;
   const auto tokens = arena_.take<int32_t>(size);
   const auto positions = arena_.take<int32_t>(size);
-  const auto slots = arena_.take<int32_t>(size, -1);
   const auto output_rows = arena_.take<int32_t>(outputs);
   const auto sample_rows = arena_.take<SampleRow>(outputs);
   const auto query_starts = arena_.take<int32_t>(sequences);
   const auto query_lengths = arena_.take<int32_t>(sequences);
-  const auto key_starts = arena_.take<int32_t>(sequences);
-  const auto key_lengths = arena_.take<int32_t>(sequences);
-  const auto pages =
-      arena_.take<int32_t>(total(step, [](const Piece& p) { return std::ssize(p.sequence->pages); }));
 
   const auto group_of = [&](int64_t first, int64_t end) {
     return Batch::Group{static_cast<int32_t>(end - first),
-                        {query_starts.device + first, query_lengths.device + first},
-                        {key_starts.device + first, key_lengths.device + first}};
+                        {query_starts.device + first, query_lengths.device + first}};
   };
-  const int64_t singles = std::ranges::count_if(step, is_single) + padding;
+  const int64_t singles = std::ranges::count_if(step, &Piece::is_single) + padding;
   Batch batch{size,
               tokens.device,
               results_.data<Sampled>(),
               positions.device,
-              slots.device,
-              pages.device,
+              stage_tables(arena_, cache_.layout(), step, padding),
               {group_of(0, singles), group_of(singles, sequences)},
               outputs,
               output_rows.device};
 
   int32_t row = 0;
   int32_t output = 0;
-  int32_t page = 0;
   for (size_t i = 0; i < step.size(); ++i) {
     const Piece& piece = step[i];
     Sequence& sequence = *piece.sequence;
     query_starts.host[i] = row;
     query_lengths.host[i] = piece.count;
-    key_starts.host[i] = page * page_size;
-    key_lengths.host[i] = piece.end();
-    Batch::Group& group = batch.groups[is_single(piece) ? 0 : 1];
-    group.queries.max_length = std::max(group.queries.max_length, piece.count);
-    group.keys.max_length = std::max(group.keys.max_length, piece.end());
+    Extents& queries = batch.groups[piece.is_single() ? 0 : 1].queries;
+    queries.max_length = std::max(queries.max_length, piece.count);
 
-    for (const int32_t number : sequence.pages) pages.host[page++] = number;
     for (int32_t position = piece.first; position < piece.end(); ++position, ++row) {
-      tokens.host[row] = sequence.tokens[position];
+      tokens.host[row] = sequence.output.tokens[position];
       positions.host[row] = position;
-      slots.host[row] = sequence.pages[position / page_size] * page_size + position % page_size;
       if (position < piece.end() - piece.outputs) continue;
       const bool samples = piece.samples && position + 1 == piece.end();
       sample_rows.host[output] = samples ? stage_sampling(sequence, first_result_ + output)
@@ -139,30 +125,31 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
       output_rows.host[output++] = row;
     }
   }
-  return {batch, sample_rows.device};
+  return {std::move(batch), sample_rows.device};
 }
 
 /// Asks for the logprob of the prompt's token at `position`, if it has one there and wants that.
 SampleRow StepRunner::stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const {
-  if (sequence.logprobs < 0 || position >= sequence.prompt_length) return {};
+  if (sequence.request.logprobs < 0 || position >= sequence.request.prompt_length) return {};
   return {.sampling = {.temperature = 0},
-          .logprobs = sequence.logprobs,
+          .logprobs = sequence.request.logprobs,
           .result = results_.data<Sampled>() + result,
-          .given = sequence.tokens[position]};
+          .given = sequence.output.tokens[position]};
 }
 
 SampleRow StepRunner::stage_sampling(Sequence& sequence, int64_t result) {
   auto* results = results_.data<Sampled>();
-  SampleRow row{sequence.sampling, sequence.seed, sequence.length(), sequence.logprobs};
+  SampleRow row{sequence.request.sampling, sequence.request.seed, sequence.length(),
+                sequence.request.logprobs};
   row.result = results + result;
-  if (sequence.masked) row.mask = arena_.copy_of(std::exchange(sequence.mask, {})).device;
-  const auto adjusted = arena_.copy_of(sequence.adjustments.all());
+  if (sequence.request.masked) row.mask = arena_.copy_of(std::exchange(sequence.controls.mask, {})).device;
+  const auto adjusted = arena_.copy_of(sequence.output.adjustments.all());
   row.adjusted = adjusted.device;
   row.adjusted_count = static_cast<int32_t>(adjusted.host.size());
-  sequence.adjustments.apply_bans(adjusted.host, sequence.length());
-  if (const int32_t last = sequence.tokens.back(); last < 0 && sequence.has_penalties())
+  sequence.output.adjustments.apply_bans(adjusted.host, sequence.length());
+  if (const int32_t last = sequence.output.tokens.back(); last < 0 && sequence.request.has_penalties())
     row.latest = results + ~last;
-  sequence.tokens.push_back(~static_cast<int32_t>(result));
+  sequence.output.tokens.push_back(~static_cast<int32_t>(result));
   return row;
 }
 
@@ -177,7 +164,7 @@ void StepRunner::compute(const Inputs& inputs) const {
 void StepRunner::replay(Inputs inputs) {
   Stream::Task& graph = graphs_[inputs.batch.size];
   if (!graph) {
-    inputs.batch.groups[0].keys.max_length = static_cast<int32_t>(decoder_.limits().positions);
+    widen_for_replay(inputs.batch.tables, cache_.layout(), static_cast<int32_t>(decoder_.limits().positions));
     graph = stream_->record([this, inputs] { compute(inputs); });
   }
   graph();

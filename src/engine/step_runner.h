@@ -52,7 +52,7 @@ class StepRunner {
   Buffer results_;  ///< two steps' worth, used in turn
   Buffer host_results_;
   int64_t first_result_ = 0;
-  std::map<int64_t, Stream::Task> graphs_;  ///< of decoding steps, by their number of rows
+  std::map<int64_t, Stream::Task> graphs_;  ///< of decode steps, by their number of rows
 };
 
 }  // namespace tercel

@@ -16,7 +16,7 @@ Matrix LayerRunner::attend(const Context& context, const LayerArchitecture& form
                            int64_t cache_layer) const {
   const Matrix qkv = qkv_.first(batch.size);
   const Matrix attended = attended_.first(batch.size);
-  const Pages pages{.table = batch.pages, .size = cache.page_size(), .count = cache.pages()};
+  const LayerCache kv = cache.layer(cache_layer, batch.tables);
 
   backend_.project_qkv(context,
                        {.input = residual,
@@ -28,24 +28,25 @@ Matrix LayerRunner::attend(const Context& context, const LayerArchitecture& form
                         .query_norm = layer.query_norm,
                         .key_norm = layer.key_norm,
                         .rotary = rotary_over(rotary_table_.data<float>(), model_.rotary.size(), true),
-                        .key_cache = cache.keys(cache_layer),
-                        .value_cache = cache.values(cache_layer),
-                        .pages = pages,
+                        .key_cache = kv.keys,
+                        .value_cache = kv.values,
+                        .pages = kv.pages,
                         .positions = batch.positions,
-                        .slots = batch.slots});
-  for (const Batch::Group& group : batch.groups) {
+                        .slots = kv.slots});
+  for (size_t i = 0; i < batch.groups.size(); ++i) {
+    const Batch::Group& group = batch.groups[i];
     backend_.attention(context, {.batch = group.sequences,
                                  .shape = model_.heads,
                                  .queries = heads_of(qkv, model_.heads.head_size),
-                                 .keys = cache.keys(cache_layer),
-                                 .values = cache.values(cache_layer),
+                                 .keys = kv.keys,
+                                 .values = kv.values,
                                  .output = heads_of(attended, model_.heads.head_size),
                                  .query_extents = group.queries,
-                                 .key_extents = group.keys,
-                                 .pages = pages,
+                                 .key_extents = kv.key_extents[i],
+                                 .pages = kv.pages,
                                  .window = form.window,
                                  .scale = form.scale,
-                                 .follows_append = &group == batch.groups.data()});
+                                 .follows_append = i == 0});
   }
   add_to(residual, context, attended, layer.attention_output);
   return attended;

@@ -1,30 +1,29 @@
 #pragma once
 
 #include <array>
+#include <vector>
 
+#include "cache/kv_cache.h"
 #include "models/activations.h"
 #include "models/architecture.h"
-#include "models/kv_cache.h"
 #include "models/model_weights.h"
 
 namespace tercel {
 
 /// The tokens of one step, packed: pieces of prompts and new tokens alike. The arrays are on the device.
 struct Batch {
-  /// Sequences that share an attention op. Their keys' starts count tokens along `pages`.
+  /// Sequences that share an attention op.
   struct Group {
     int32_t sequences = 0;
     Extents queries;
-    Extents keys;
   };
 
   int64_t size = 0;
   const int32_t* tokens = nullptr;  ///< as `Embed::tokens`
   const Sampled* sampled = nullptr;
   const int32_t* positions = nullptr;
-  const int32_t* slots = nullptr;
-  const int32_t* pages = nullptr;
-  std::array<Group, 2> groups;  ///< those with one token, then the rest: each has a kernel that suits it
+  std::vector<StepTable> tables;  ///< for `KvCache::layer`
+  std::array<Group, 2> groups;    ///< those with one token, then the rest: each has a kernel that suits it
   int64_t outputs = 0;
   const int32_t* output_rows = nullptr;  ///< the tokens whose logits are wanted
 };

@@ -33,7 +33,8 @@ Calibration::Calibration(const Checkpoint& checkpoint, const Architecture& model
       backend_(open_backend("cpu", {threads})),
       products_(*backend_),
       runner_(*backend_, model, DType::float32, longest_, longest_),
-      cache_(*backend_, model, DType::float32, 1, longest_),
+      cache_(*backend_,
+             CacheLayout({{model.heads.kv_heads, model.heads.head_size}}, DType::float32, longest_), 1),
       positions_(longest_) {
   // The text's residual stream, and two copies of the largest matrix of moments.
   int64_t floats = 2 * model.widest_input() * model.widest_input();
@@ -61,9 +62,8 @@ Matrix Calibration::attend(int64_t layer, const LayerWeights& weights, Window& w
   const Extents whole{.max_length = window.tokens};
   const Batch batch{.size = window.tokens,
                     .positions = positions_.data(),
-                    .slots = positions_.data(),
-                    .pages = &page,
-                    .groups = {{{}, {1, whole, whole}}}};
+                    .tables = {{.pages = &page, .slots = positions_.data(), .keys = {Extents{}, whole}}},
+                    .groups = {{{}, {1, whole}}}};
   return runner_.attend(context(), model_.layers[layer], weights, window.residual(), batch, cache_, 0);
 }
 

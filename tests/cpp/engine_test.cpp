@@ -62,6 +62,19 @@ std::vector<uint32_t> allowing(int32_t token) {
   return mask;
 }
 
+/// One layer with full attention, and three that slide over 20 tokens.
+constexpr const char* kMixedWindows =
+    R"({"model_type": "mistral", "sliding_window": 20, "num_hidden_layers": 4,
+    "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]})";
+
+/// The request that continues a chat after this answer.
+Request next_turn(Request request, const Output& answer) {
+  request.prompt.insert(request.prompt.end(), answer.token_ids.begin(), answer.token_ids.end());
+  request.prompt.insert(request.prompt.end(), {1, 2, 3});
+  return request;
+}
+
 class EngineTest : public ::testing::TestWithParam<std::string> {
  protected:
   /// Of logits, after the whole of a tiny model.
@@ -110,6 +123,35 @@ TEST_P(EngineTest, DecodesGreedilyThroughBatchesChunksAndPreemption) {
           << "request " << i << ", token " << at;
     }
   }
+}
+
+// The reference keeps a whole sequence in one page, so it never frees any.
+TEST_P(EngineTest, SlidingWindowsDecodeAndReusePrefixesInASmallCache) {
+  const TinyModel model(kMixedWindows);
+  options.cache_bytes = 2 * 16 * (GetParam() == "cpu" ? 4 : 2) * 16 * 24;
+  options.step_tokens = 24;
+  Engine engine(model.path(), options);
+  Engine reference(model.path(), {.device = "reference", .page_size = 256});
+  ASSERT_EQ(engine.info().cache_tokens, 96);
+  ASSERT_EQ(engine.info().max_context, 192);
+
+  const auto check_answer = [&](const Request& request, const Output& output) {
+    Request whole = next_turn(request, output);
+    whole.scores_prompt = true;
+    const Floats all = logprobs_of(reference.generate(whole).prompt_logprobs);
+    const auto first = all.begin() + std::ssize(request.prompt) - 1;
+    EXPECT_TRUE(are_close(logprobs_of(output.logprobs), Floats(first, first + 8), tolerance()));
+  };
+  const Request first = greedy(random_prompt(142), 8);
+  const Output answer = engine.generate(first);
+  check_answer(first, answer);
+
+  const std::vector<Request> requests{next_turn(first, answer), greedy(random_prompt(9, 1), 8),
+                                      greedy(random_prompt(45, 2), 8)};
+  const std::vector<Output> outputs = run_together(engine, requests);
+  EXPECT_EQ(outputs[0].cached_tokens, 144);
+  for (size_t i = 0; i < requests.size(); ++i) check_answer(requests[i], outputs[i]);
+  EXPECT_EQ(engine.stats().free_pages, engine.stats().total_pages);
 }
 
 TEST_P(EngineTest, AMaskedRequestWaitsWithoutHoldingOthersUp) {
@@ -242,6 +284,56 @@ TEST(CpuEngineTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
     EXPECT_GT(crowded.stats().preemptions, 0);
     EXPECT_EQ(crowded.stats().free_pages, crowded.stats().total_pages);
   }
+}
+
+TEST(CpuEngineTest, FreeingAWindowsPagesChangesNoBit) {
+  for (const char* kind : {kMixedWindows, R"({"model_type": "mistral", "sliding_window": 33})"}) {
+    const TinyModel model(kind);
+    Engine whole(model.path(), {.device = "cpu", .threads = 1, .page_size = 256, .prefix_cache = false});
+    const int64_t token_bytes = whole.info().cache_bytes / whole.info().cache_tokens;
+    Engine small(
+        model.path(),
+        {.device = "cpu", .threads = 2, .cache_bytes = 128 * token_bytes, .step_tokens = 23, .page_size = 8});
+    ASSERT_EQ(small.info().max_context, 256);
+    const auto check_answer = [&](const Request& request, const Output& output) {
+      const Output expected = whole.generate(request);
+      EXPECT_EQ(output.token_ids, expected.token_ids);
+      EXPECT_EQ(logprobs_of(output.logprobs), logprobs_of(expected.logprobs));
+    };
+
+    std::vector<Request> requests(16);
+    for (int32_t i = 0; i < 16; ++i) requests[i] = greedy(random_prompt(1 + i * 11, i % 4), 80 - i * 3);
+    const std::vector<Output> outputs = run_together(small, requests);
+    for (size_t i = 0; i < requests.size(); ++i) check_answer(requests[i], outputs[i]);
+    EXPECT_GT(small.stats().preemptions, 0);
+
+    Request turn = greedy(random_prompt(150, 9), 20);
+    for (const int32_t cached : {0, 168, 192, 208}) {
+      const Output output = small.generate(turn);
+      EXPECT_EQ(output.cached_tokens, cached);
+      check_answer(turn, output);
+      turn = next_turn(turn, output);
+    }
+    EXPECT_EQ(small.logits(turn.prompt), whole.logits(turn.prompt));
+    EXPECT_EQ(small.stats().free_pages, small.stats().total_pages);
+  }
+}
+
+// These are Gemma 3 27B's layers and windows. Narrower heads scale every size alike.
+TEST(CpuEngineTest, AQuarterOfFullAttentionsCacheHoldsGemma3At32k) {
+  nlohmann::json config = nlohmann::json::parse(kMixedWindows);
+  config.update({{"num_hidden_layers", 62}, {"sliding_window", 1024}, {"max_position_embeddings", 131072}});
+  for (int32_t i = 0; i < 62; ++i)
+    config["layer_types"][i] = i % 6 == 5 ? "full_attention" : "sliding_attention";
+  const TinyModel model(config.dump().c_str());
+  EngineOptions options{.device = "cpu",
+                        .threads = 1,
+                        .dtype = DType::float16,
+                        .cache_bytes = int64_t{62} * 32768 * 2 * 16 * 2 / 4,
+                        .step_tokens = 2048};
+  EXPECT_GE(Engine(model.path(), options).info().max_context, 32768);
+  options.max_context = 65536;
+  EXPECT_THROW(Engine(model.path(), options), OutOfMemory);
 }
 
 TEST(CpuEngineTest, APausedRequestMakesWayAndResumesWithTheSameTokens) {

@@ -1,0 +1,91 @@
+#include "cache/cache_manager.h"
+
+#include <algorithm>
+
+namespace tercel {
+
+CacheManager::CacheManager(const std::vector<GroupShape>& groups, int32_t pages, int32_t page_size,
+                           int32_t kept_pages)
+    : page_size_(page_size),
+      caches_prefixes_(kept_pages > 0),
+      prefixes_(groups.size()),
+      pool_(prefixes_, pages, kept_pages) {
+  for (const GroupShape& shape : groups)
+    groups_.emplace_back(pool_, static_cast<int32_t>(groups_.size()), shape, page_size);
+}
+
+SequenceCache CacheManager::open() const {
+  SequenceCache cache;
+  for (const CacheGroup& group : groups_) cache.tables.push_back(group.empty_table());
+  return cache;
+}
+
+void CacheManager::close(SequenceCache& cache) {
+  release(cache);
+  for (Prefix* prefix : cache.prefixes) prefixes_.release(*prefix);
+  cache.prefixes.clear();
+}
+
+int64_t CacheManager::pages_to_finish(const SequenceCache& cache, int32_t length, int32_t step_tokens) const {
+  int64_t pages = 0;
+  for (const CacheGroup& group : groups_) pages += group.pages_to_finish(cache, length, step_tokens);
+  return pages;
+}
+
+bool CacheManager::reserve(SequenceCache& cache, int32_t end, int32_t length) {
+  int64_t pages = 0;
+  for (const CacheGroup& group : groups_) pages += group.pages_to_reserve(cache, end, length);
+  if (pages == 0) return true;
+  if (pages > pool_.available()) return false;
+  for (CacheGroup& group : groups_) group.reserve(cache, end, length);
+  return true;
+}
+
+void CacheManager::commit(SequenceCache& cache, std::span<const int32_t> tokens, const std::string& salt,
+                          int32_t computed) {
+  if (caches_prefixes_) name_prefixes(cache, tokens, salt);
+  const int32_t blocks = std::min(computed / page_size_, static_cast<int32_t>(cache.prefixes.size()));
+  for (CacheGroup& group : groups_) group.commit(cache, blocks, computed);
+  cache.published = blocks;
+  pool_.trim();
+}
+
+int32_t CacheManager::reuse(SequenceCache& cache, int32_t computed, int32_t most) {
+  if (most <= computed) return computed;  // as in every decode step
+  int32_t blocks = std::min(most / page_size_, static_cast<int32_t>(cache.prefixes.size()));
+  // A window that can resume after one prefix may not be able to after a shorter one, so whenever a group
+  // shortens the prefix, the others are asked again.
+  for (int32_t agreed = 0; blocks > cache.published && blocks != agreed;) {
+    agreed = blocks;
+    for (const CacheGroup& group : groups_) blocks = group.reusable_blocks(cache, blocks);
+  }
+  if (blocks <= cache.published) return computed;
+  for (CacheGroup& group : groups_) group.reuse(cache, blocks);
+  cache.published = blocks;
+  pool_.trim();
+  return blocks * page_size_;
+}
+
+/// The last blocks go first in every group, and so are evicted first: what remains is still a prefix.
+void CacheManager::release(SequenceCache& cache) {
+  int32_t end = 0;
+  for (const BlockTable& table : cache.tables) end = std::max(end, table.end());
+  for (int32_t block = end - 1; block >= 0; --block) {
+    for (CacheGroup& group : groups_) group.release_last(cache, block);
+  }
+  for (BlockTable& table : cache.tables) table.first = 0;
+  cache.published = 0;
+  pool_.trim();
+}
+
+/// Finds the prefix that ends with each new whole block of tokens.
+void CacheManager::name_prefixes(SequenceCache& cache, std::span<const int32_t> tokens,
+                                 const std::string& salt) {
+  for (size_t at = cache.prefixes.size() * page_size_; at + page_size_ <= tokens.size(); at += page_size_) {
+    const auto block = tokens.subspan(at, page_size_);
+    if (block.back() < 0) return;
+    cache.prefixes.push_back(&prefixes_.extend(at > 0 ? cache.prefixes.back() : nullptr, salt, block));
+  }
+}
+
+}  // namespace tercel

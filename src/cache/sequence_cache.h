@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "cache/prefix_tree.h"
+
+namespace tercel {
+
+/// The consecutive blocks that a sequence holds in one cache group.
+struct BlockTable {
+  int32_t bundles = 1;
+  int32_t first = 0;           ///< the blocks before this one have slid out of the window
+  std::vector<int32_t> pages;  ///< as [block - first, bundle]
+
+  int32_t end() const { return first + static_cast<int32_t>(pages.size()) / bundles; }
+  int32_t page(int32_t block, int32_t bundle) const { return pages[(block - first) * bundles + bundle]; }
+  std::span<int32_t> pages_of(int32_t block) {
+    return std::span(pages).subspan(int64_t{block - first} * bundles, bundles);
+  }
+};
+
+/// What one sequence has in the KV cache. Only the `CacheManager` and its groups write it.
+struct SequenceCache {
+  std::vector<BlockTable> tables;  ///< one for each group
+  std::vector<Prefix*> prefixes;   ///< the one that ends with each whole block of its known tokens
+  int32_t published = 0;           ///< so many of its first blocks have been offered to the prefix cache
+
+  int64_t pages() const {
+    int64_t count = 0;
+    for (const BlockTable& table : tables) count += std::ssize(table.pages);
+    return count;
+  }
+};
+
+}  // namespace tercel

@@ -1,0 +1,122 @@
+#include "engine/step_tables.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace tercel {
+namespace {
+
+/// A staged table leaves out the keys before a sliding window, but only in multiples of this many. The CPU's
+/// attention sums in tiles of 64 keys, counted from the first in the table, and an answer would lose its
+/// exact bits if those tiles moved with the chunks of a prefill.
+constexpr int32_t kKeyAlignment = 64;
+
+/// The blocks that a piece's staged table lists.
+struct StagedBlocks {
+  StagedBlocks(const Piece& piece, size_t group, const Divisor& page_size)
+      : table(piece.sequence->progress.cache.tables[group]),
+        first(table.first * page_size.value() / kKeyAlignment * kKeyAlignment / page_size),
+        end((piece.end() - 1) / page_size + 1) {}
+
+  /// Blocks that were freed still need an entry that names a valid page, and repeat the first that is held.
+  /// No kernel reads them: a tile of keys may begin before the window, but never in an earlier page.
+  void write(int32_t bundle, int32_t* entries) const {
+    const int32_t* page = table.pages.data() + bundle;
+    const int64_t stride = table.bundles;
+    const int64_t held = end - table.first;
+    entries = std::fill_n(entries, table.first - first, *page);
+    if (stride == 1) {
+      std::copy_n(page, held, entries);
+    } else {
+      for (int64_t i = 0; i < held; ++i) entries[i] = page[i * stride];
+    }
+  }
+
+  const BlockTable& table;
+  int32_t first;
+  int32_t end;
+};
+
+int64_t count_entries(const CacheLayout& layout, const Step& step) {
+  const Divisor page_size(layout.page_size());
+  int64_t entries = 0;
+  for (size_t group = 0; group < layout.groups().size(); ++group) {
+    for (const Piece& piece : step) {
+      const StagedBlocks blocks(piece, group, page_size);
+      entries += int64_t{blocks.end - blocks.first} * blocks.table.bundles;
+    }
+  }
+  return entries;
+}
+
+}  // namespace
+
+size_t table_bytes(const CacheLayout& layout, const Step& step, int64_t most_tokens, int64_t most_sequences) {
+  int64_t entries =
+      layout.bundles() * (most_tokens + (2 + kKeyAlignment / layout.page_size()) * most_sequences);
+  for (const Piece& piece : step) entries += piece.sequence->progress.cache.pages();
+  return entries * sizeof(int32_t) + 4 * StepArena::kAlignment;
+}
+
+std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout, const Step& step,
+                                    int64_t padding) {
+  const int32_t page_size = layout.page_size();
+  const Divisor per_page(page_size);
+  const int64_t sequences = std::ssize(step) + padding;
+  const int64_t singles = std::ranges::count_if(step, &Piece::is_single) + padding;
+  int64_t tokens = padding;
+  for (const Piece& piece : step) tokens += piece.count;
+
+  const int64_t entries = count_entries(layout, step);
+  require<Error>(entries * page_size <= kUnbounded,
+                 "a step's block tables span {} tokens, and the limit is {}", entries * page_size,
+                 kUnbounded);
+
+  const auto slots = arena.take<int32_t>(layout.bundles() * tokens, -1);
+  const auto starts = arena.take<int32_t>(layout.bundles() * sequences);
+  const auto lengths = arena.take<int32_t>(layout.bundles() * sequences);
+  const auto pages = arena.take<int32_t>(entries);  // last, because its size varies
+
+  std::vector<StepTable> tables;
+  tables.reserve(layout.bundles());
+  int32_t entry = 0;
+  for (size_t group = 0; group < layout.groups().size(); ++group) {
+    for (int32_t bundle = 0; bundle < layout.groups()[group].bundles; ++bundle) {
+      int64_t row = std::ssize(tables) * tokens;
+      int64_t index = std::ssize(tables) * sequences;
+      const auto keys_from = [&](int64_t first) {
+        return Extents{starts.device + first, lengths.device + first};
+      };
+      StepTable table{pages.device, slots.device + row, {keys_from(index), keys_from(index + singles)}};
+
+      for (const Piece& piece : step) {
+        const StagedBlocks blocks(piece, group, per_page);
+        const int32_t length = piece.end() - blocks.first * page_size;
+        starts.host[index] = entry * page_size;
+        lengths.host[index++] = length;
+        Extents& keys = table.keys[piece.is_single() ? 0 : 1];
+        keys.max_length = std::max(keys.max_length, length);
+
+        blocks.write(bundle, &pages.host[entry]);
+        entry += blocks.end - blocks.first;
+        for (int32_t position = piece.first; position < piece.end(); ++position)
+          slots.host[row++] =
+              blocks.table.page(position / per_page, bundle) * page_size + position % per_page;
+      }
+      tables.push_back(table);
+    }
+  }
+  return tables;
+}
+
+void widen_for_replay(std::span<StepTable> tables, const CacheLayout& layout, int32_t context) {
+  const int32_t before_window = std::max(kKeyAlignment, layout.page_size()) - 1;
+  auto table = tables.begin();
+  for (const GroupShape& group : layout.groups()) {
+    const int32_t most = group.window > 0 ? std::min(context, group.window + before_window) : context;
+    for (int32_t bundle = 0; bundle < group.bundles; ++bundle) (table++)->keys[0].max_length = most;
+  }
+}
+
+}  // namespace tercel
