@@ -18,7 +18,7 @@ struct EncoderOptions {
   int threads = 0;
   std::optional<DType> dtype;  ///< on a GPU, as for an `Engine`; a CPU always computes in float32
   Quantization quantize = Quantization::none;
-  std::optional<int32_t> batch_tokens;  ///< in one pass, unless the model takes a longer sequence
+  std::optional<int32_t> batch_tokens;  ///< in one pass, unless a single sequence is longer
 
   /// Called on the loading thread with the share of the weights loaded. It may throw to stop the load.
   std::function<void(double)> on_progress;
@@ -57,7 +57,7 @@ struct Encoded {
   std::vector<float> values;
 };
 
-/// Runs whole sequences through BERT, RoBERTa, XLM-RoBERTa, DistilBERT or GPT-2. Any thread may call it, and
+/// Runs whole sequences through an embedding model, a classifier or a reranker. Any thread may call it, and
 /// their passes take turns.
 class Encoder {
  public:

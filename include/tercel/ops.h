@@ -39,6 +39,7 @@ struct Normalize {
   const int32_t* rows = nullptr;  ///< optional: without it, row i
   Norm norm;
   Matrix output;
+  bool accumulate = false;  ///< add to the output, which must then be float32 and not the input
 };
 
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, tanh, sigmoid };
@@ -143,7 +144,7 @@ struct Sample {
   const SampleRow* rows = nullptr;
 };
 
-/// output[i] = norm(table[tokens[i]] + position_table[positions[i]] + type_table[types[i]])
+/// output[i] = norm(scale * table[tokens[i]] + position_table[positions[i]] + type_table[types[i]])
 struct Embed {
   const Weight* table = nullptr;    ///< dense
   const int32_t* tokens = nullptr;  ///< a negative t stands for sampled[~t].token
@@ -154,6 +155,7 @@ struct Embed {
   const int32_t* types = nullptr;
   Norm norm;
   Matrix output;
+  float scale = 1;
 };
 
 enum class Pooling : uint8_t {

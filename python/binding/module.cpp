@@ -66,20 +66,20 @@ void bind_checkpoints(nb::module_& module) {
   };
   // Each refuses a model that we do not run, from its small files. The first returns its longest context.
   module.def("check_decoder_config", [](const std::filesystem::path& folder) {
-    return Architecture::read_decoder(folder, read_config(folder)).positions;
+    return ModelSpec::read_decoder(folder, read_config(folder)).positions;
   });
-  module.def("check_encoder_config", [](const std::filesystem::path& folder) {
-    EncoderArchitecture::read(folder, read_config(folder));
-  });
+  module.def("check_encoder_config",
+             [](const std::filesystem::path& folder) { EncoderSpec::read(folder, read_config(folder)); });
   module.def("is_encoder", [](const std::filesystem::path& folder) {
     const Settings config = read_config(folder);
-    const Architecture model = Architecture::read(config);
-    if (EncoderArchitecture::can_run(model) && !model.other_purpose(folder).empty()) {
-      EncoderArchitecture::read(folder, config);
-      return true;
+    const ModelSpec model = ModelSpec::read(config);
+    const bool is_encoder = !model.other_purpose(folder).empty();
+    if (is_encoder) {
+      EncoderSpec::read(folder, config);
+    } else {
+      ModelSpec::read_decoder(folder, config);
     }
-    Architecture::read_decoder(folder, config);
-    return false;
+    return is_encoder;
   });
   module.def("write_random_weights", write_random_weights, WithoutGil());
 }

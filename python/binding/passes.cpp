@@ -3,35 +3,55 @@
 #include <nanobind/stl/string_view.h>
 
 #include "arguments.h"
+#include "forwarding_backend.h"
 #include "kernels.h"
 #include "models/encoder_model.h"
 
 namespace tercel::python {
 namespace {
 
+/// Lets the benchmark's unfused baseline take the place of attention, while every other op stays the same.
+class WithOtherAttention final : public ForwardingBackend {
+ public:
+  using ForwardingBackend::ForwardingBackend;
+
+  /// Optional. Its sequences are all equally long, and a row of `qkv` holds a query, a key and a value.
+  std::function<void(const Matrix& qkv, const Matrix& output)> attend;
+
+ private:
+  void run(const Context& context, const Attention& op) override {
+    if (!attend) return ForwardingBackend::run(context, op);
+    const auto rows_of = [&](const Heads& heads) {
+      return Matrix{heads.data, heads.dtype, int64_t{op.batch} * op.query_extents.max_length, heads.token,
+                    heads.token};
+    };
+    attend(rows_of(op.queries), rows_of(op.output));
+  }
+};
+
 class Passes {
  public:
   Passes(Kernels& kernels, const std::filesystem::path& folder, std::string_view dtype, int64_t tokens)
-      : kernels_(kernels) {
+      : kernels_(kernels), backend_(kernels.backend()) {
     const Settings config = Settings::read(folder / "config.json");
-    model_ = std::make_unique<EncoderModel>(kernels.backend(), Checkpoint(folder, config),
-                                            EncoderArchitecture::read(folder, config),
+    model_ = std::make_unique<EncoderModel>(backend_, Checkpoint(folder, config),
+                                            EncoderSpec::read(folder, config),
                                             LoadOptions{parse_dtype(dtype)}, tokens);
   }
 
   /// The caller vouches for the arrays' values. Returns a DLPack capsule of the model's own memory. Unless it
   /// is None, `attention` queues that op instead, and takes two such capsules.
-  nb::object queue(uintptr_t stream, const nb::dict& arrays, Encoding encoding, nb::handle attention) const {
+  nb::object queue(uintptr_t stream, const nb::dict& arrays, Encoding encoding, nb::handle attention) {
     const auto view = [&](const Matrix& m) {
       const int64_t strides[] = {m.stride, 1};
       return kernels_.capsule_of(m.data, {static_cast<size_t>(m.rows), static_cast<size_t>(m.columns)},
                                  strides, name_of(m.dtype), nb::find(this));
     };
-    EncoderModel::OtherAttention other;
+    backend_.attend = nullptr;
     if (!attention.is_none())
-      other = [&](const Matrix& qkv, const Matrix& output) { attention(view(qkv), view(output)); };
+      backend_.attend = [&](const Matrix& qkv, const Matrix& output) { attention(view(qkv), view(output)); };
     const Context context = kernels_.context_on(stream, {}, model_->workspace_limits());
-    return view(model_->forward(context, batch_of({arrays, "tokens"}), encoding, other));
+    return view(model_->forward(context, batch_of({arrays, "tokens"}), encoding));
   }
 
  private:
@@ -55,6 +75,7 @@ class Passes {
   }
 
   Kernels& kernels_;
+  WithOtherAttention backend_;
   std::unique_ptr<EncoderModel> model_;
 };
 

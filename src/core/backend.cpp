@@ -105,6 +105,8 @@ void Backend::normalize(const Context& context, const Normalize& op) {
   check("normalize: the input", op.input, op.input.columns);
   check("normalize: the output", op.output, op.input.columns);
   check("normalize", op.norm);
+  require(!op.accumulate || op.output.dtype == DType::float32,
+          "normalize: only float32 can accumulate, not {}", name_of(op.output.dtype));
   require(op.rows != nullptr || op.input.rows == op.output.rows,
           "normalize: the input has {} rows and the output {}", op.input.rows, op.output.rows);
   if (op.output.rows > 0) run(context, op);

@@ -56,12 +56,11 @@ struct BatchSize {
   auto operator<=>(const BatchSize&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
-EncoderInfo describe(const EncoderArchitecture& architecture, const DeviceInfo& device,
-                     const EncoderOptions& options) {
+EncoderInfo describe(const EncoderSpec& spec, const DeviceInfo& device, const EncoderOptions& options) {
   check_range("batch_tokens", options.batch_tokens, 1 << 18);
   require(options.quantize != Quantization::int4_all,
           "an encoder takes only int4: int4-all is for a decoder's output layer");
-  const Architecture& model = architecture.transformer;
+  const ModelSpec& model = spec.transformer;
   const int32_t tokens =
       options.batch_tokens.value_or(device.is_host ? kHostBatchTokens : kDeviceBatchTokens);
   return {.family = model.family,
@@ -69,12 +68,12 @@ EncoderInfo describe(const EncoderArchitecture& architecture, const DeviceInfo& 
           .dtype = device.is_host ? DType::float32 : choose_dtype(options.dtype, model, device),
           .vocabulary = model.vocabulary,
           .token_types = model.token_types,
-          .max_length = architecture.max_length(),
-          .batch_tokens = std::max(tokens, architecture.max_length()),
+          .max_length = spec.max_length(),
+          .batch_tokens = tokens,
           .width = model.width,
-          .embedding_width = static_cast<int32_t>(architecture.embedding.width(model)),
-          .head = architecture.head(),
-          .logits_width = architecture.logits ? static_cast<int32_t>(architecture.logits->width(model)) : 0};
+          .embedding_width = static_cast<int32_t>(spec.embedding.width(model)),
+          .head = spec.head(),
+          .logits_width = spec.logits ? static_cast<int32_t>(spec.logits->width(model)) : 0};
 }
 
 }  // namespace
@@ -82,11 +81,11 @@ EncoderInfo describe(const EncoderArchitecture& architecture, const DeviceInfo& 
 class Encoder::Impl {
  public:
   Impl(const std::filesystem::path& folder, const Settings& config, const EncoderOptions& options)
-      : architecture_(EncoderArchitecture::read(folder, config)),
+      : spec_(EncoderSpec::read(folder, config)),
         backend_(open_backend(options.device, {options.threads})),
-        info_(describe(architecture_, backend_->info(), options)),
-        capacity_(BatchSize{info_.batch_tokens}.rounded().tokens),
-        model_(*backend_, Checkpoint(folder, config), architecture_,
+        info_(describe(spec_, backend_->info(), options)),
+        capacity_(BatchSize{std::max(info_.batch_tokens, info_.max_length)}.rounded().tokens),
+        model_(*backend_, Checkpoint(folder, config), spec_,
                {info_.dtype, options.quantize, options.on_progress}, capacity_),
         workspace_(backend_->allocate(backend_->workspace_bytes(model_.workspace_limits()))),
         arena_(*backend_, (3 * capacity_ + EncoderModel::kMostSequences + 1) * sizeof(int32_t) +
@@ -126,9 +125,9 @@ class Encoder::Impl {
                  const std::function<void(int64_t)>& on_progress) {
     check(inputs, encoding);
     std::vector<EncoderInput> trimmed;
-    if (encoding == Encoding::logits && architecture_.logits->trailing_padding) {
+    if (encoding == Encoding::logits && spec_.logits->trailing_padding) {
       for (const EncoderInput& input : inputs)
-        trimmed.push_back(without_trailing(input, *architecture_.logits->trailing_padding));
+        trimmed.push_back(without_trailing(input, *spec_.logits->trailing_padding));
       inputs = trimmed;
     }
     const bool is_pooled = encoding == Encoding::embedding ||
@@ -176,7 +175,7 @@ class Encoder::Impl {
     for (const EncoderInput& input :
          inputs.first(std::min(inputs.size(), size_t{EncoderModel::kMostSequences}))) {
       const int32_t length = real_tokens(input);
-      if (size.tokens + length > info_.batch_tokens) break;
+      if (size.sequences > 0 && size.tokens + length > info_.batch_tokens) break;
       size = {size.tokens + length, size.sequences + 1, std::max(size.longest, length)};
     }
     size.is_even = size.tokens == size.sequences * size.longest;
@@ -185,7 +184,7 @@ class Encoder::Impl {
 
   /// Leaves out the padding, and sends the rest to the device.
   WholeBatch send(std::span<const EncoderInput> inputs, const BatchSize& size) {
-    const Architecture& model = architecture_.transformer;
+    const ModelSpec& model = spec_.transformer;
     const auto tokens = arena_.take<int32_t>(size.tokens);
     const auto positions = arena_.take<int32_t>(size.tokens);
     const auto types = arena_.take<int32_t>(size.tokens);
@@ -247,7 +246,7 @@ class Encoder::Impl {
 
   static constexpr int64_t kStagingBytes = 4 << 20;
 
-  EncoderArchitecture architecture_;
+  EncoderSpec spec_;
   std::shared_ptr<Backend> backend_;
   EncoderInfo info_;
   int64_t capacity_;  ///< in tokens

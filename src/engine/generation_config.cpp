@@ -126,7 +126,8 @@ void add_end_token(GenerationConfig& generation, int32_t token) {
 GenerationConfig GenerationConfig::read_ends(const std::filesystem::path& folder, const Settings& config) {
   const Settings file = Settings::read_if_present(folder / "generation_config.json");
   GenerationConfig generation{.sampling = {.temperature = 0}};
-  for (const Settings& ids : {file["eos_token_id"], config["eos_token_id"]}) {
+  for (const Settings& ids :
+       {file["eos_token_id"], config["eos_token_id"] | config["text_config"]["eos_token_id"]}) {
     for (const Settings& id : one_or_many(ids))
       add_end_token(generation, static_cast<int32_t>(id.integer(-1, kLargest, -1)));
   }

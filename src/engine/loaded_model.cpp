@@ -31,12 +31,13 @@ void check(const EngineOptions& options) {
 }
 
 /// A window that no sequence can outgrow counts as full attention, which saves a cache group.
-std::vector<LayerCacheShape> cache_shapes(const Architecture& model, int32_t context) {
+std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t context) {
   std::vector<LayerCacheShape> shapes;
   shapes.reserve(model.layers.size());
-  for (const LayerArchitecture& layer : model.layers) {
-    const int32_t window = layer.window.left + 1;
-    shapes.push_back({model.heads.kv_heads, model.heads.head_size, window < context ? window : 0});
+  for (const LayerSpec& layer : model.layers) {
+    const HeadShape& heads = layer.attention.heads;
+    const int32_t window = layer.attention.window.left + 1;
+    shapes.push_back({heads.kv_heads, heads.head_size, window < context ? window : 0});
   }
   return shapes;
 }
@@ -76,12 +77,10 @@ int32_t choose_kept_pages(const EngineOptions& options, const DeviceInfo& device
 }
 
 /// A token takes a multiplication for each weight, and two for each channel of each query and earlier token.
-int64_t costly_position(const Architecture& model) {
+int64_t costly_position(const ModelSpec& model) {
   int64_t weights = 0;
-  for (const ProjectionNames* names : model.layers[0].projections()) {
-    for (const auto& part : names->parts) weights += part.outputs * names->inputs;
-  }
-  return ceil_div(weights, 2 * model.query_width());
+  for (const ProjectionSpec* each : model.layers[0].projections()) weights += each->outputs() * each->inputs;
+  return ceil_div(weights, 2 * model.layers[0].attention.query_width());
 }
 
 /// Runs one token, so that a model which the device cannot run is refused now, and the first request is
@@ -99,14 +98,16 @@ void warm_up(StepRunner& runner, const CacheLayout& layout) {
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
   const Settings config = Settings::read(folder / "config.json");
-  const Architecture described = Architecture::read_decoder(folder, config);
+  const ModelSpec described = ModelSpec::read_decoder(folder, config);
   require(options.max_context <= described.positions,
           "max_context is {}, and the model has only {} positions", options.max_context.value_or(0),
           described.positions);
   const GenerationConfig generation = options.generation_config ? GenerationConfig::read(folder, config)
                                                                 : GenerationConfig::read_ends(folder, config);
   const Checkpoint checkpoint(folder, config);
-  const Architecture model = as_stored(described, checkpoint);
+  const int32_t wanted_context = options.max_context.value_or(described.positions);
+  ModelSpec model = as_stored(described, checkpoint);
+  model.limit_context(wanted_context);
   auto vocabulary = std::async(std::launch::async | std::launch::deferred,
                                [&] { return Vocabulary::load(folder, generation.end_token_text); });
 
@@ -119,7 +120,6 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const DType dtype = choose_dtype(options.dtype, model, device);
   const int32_t step_tokens =
       options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
-  const int32_t wanted_context = options.max_context.value_or(model.positions);
   const CacheLayout layout(cache_shapes(model, wanted_context), dtype, options.page_size);
   const int32_t context = choose_context(backend, options, layout, step_tokens, wanted_context);
   loaded.decoder = std::make_unique<Decoder>(

@@ -96,14 +96,14 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
                         {query_starts.device + first, query_lengths.device + first}};
   };
   const int64_t singles = std::ranges::count_if(step, &Piece::is_single) + padding;
-  Batch batch{size,
-              tokens.device,
-              results_.data<Sampled>(),
-              positions.device,
-              stage_tables(arena_, cache_.layout(), step, padding),
-              {group_of(0, singles), group_of(singles, sequences)},
-              outputs,
-              output_rows.device};
+  Batch batch{.size = size,
+              .tokens = tokens.device,
+              .sampled = results_.data<Sampled>(),
+              .positions = positions.device,
+              .tables = stage_tables(arena_, cache_.layout(), step, padding),
+              .groups = {group_of(0, singles), group_of(singles, sequences)},
+              .outputs = outputs,
+              .output_rows = output_rows.device};
 
   int32_t row = 0;
   int32_t output = 0;

@@ -2,15 +2,16 @@
 
 namespace tercel {
 
-Decoder::Decoder(Backend& backend, const Checkpoint& checkpoint, Architecture model,
-                 const LoadOptions& options, const BatchLimits& limits)
+Decoder::Decoder(Backend& backend, const Checkpoint& checkpoint, ModelSpec model, const LoadOptions& options,
+                 const BatchLimits& limits)
     : backend_(backend),
       model_(std::move(model)),
       limits_(limits),
       weights_(ModelWeights::load(backend, checkpoint, model_, options)),
-      layers_(backend, model_, options.dtype, limits.tokens, limits.positions),
+      transformer_(backend, model_, options.dtype, limits.tokens, limits.positions),
       residual_(backend, DType::float32, limits.tokens, model_.width),
-      logits_(backend, DType::float32, limits.outputs, model_.vocabulary) {}
+      logits_(backend, DType::float32, limits.outputs, model_.vocabulary),
+      softcap_(upload(backend, *backend.create_stream(), {&model_.logit_softcap, 1})) {}
 
 WorkspaceLimits Decoder::workspace_limits() const {
   return {.rows = limits_.tokens,
@@ -21,23 +22,20 @@ WorkspaceLimits Decoder::workspace_limits() const {
 
 void Decoder::forward(const Context& context, const Batch& batch, const KvCache& cache) const {
   const Matrix residual = residual_.first(batch.size);
-  backend_.embed(context, {.table = weights_.token_embedding,
-                           .tokens = batch.tokens,
-                           .sampled = batch.sampled,
-                           .position_table = weights_.position_embedding,
-                           .positions = batch.positions,
-                           .output = residual});
+  transformer_.forward({backend_, context, batch, &cache}, weights_, residual);
 
-  for (int64_t i = 0; i < std::ssize(model_.layers); ++i) {
-    layers_.attend(context, model_.layers[i], weights_.layers[i], residual, batch, cache, i);
-    layers_.feed_forward(context, model_.layers[i], weights_.layers[i], residual);
-  }
-
+  // The head's norm has already scaled its input, and divided it by any soft cap.
+  const bool is_capped = model_.logit_softcap > 0;
+  const Matrix output = logits(batch.outputs);
   backend_.linear(context, {.input = residual,
                             .rows = batch.output_rows,
-                            .norm = weights_.final_norm,
+                            .norm = weights_.head_norm,
                             .weight = weights_.head,
-                            .output = logits(batch.outputs)});
+                            .activation = is_capped ? Activation::tanh : Activation::none,
+                            .output = output});
+  if (!is_capped) return;
+  const Matrix cap{softcap_.data(), DType::float32, 1, 1, 0};
+  backend_.combine(context, {.left = output, .right = cap, .multiplies = true, .output = output});
 }
 
 }  // namespace tercel

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/layer_runner.h"
+#include "models/transformer.h"
 
 namespace tercel {
 
@@ -14,7 +14,7 @@ struct BatchLimits {
 /// A decoder-only transformer on a device, with room for its activations.
 class Decoder {
  public:
-  Decoder(Backend& backend, const Checkpoint& checkpoint, Architecture model, const LoadOptions& options,
+  Decoder(Backend& backend, const Checkpoint& checkpoint, ModelSpec model, const LoadOptions& options,
           const BatchLimits& limits);
 
   const ModelWeights& weights() const { return weights_; }
@@ -29,12 +29,13 @@ class Decoder {
 
  private:
   Backend& backend_;
-  Architecture model_;
+  ModelSpec model_;
   BatchLimits limits_;
   ModelWeights weights_;
-  LayerRunner layers_;
+  Transformer transformer_;
   Activations residual_;
   Activations logits_;
+  Buffer softcap_;
 };
 
 }  // namespace tercel

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "models/readout_runner.h"
+#include "models/transformer.h"
 #include "tercel/encoder.h"
 
 namespace tercel {
@@ -18,16 +19,14 @@ struct WholeBatch {
 };
 
 /// All that the small files of a checkpoint say of a model that takes whole sequences.
-struct EncoderArchitecture {
+struct EncoderSpec {
   /// Throws `CheckpointError` for a model that we do not run so.
-  static EncoderArchitecture read(const std::filesystem::path& folder, const Settings& config);
-  /// Whether a transformer is of a kind that we run so.
-  static bool can_run(const Architecture& model) { return !model.position_embedding.empty(); }
+  static EncoderSpec read(const std::filesystem::path& folder, const Settings& config);
 
   int32_t max_length() const { return transformer.positions - transformer.first_position(); }
   OutputHead head() const;
 
-  Architecture transformer;
+  ModelSpec transformer;
   Readout embedding;
   std::optional<Readout> logits;
 };
@@ -37,30 +36,24 @@ class EncoderModel {
  public:
   static constexpr int32_t kMostSequences = 2048;  ///< in a batch
 
-  /// Queues something in place of attention, to compare with it. A row holds a query, a key and a value.
-  using OtherAttention = std::function<void(const Matrix& qkv, const Matrix& output)>;
-
-  EncoderModel(Backend& backend, const Checkpoint& checkpoint, const EncoderArchitecture& model,
+  EncoderModel(Backend& backend, const Checkpoint& checkpoint, const EncoderSpec& model,
                const LoadOptions& options, int64_t tokens);
 
   bool is_int4() const { return weights_.int4; }
   WorkspaceLimits workspace_limits() const;
 
   /// Queues one pass, and returns where its result will be.
-  Matrix forward(const Context& context, const WholeBatch& batch, Encoding encoding,
-                 const OtherAttention& other = {}) const;
+  Matrix forward(const Context& context, const WholeBatch& batch, Encoding encoding) const;
 
  private:
-  Matrix hidden_states(const Context& context, const WholeBatch& batch, const OtherAttention& other) const;
-  void attend(const Context& context, const WholeBatch& batch, const LayerArchitecture& form,
-              const Matrix& qkv, const Matrix& output) const;
+  Matrix hidden_states(const Context& context, const WholeBatch& whole) const;
 
   Backend& backend_;
-  Architecture model_;
+  ModelSpec model_;
   int64_t tokens_;
   ModelWeights weights_;
+  Transformer transformer_;
   Activations residual_;
-  Activations branch_;  ///< for the values of one half of a layer, then of the other
   ReadoutRunner embedding_;
   ReadoutRunner logits_;
 };

@@ -16,29 +16,38 @@ namespace {
 constexpr int64_t kGroupSize = 64;
 constexpr int kMostThreads = 8;
 
-using Order = std::vector<OutputSource>;  ///< empty to leave a projection as it is
+/// For each output of a projection, its place among the stored ones. Empty keeps them as they are.
+using Order = std::vector<int32_t>;
 
-/// Where a head's channel comes from, if its two halves are to alternate.
-int32_t alternate_halves(int32_t channel, int32_t size) { return channel / 2 + channel % 2 * (size / 2); }
-
-Order qkv_order(const ProjectionNames& qkv, const Architecture& model) {
-  constexpr int32_t kValues = 2;
-  const int32_t size = model.heads.head_size;
-  Order order;
-  for (int32_t part = 0; qkv.parts.size() > 1 && part < std::ssize(qkv.parts); ++part) {
-    const bool rotates = model.rotary.size() > 0 && part != kValues;
-    for (int32_t i = 0; i < qkv.parts[part].outputs; ++i) {
-      order.push_back({part, rotates ? i / size * size + alternate_halves(i % size, size) : i});
-    }
+/// Makes each rotary pair neighbours, in the first `heads` heads of so many `outputs`.
+Order rotary_order(const AttentionSpec& attention, const ModelSpec& model, int64_t heads, int64_t outputs) {
+  if (!attention.rotary) return {};
+  const int32_t size = attention.heads.head_size;
+  const int32_t rotated = model.rotaries[*attention.rotary].size();
+  Order order(outputs);
+  for (int32_t i = 0; i < outputs; ++i) {
+    const int32_t channel = i % size;
+    order[i] =
+        i / size < heads && channel < rotated ? i - channel + channel / 2 + channel % 2 * (rotated / 2) : i;
   }
   return order;
 }
 
-Order gate_order(const ProjectionNames& mlp) {
-  Order order;
-  for (int32_t i = 0; mlp.parts.size() == 2 && i < 2 * mlp.parts[0].outputs; ++i)
-    order.push_back({i % 2, i / 2});
+Order gate_order(const MlpSpec& mlp) {
+  Order order(mlp.is_gated ? mlp.input.outputs() : 0);
+  const auto gates = static_cast<int32_t>(order.size() / 2);
+  for (int32_t i = 0; i < 2 * gates; ++i) order[i] = i / 2 + i % 2 * gates;
   return order;
+}
+
+std::vector<OutputSource> sources_of(const ProjectionSpec& projection, const Order& order) {
+  std::vector<OutputSource> stored;
+  for (int32_t part = 0; part < std::ssize(projection.parts); ++part) {
+    for (int32_t i = 0; i < projection.parts[part].outputs; ++i) stored.push_back({part, i});
+  }
+  std::vector<OutputSource> sources = stored;
+  for (size_t i = 0; i < order.size(); ++i) sources[i] = stored[order[i]];
+  return sources;
 }
 
 /// A projection's parts, joined.
@@ -49,8 +58,7 @@ struct Arranged {
 
 class Loader {
  public:
-  Loader(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
-         const LoadOptions& options)
+  Loader(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model, const LoadOptions& options)
       : backend_(backend),
         stream_(backend.create_stream()),
         checkpoint_(checkpoint),
@@ -73,7 +81,7 @@ class Loader {
     };
     work_ahead();
     load_ends();
-    for (const LayerArchitecture& layer : model_.layers) {
+    for (const LayerSpec& layer : model_.layers) {
       report_progress(static_cast<double>(weights_.layers.size() + 1) /
                       static_cast<double>(model_.layers.size() + 1));
       load_layer(layer, coming.front().get());
@@ -84,43 +92,56 @@ class Loader {
   }
 
   void load_ends() {
-    const DenseMatrix tokens = table(model_.token_table(), model_.vocabulary);
+    const DenseMatrix tokens =
+        tensors_.matrix(model_.token_table() + ".weight", model_.vocabulary, model_.width);
     weights_.token_embedding = keep(tokens);
-    if (!model_.position_embedding.empty()) {
-      weights_.position_embedding = keep(table(model_.prefix + model_.position_embedding, model_.positions));
-    }
-    if (!model_.type_embedding.empty())
-      weights_.type_embedding = keep(table(model_.prefix + model_.type_embedding, model_.token_types));
+    weights_.position_embedding = table(model_.position_embedding, model_.positions);
+    weights_.type_embedding = table(model_.type_embedding, model_.token_types);
     weights_.embedding_norm = norm(model_.embedding_norm);
     weights_.final_norm = norm(model_.final_norm);
-    if (model_.is_encoder) return;
+    if (!model_.relative_bias.name.empty()) relative_bias_ = keep(relative_biases());
+    if (!model_.has_head) return;
 
-    const bool tied = model_.head.empty();
-    HostMatrix head = tied ? tokens : checkpoint_.matrix(model_.head, model_.vocabulary, model_.width);
+    weights_.head_norm = norm(model_.final_norm, {},
+                              model_.logit_scale / (model_.logit_softcap > 0 ? model_.logit_softcap : 1));
+    HostMatrix head =
+        model_.is_tied ? tokens : checkpoint_.matrix(model_.naming.head, model_.vocabulary, model_.width);
     if (const auto* dense = std::get_if<DenseMatrix>(&head); dense && rounds_head())
       head = quantize(*dense, kGroupSize);
-    weights_.head = tied && !rounds_head() ? weights_.token_embedding : keep(head);
+    weights_.head = model_.is_tied && !rounds_head() ? weights_.token_embedding : keep(head);
     weights_.bytes_per_step += stored_bytes(head);
   }
 
-  using Matrices = std::array<Arranged, 4>;
+  /// What takes long to make of a layer's tensors.
+  struct Matrices {
+    Arranged qkv, attention_output, mlp_input, mlp_output;
+  };
 
   /// Changes nothing, so any thread may call it.
-  Matrices arrange(const LayerArchitecture& layer) const {
-    return {arrange(layer.qkv, qkv_order(layer.qkv, model_)), arrange(layer.attention_output, {}),
-            arrange(layer.mlp_input, gate_order(layer.mlp_input)), arrange(layer.mlp_output, {})};
+  Matrices arrange(const LayerSpec& layer) const {
+    const AttentionSpec& attention = layer.attention;
+    const int64_t rotated_heads = attention.heads.query_heads + attention.heads.kv_heads;
+    return {arrange(attention.qkv, rotary_order(attention, model_, rotated_heads, attention.qkv.outputs())),
+            arrange(attention.output, {}), arrange(layer.mlp.input, gate_order(layer.mlp)),
+            arrange(layer.mlp.output, {})};
   }
 
-  void load_layer(const LayerArchitecture& layer, const Matrices& matrices) {
+  void load_layer(const LayerSpec& layer, const Matrices& matrices) {
+    const auto around = [&](const NormPlacement& norms) {
+      return PlacedNorms{norm(norms.input), norm(norms.output), norm(norms.sum)};
+    };
+    const auto over_heads = [&](const NormSpec& spec) {
+      return norm(spec, rotary_order(layer.attention, model_, kUnbounded, spec.width));
+    };
     weights_.layers.push_back({
-        .attention_norm = norm(layer.attention_norm),
-        .qkv = keep(matrices[0]),
-        .query_norm = head_norm(layer.query_norm),
-        .key_norm = head_norm(layer.key_norm),
-        .attention_output = keep(matrices[1]),
-        .mlp_norm = norm(layer.mlp_norm),
-        .mlp_input = keep(matrices[2]),
-        .mlp_output = keep(matrices[3]),
+        .attention_norms = around(layer.attention_norms),
+        .attention = {.qkv = keep(matrices.qkv),
+                      .query_norm = over_heads(layer.attention.query_norm),
+                      .key_norm = over_heads(layer.attention.key_norm),
+                      .output = keep(matrices.attention_output),
+                      .relative_bias = relative_bias_},
+        .mlp_norms = around(layer.mlp_norms),
+        .mlp = {.input = keep(matrices.mlp_input), .output = keep(matrices.mlp_output)},
     });
   }
 
@@ -144,12 +165,10 @@ class Loader {
       needed += static_cast<double>(tensor.size) / stored * (quantized ? 0.5 : keeps_type ? stored : 2);
     };
     count(model_.token_table(), false);
-    count(model_.head, rounds_head());
-    if (model_.head.empty() && rounds_head()) count(model_.token_table(), true);
-    for (const LayerArchitecture& layer : model_.layers) {
-      for (const auto* names : layer.projections()) {
-        for (const auto& part : names->parts) count(model_.prefix + part.name, rounds_layers());
-      }
+    if (model_.has_head && (!model_.is_tied || rounds_head()))
+      count(model_.is_tied ? model_.token_table() : model_.naming.head, rounds_head());
+    for (const ProjectionSpec* projection : model_.projections()) {
+      for (const auto& part : projection->parts) count(model_.naming.prefix + part.name, rounds_layers());
     }
     const auto bytes = static_cast<size_t>(needed);
     const size_t free = backend_.free_memory();
@@ -167,27 +186,36 @@ class Loader {
     return weights_.vectors.emplace_back(upload(backend_, *stream_, values)).data<float>();
   }
 
-  DenseMatrix table(const std::string& name, int64_t rows) const {
-    return tensors_.matrix(name + ".weight", rows, model_.width);
+  const Weight* table(const std::string& name, int64_t rows) {
+    if (name.empty()) return nullptr;
+    return keep(tensors_.matrix(model_.naming.prefix + name + ".weight", rows, model_.width));
   }
 
-  Norm norm(const std::string& name) {
-    if (name.empty()) return {};
-    const auto [weight, bias] = norm_tensors(tensors_, model_.prefix + name);
-    const auto vector = [&](const std::string& tensor) {
-      return keep(tensors_.floats(tensor, {model_.width}));
+  /// As in `AttentionWeights::relative_bias`.
+  std::vector<float> relative_biases() const {
+    const auto& [name, buckets, bucket_of] = model_.relative_bias;
+    const int64_t heads = model_.layers[0].attention.heads.query_heads;
+    const auto stored = tensors_.floats(model_.naming.prefix + name + ".weight", {buckets, heads});
+    std::vector<float> biases;
+    for (int64_t head = 0; head < heads; ++head) {
+      for (int32_t offset = 1 - model_.positions; offset < model_.positions; ++offset)
+        biases.push_back(stored[bucket_of(offset) * heads + head]);
+    }
+    return biases;
+  }
+
+  /// The norm's output is also multiplied by `gain`.
+  Norm norm(const NormSpec& spec, const Order& order = {}, double gain = 1) {
+    if (!spec) return {};
+    const auto vector = [&](const std::string& tensor, double offset) {
+      const std::vector<float> stored = tensors_.floats(tensor, {spec.width});
+      std::vector<float> values(stored.size());
+      for (size_t i = 0; i < values.size(); ++i)
+        values[i] = static_cast<float>(gain * (offset + stored[order.empty() ? i : order[i]]));
+      return keep(values);
     };
-    return {model_.norm, vector(weight), model_.norm == Norm::Kind::layer ? vector(bias) : nullptr,
-            model_.norm_epsilon};
-  }
-
-  Norm head_norm(const std::string& name) {
-    if (name.empty()) return {};
-    const int32_t size = model_.heads.head_size;
-    const std::vector<float> stored = tensors_.floats(model_.prefix + name + ".weight", {size});
-    std::vector<float> weight(size);
-    for (int32_t c = 0; c < size; ++c) weight[c] = stored[alternate_halves(c, size)];
-    return {model_.norm, keep(weight), nullptr, model_.norm_epsilon};
+    const auto [weight, bias] = norm_tensors(tensors_, model_.naming.prefix + spec.name);
+    return {spec.kind, vector(weight, spec.offset), spec.has_bias ? vector(bias, 0) : nullptr, spec.epsilon};
   }
 
   HostMatrix read(const std::string& name, int64_t outputs, int64_t inputs) const {
@@ -197,19 +225,21 @@ class Loader {
     return dense && rounds_layers() ? quantize(*dense, kGroupSize) : std::move(matrix);
   }
 
-  Arranged arrange(const ProjectionNames& names, const Order& order) const {
+  Arranged arrange(const ProjectionSpec& projection, const Order& order) const {
     std::vector<HostMatrix> parts;
     std::vector<std::vector<float>> biases;
-    for (const auto& [name, outputs] : names.parts) {
-      parts.push_back(read(model_.prefix + name, outputs, names.inputs));
-      biases.push_back(names.has_bias ? tensors_.floats(model_.prefix + name + ".bias", {outputs})
-                                      : std::vector<float>{});
+    for (const auto& [part, outputs] : projection.parts) {
+      const std::string name = model_.naming.prefix + part;
+      parts.push_back(read(name, outputs, projection.inputs));
+      biases.push_back(projection.has_bias ? tensors_.floats(name + ".bias", {outputs})
+                                           : std::vector<float>{});
     }
-    if (order.empty()) return {std::move(parts[0]), std::move(biases[0])};
+    if (parts.size() == 1 && order.empty()) return {std::move(parts[0]), std::move(biases[0])};
 
-    Arranged joined{select_outputs(parts, order)};
-    if (!names.has_bias) return joined;
-    for (const auto [part, output] : order) joined.bias.push_back(biases[part][output]);
+    const std::vector<OutputSource> sources = sources_of(projection, order);
+    Arranged joined{select_outputs(parts, sources)};
+    if (!projection.has_bias) return joined;
+    for (const auto [part, output] : sources) joined.bias.push_back(biases[part][output]);
     return joined;
   }
 
@@ -223,40 +253,42 @@ class Loader {
   std::unique_ptr<Stream> stream_;
   const Checkpoint& checkpoint_;
   const Tensors& tensors_;
-  const Architecture& model_;
+  const ModelSpec& model_;
   const LoadOptions& options_;
   ModelWeights weights_;
+  const float* relative_bias_ = nullptr;
 };
 
 }  // namespace
 
-ModelWeights ModelWeights::load(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+ModelWeights ModelWeights::load(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
                                 const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
   loader.load_all();
   return loader.take();
 }
 
-ModelWeights ModelWeights::load_ends(Backend& backend, const Checkpoint& checkpoint,
-                                     const Architecture& model, const LoadOptions& options) {
+ModelWeights ModelWeights::load_ends(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
+                                     const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
   loader.load_ends();
   return loader.take();
 }
 
-ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkpoint,
-                                      const Architecture& model, int64_t index, const LoadOptions& options) {
+ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
+                                      int64_t index, const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
   loader.load_layer(model.layers[index], loader.arrange(model.layers[index]));
   return loader.take();
 }
 
-DType choose_dtype(std::optional<DType> wanted, const Architecture& model, const DeviceInfo& device) {
+DType choose_dtype(std::optional<DType> wanted, const ModelSpec& model, const DeviceInfo& device) {
   // The host sums in float32 and only stores in this type, so float16's extra bits cost it nothing.
   if (device.is_host) return wanted.value_or(model.dtype == DType::float32 ? DType::float32 : DType::float16);
   require(wanted != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
           device.backend);
-  return wanted.value_or(model.dtype == DType::bfloat16 ? DType::bfloat16 : DType::float16);
+  const bool needs_range = model.dtype == DType::bfloat16 || model.overflows_float16;
+  return wanted.value_or(needs_range ? DType::bfloat16 : DType::float16);
 }
 
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {

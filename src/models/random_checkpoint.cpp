@@ -9,7 +9,7 @@
 #include "core/check.h"
 #include "core/float16.h"
 #include "core/noise.h"
-#include "models/architecture.h"
+#include "models/spec.h"
 
 namespace tercel {
 namespace {
@@ -26,22 +26,13 @@ void fill_from(const std::array<T, 256>& table, uint64_t key, std::span<T> value
 
 class RandomTensors {
  public:
-  RandomTensors(const Architecture& model, std::optional<QuantizationConfig> gptq, uint64_t seed)
+  RandomTensors(const ModelSpec& model, std::optional<QuantizationConfig> gptq, uint64_t seed)
       : model_(model), gptq_(gptq), bfloat16_(model.dtype == DType::bfloat16 && !gptq), seed_(seed) {
-    add_dense(model.prefix + model.token_embedding, {model.vocabulary, model.width}, model.width);
-    if (!model.position_embedding.empty()) {
-      add_dense(model.prefix + model.position_embedding, {model.positions, model.width}, model.width);
-    }
-    if (!model.type_embedding.empty())
-      add_dense(model.prefix + model.type_embedding, {model.token_types, model.width}, model.width);
-    add_norm(model.embedding_norm, model.width);
-    for (const LayerArchitecture& layer : model.layers) {
-      for (const auto& name : {layer.attention_norm, layer.mlp_norm}) add_norm(name, model.width);
-      for (const auto& name : {layer.query_norm, layer.key_norm}) add_norm(name, model.heads.head_size);
-      for (const ProjectionNames* names : layer.projections()) add_projection(*names);
-    }
-    add_norm(model.final_norm, model.width);
-    if (!model.head.empty()) add_dense(model.head, {model.vocabulary, model.width}, model.width);
+    for (const auto& [name, rows, columns] : model.tables()) add_dense(name, {rows, columns}, columns);
+    for (const NormSpec* norm : model.norms()) add_norm(*norm);
+    for (const ProjectionSpec* projection : model.projections()) add_projection(*projection);
+    if (model.has_head && !model.is_tied)
+      add_dense(model.naming.head, {model.vocabulary, model.width}, model.width);
   }
 
   std::span<const TensorToWrite> all() const { return tensors_; }
@@ -64,10 +55,10 @@ class RandomTensors {
     add_uniform(name + ".weight", std::move(shape), 0, std::sqrt(3.0 / static_cast<double>(inputs)));
   }
 
-  void add_norm(const std::string& name, int64_t width) {
-    if (name.empty()) return;
-    add_uniform(model_.prefix + name + ".weight", {width}, 1, 0.25);
-    if (model_.norm == Norm::Kind::layer) add_uniform(model_.prefix + name + ".bias", {width}, 0, 0.25);
+  void add_norm(const NormSpec& norm) {
+    const std::string name = model_.naming.prefix + norm.name;
+    add_uniform(name + ".weight", {norm.width}, 1 - norm.offset, 0.25);
+    if (norm.has_bias) add_uniform(name + ".bias", {norm.width}, 0, 0.25);
   }
 
   void add_gptq(const std::string& name, int64_t outputs, int64_t inputs) {
@@ -92,9 +83,9 @@ class RandomTensors {
                         }});
   }
 
-  void add_projection(const ProjectionNames& names) {
+  void add_projection(const ProjectionSpec& names) {
     for (const auto& [part, outputs] : names.parts) {
-      const std::string name = model_.prefix + part;
+      const std::string name = model_.naming.prefix + part;
       if (gptq_) {
         add_gptq(name, outputs, names.inputs);
       } else {
@@ -105,7 +96,7 @@ class RandomTensors {
     }
   }
 
-  const Architecture& model_;
+  const ModelSpec& model_;
   std::optional<QuantizationConfig> gptq_;
   bool bfloat16_;
   uint64_t seed_;
@@ -118,7 +109,7 @@ void write_random_weights(const std::filesystem::path& folder, uint64_t seed) {
   const auto path = folder / "model.safetensors";
   require(!std::filesystem::exists(path), "{} exists already", path.string());
   const Settings config = Settings::read(folder / "config.json");
-  const Architecture model = Architecture::read(config);
+  const ModelSpec model = ModelSpec::read(config);
   const auto quantization = QuantizationConfig::read(config, folder);
   require(!quantization || quantization->format == QuantizationConfig::Format::gptq,
           "random weights can be dense or GPTQ, but in no other format");

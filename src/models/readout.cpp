@@ -5,23 +5,27 @@
 namespace tercel {
 namespace {
 
-Readout on_first_token(const Architecture& model, const std::string& layer, Activation activation) {
-  return {{Pooling::first},
-          {{.outputs = model.width,
-            .name = layer,
-            .activation = activation,
-            .is_prefixed = layer == model.pooler}}};
+using Stage = Readout::Stage;
+
+std::vector<Stage> stages_of(const ClassifierSpec& head, const ModelSpec& model, int64_t labels) {
+  std::vector<Stage> stages;
+  if (!head.hidden.empty()) {
+    stages.push_back({.outputs = model.width,
+                      .name = head.hidden,
+                      .activation = head.activation,
+                      .has_bias = head.hidden_has_bias,
+                      .is_prefixed = head.hidden == model.pooler});
+  }
+  if (head.norm) stages.push_back({.kind = Stage::Kind::norm, .outputs = model.width, .norm = head.norm});
+  stages.push_back({.outputs = labels, .name = head.output, .has_bias = head.output_has_bias});
+  return stages;
 }
 
-Readout classifying_sequences(const Settings& config, const Architecture& model, int64_t labels) {
-  const auto& [hidden, activation, output] = model.classifier;
-  if (!hidden.empty()) {
-    Readout readout = on_first_token(model, hidden, activation);
-    readout.stages.push_back({.outputs = labels, .name = output});
-    return readout;
-  }
-  Readout readout{{Pooling::last}, {{.outputs = labels, .name = output, .has_bias = false}}};
-  if (const Settings padding = config["pad_token_id"]) {
+Readout classifying_sequences(const Settings& config, const ModelSpec& model, int64_t labels) {
+  const ClassifierSpec& head = model.sequence_classifier;
+  Readout readout{{head.pooling}, stages_of(head, model, labels)};
+  const Settings padding = config["pad_token_id"] | config["text_config"]["pad_token_id"];
+  if (head.pooling == Pooling::last && padding) {
     using Limits = std::numeric_limits<int32_t>;
     readout.trailing_padding = static_cast<int32_t>(padding.integer(Limits::min(), Limits::max()));
   }
@@ -30,11 +34,13 @@ Readout classifying_sequences(const Settings& config, const Architecture& model,
 
 }  // namespace
 
-Readout Readout::for_pooler(const Architecture& model) {
-  return on_first_token(model, model.pooler, Activation::tanh);
+Readout Readout::for_pooler(const ModelSpec& model) {
+  return {
+      {Pooling::first},
+      {{.outputs = model.width, .name = model.pooler, .activation = Activation::tanh, .is_prefixed = true}}};
 }
 
-std::optional<Readout> Readout::for_logits(const Settings& config, const Architecture& model) {
+std::optional<Readout> Readout::for_logits(const Settings& config, const ModelSpec& model) {
   const auto labels = [&] {
     const auto named = std::ssize(config["id2label"].members());
     return named > 0 ? named : (config["num_labels"] | config["_num_labels"]).integer(1, kMostOutputs, 2);
@@ -42,8 +48,9 @@ std::optional<Readout> Readout::for_logits(const Settings& config, const Archite
   if (model.saved_class.ends_with("ForSequenceClassification"))
     return classifying_sequences(config, model, labels());
   if (model.saved_class.ends_with("ForTokenClassification"))
-    return Readout{.stages = {{.outputs = labels(), .name = "classifier"}}};
-  if (!model.is_encoder && model.is_language_model)
+    return Readout{.stages = stages_of(model.token_classifier, model, labels())};
+  // Only a context as short as a table of learned positions leaves room for every token's logits.
+  if (model.has_head && model.is_language_model && !model.position_embedding.empty())
     return Readout{.stages = {{Stage::Kind::language_head, model.vocabulary}}};
   return std::nullopt;
 }

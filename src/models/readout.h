@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "models/architecture.h"
+#include "models/spec.h"
 
 namespace tercel {
 
@@ -14,7 +14,7 @@ struct Readout {
   static constexpr int64_t kMostOutputs = 1 << 22;
 
   struct Stage {
-    enum class Kind : uint8_t { product, language_head, unit_length };
+    enum class Kind : uint8_t { product, language_head, norm, unit_length };
 
     Kind kind = Kind::product;
     int64_t outputs = 0;
@@ -23,22 +23,25 @@ struct Readout {
     bool has_bias = true;
     bool is_prefixed = false;  ///< its name starts as the transformer's own do
     std::string folder;        ///< optional: within the checkpoint's, where its tensors are
+    NormSpec norm;             ///< of a stage of that kind
 
     /// The whole name of its layer.
-    std::string layer(const Architecture& model) const { return is_prefixed ? model.prefix + name : name; }
+    std::string layer(const ModelSpec& model) const {
+      return is_prefixed ? model.naming.prefix + name : name;
+    }
   };
 
   /// The stages that sentence-transformers' modules.json lists. Without that file, the mean.
-  static Readout for_embeddings(const std::filesystem::path& folder, const Architecture& model);
+  static Readout for_embeddings(const std::filesystem::path& folder, const ModelSpec& model);
   /// BERT's own summary of a sequence, from its first token. The model must have a pooler.
-  static Readout for_pooler(const Architecture& model);
+  static Readout for_pooler(const ModelSpec& model);
   /// The head that the config's `architectures` names, if it is one that we run.
-  static std::optional<Readout> for_logits(const Settings& config, const Architecture& model);
+  static std::optional<Readout> for_logits(const Settings& config, const ModelSpec& model);
 
-  int64_t pooled_width(const Architecture& model) const {
+  int64_t pooled_width(const ModelSpec& model) const {
     return model.width * std::max<int64_t>(std::ssize(pooling), 1);
   }
-  int64_t width(const Architecture& model) const {
+  int64_t width(const ModelSpec& model) const {
     return std::min(kept, stages.empty() ? pooled_width(model) : stages.back().outputs);
   }
 

@@ -10,7 +10,7 @@ constexpr int64_t kAlignment = 64;  // so that no two rows of results share a li
 
 }  // namespace
 
-ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
                              const ModelWeights& weights, const Readout& readout, DType dtype,
                              int64_t sequences, int64_t tokens)
     : backend_(backend),
@@ -28,8 +28,16 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
       stage.op.weight = weights.head;
     } else if (form.kind == unit_length) {
       const auto share = 1 / static_cast<float>(inputs);
-      stage.vector = upload(backend, *stream, std::vector(inputs, std::sqrt(share)));
-      stage.op.norm = {Norm::Kind::rms, stage.vector.data<float>(), nullptr, 1e-24F * share};
+      stage.norm_weight = upload(backend, *stream, std::vector(inputs, std::sqrt(share)));
+      stage.op.norm = {Norm::Kind::rms, stage.norm_weight.data<float>(), nullptr, 1e-24F * share};
+    } else if (form.kind == norm) {
+      const auto vector = [&](const char* ending) {
+        return upload(backend, *stream, checkpoint.tensors().floats(form.norm.name + ending, {inputs}));
+      };
+      stage.norm_weight = vector(".weight");
+      if (form.norm.has_bias) stage.bias = vector(".bias");
+      stage.op.norm = {form.norm.kind, stage.norm_weight.data<float>(), stage.bias.data<float>(),
+                       form.norm.epsilon};
     } else {
       const auto own =
           form.folder.empty() ? std::nullopt : std::optional<Tensors>(checkpoint.folder() / form.folder);
@@ -42,9 +50,9 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
       }
       stage.own_weight = backend.pack(tensors.matrix(name + ".weight", form.outputs, inputs), dtype);
       if (form.has_bias)
-        stage.vector = upload(backend, *stream, tensors.floats(name + ".bias", {form.outputs}));
+        stage.bias = upload(backend, *stream, tensors.floats(name + ".bias", {form.outputs}));
       stage.op.weight = stage.own_weight.get();
-      stage.op.bias = stage.vector.data<float>();
+      stage.op.bias = stage.bias.data<float>();
     }
     stages_.push_back(std::move(stage));
     widest_input_ = std::max(widest_input_, std::exchange(inputs, form.outputs));

@@ -9,7 +9,7 @@ namespace tercel {
 /// A readout on a device, with room for the results of so many sequences and tokens.
 class ReadoutRunner {
  public:
-  ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, const Architecture& model,
+  ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
                 const ModelWeights& weights, const Readout& readout, DType dtype, int64_t sequences,
                 int64_t tokens);
 
@@ -22,8 +22,9 @@ class ReadoutRunner {
  private:
   struct Stage {
     std::unique_ptr<Weight> own_weight;
-    Buffer vector;  ///< the bias, or the norm's weight
-    Linear op;      ///< with no weight, only its norm
+    Buffer norm_weight;
+    Buffer bias;
+    Linear op;  ///< with no weight, only its norm
     Activations output;
   };
 

@@ -12,8 +12,9 @@ namespace {
 constexpr double kTurn = 2 * std::numbers::pi;
 
 /// Keys that real configs have among their rotary settings, and that transformers ignores in a model of text.
-constexpr std::string_view kIgnoredRopeKeys[] = {"attn_factor",     "finetuned",         "high_freq_factor",
-                                                 "low_freq_factor", "mrope_interleaved", "mrope_section"};
+constexpr std::string_view kIgnoredRopeKeys[] = {
+    "attn_factor",       "finetuned",    "high_freq_factor", "low_freq_factor", "max_position_embeddings",
+    "mrope_interleaved", "mrope_section"};
 
 /// Slows a frequency by `factor`, to the extent of `share`.
 double slowed(double frequency, double factor, double share) {
@@ -58,46 +59,92 @@ void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained,
       above != 0 && below != 0 ? sharpening(above) / sharpening(below) : sharpening(1));
 }
 
-}  // namespace
+/// Slows each pair by a factor of its own, from one list within the trained length and another beyond it.
+void scale_longrope(RotaryFrequencies& rotary, const Settings& rope, double trained, int32_t positions) {
+  const auto slowed_by = [&](const Settings& list) {
+    const std::vector<Settings> factors = list.items();
+    if (factors.size() != rotary.radians.size())
+      list.refuse(fmt::format("a factor for each of the {} rotated pairs", rotary.radians.size()));
+    std::vector<double> radians = rotary.radians;
+    for (size_t i = 0; i < radians.size(); ++i) radians[i] /= factors[i].positive();
+    return radians;
+  };
+  rotary.short_radians = slowed_by(rope["short_factor"]);
+  rotary.short_positions = static_cast<int64_t>(std::min(trained, 1e9));
+  rotary.radians = slowed_by(rope["long_factor"]);
+  rotary.limit_context(positions);
 
-RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t size, int32_t positions) {
-  const Settings given = config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
-  if (given.has("full_attention") || given.has("sliding_attention"))
-    given.refuse("one setting for all layers");
-  (given["partial_rotary_factor"] | config["partial_rotary_factor"]).expect("1");
-  const double theta = (given["rope_theta"] | config["rope_theta"]).positive(10000);
-  // A `rope_scaling` replaces all of `rope_parameters`, so transformers would silently lose the model's
-  // theta.
-  if (const double own = config["rope_parameters"]["rope_theta"].positive(theta);
-      own != theta && !given["rope_theta"])
-    given["rope_theta"].refuse(fmt::format("{}, as in the rope_parameters that it replaces", own));
+  const double stretch = std::max(rope["factor"].positive(positions / trained), 1.0);
+  rotary.magnitude =
+      rope["attention_factor"].positive(std::sqrt(1 + std::log(stretch) / std::log(std::max(trained, 2.0))));
+}
+
+/// `rope` holds the scaling, if there is any. `defaults.theta` is the model's own.
+RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, int32_t head_size,
+                              int32_t positions, const RotaryDefaults& defaults) {
+  const Settings share = rope["partial_rotary_factor"] | config["partial_rotary_factor"];
+  if (!defaults.may_be_partial) share.expect("1");
+  if (share.positive(1) > 1) share.refuse("at most 1");
+  // A larger head is refused later, and must not cost time first.
+  const auto size = static_cast<int32_t>(std::min(head_size, Attention::kMaxHeadSize) * share.positive(1));
+  if (size < head_size && size % 2 != 0) share.refuse("a share of the head that is a whole number of pairs");
 
   RotaryFrequencies rotary;
   for (int32_t i = 0; i < size; i += 2)
-    rotary.radians.push_back(std::pow(theta, -static_cast<double>(i) / size));
+    rotary.radians.push_back(std::pow(defaults.theta, -static_cast<double>(i) / size));
 
-  const Settings type = given["rope_type"] | given["type"];
+  const Settings type = rope["rope_type"] | rope["type"];
   const std::string kind = type.text("default");
   const double trained =
-      (config["original_max_position_embeddings"] | given["original_max_position_embeddings"])
-          .positive(positions);
+      (config["original_max_position_embeddings"] | rope["original_max_position_embeddings"])
+          .positive(defaults.trained_positions > 0 ? defaults.trained_positions : positions);
   double stretch = 0;  // of the trained length, where `positions` may not include it
   if (kind == "linear") {
-    stretch = given["factor"].positive();
+    stretch = rope["factor"].positive();
     for (double& frequency : rotary.radians) frequency /= stretch;
   } else if (kind == "llama3") {
-    scale_llama3(rotary, given, trained);
+    scale_llama3(rotary, rope, trained);
+  } else if (kind == "longrope" || (defaults.yarn_is_longrope && (kind == "yarn" || kind == "su"))) {
+    scale_longrope(rotary, rope, trained, positions);
   } else if (kind == "yarn") {
-    stretch = given["factor"].positive(positions / trained);
-    scale_yarn(rotary, given, trained, stretch, theta);
-  } else if (kind == "default") {
-    given["factor"].expect("1", "the rope_type is default");
+    stretch = rope["factor"].positive(positions / trained);
+    scale_yarn(rotary, rope, trained, stretch, defaults.theta);
+  } else if (kind == "default" || kind == "mrope") {  // M-RoPE differs only at the tokens of an image
+    rope["factor"].expect("1", "the rope_type is default");
   } else {
-    type.refuse("default, linear, llama3 or yarn");
+    type.refuse("default, linear, llama3, longrope or yarn");
   }
-  given.refuse_unread(kIgnoredRopeKeys);
+  rope.refuse_unread(kIgnoredRopeKeys);
   rotary.positions = static_cast<int64_t>(std::min(trained * stretch, 1e9));
   return rotary;
+}
+
+}  // namespace
+
+RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t head_size, int32_t positions,
+                                          const RotaryDefaults& defaults) {
+  const Settings rope = rope_parameters_of(config);
+  if (rope.has("full_attention") || rope.has("sliding_attention")) rope.refuse("one setting for all layers");
+  RotaryDefaults settled = defaults;
+  settled.theta = (rope["rope_theta"] | config["rope_theta"]).positive(defaults.theta);
+  // A `rope_scaling` replaces all of `rope_parameters`, so transformers would silently lose the model's
+  // theta.
+  if (const double own = config["rope_parameters"]["rope_theta"].positive(settled.theta);
+      own != settled.theta && !rope["rope_theta"])
+    rope["rope_theta"].refuse(fmt::format("{}, as in the rope_parameters that it replaces", own));
+  return read_scaled(config, rope, head_size, positions, settled);
+}
+
+RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t head_size, int32_t positions,
+                                          const RotaryKeys& keys) {
+  constexpr std::string_view kLayerTypes[] = {"full_attention", "sliding_attention"};
+  config["rope_parameters"].refuse_unread(kLayerTypes);
+  const Settings own = config["rope_parameters"][keys.layer_type];
+  const bool is_replaced = keys.is_scaled && !config["rope_scaling"].is_empty();
+  const Settings rope = is_replaced ? config["rope_scaling"] : own;
+  if (is_replaced) own["rope_type"].expect("default", "the config also has a rope_scaling");
+  const double theta = (rope["rope_theta"] | own["rope_theta"] | config[keys.theta_key]).positive(keys.theta);
+  return read_scaled(config, rope, head_size, positions, {.theta = theta});
 }
 
 std::vector<float> RotaryFrequencies::table(int64_t length) const {

@@ -8,21 +8,56 @@
 
 namespace tercel {
 
+/// What a family takes for granted about its rotary embedding (RoPE).
+struct RotaryDefaults {
+  double theta = 10000;
+  bool may_be_partial = false;    ///< `partial_rotary_factor` may leave the end of each head unrotated
+  bool yarn_is_longrope = false;  ///< its early configs call LongRoPE "yarn" or "su"
+  int32_t trained_positions =
+      0;  ///< if `original_max_position_embeddings` is absent; 0 for all the positions
+};
+
+/// Where one type of layer finds its RoPE settings, in a family whose types have their own.
+struct RotaryKeys {
+  const char* layer_type;  ///< its key within `rope_parameters`
+  const char* theta_key;   ///< in older configs
+  double theta;
+  bool is_scaled;  ///< the `rope_scaling` of older configs applies to it
+};
+
 /// How fast each pair of channels turns, after any scaling for long contexts.
 struct RotaryFrequencies {
-  std::vector<double> radians;  ///< for each position; empty if the model does not rotate
+  std::vector<double> radians;  ///< for each position
   double magnitude = 1;
   int64_t positions = 0;  ///< that the scaling is meant for, or 0 if it does not say
 
+  /// LongRoPE's other frequencies, for a context of at most `short_positions`.
+  std::vector<double> short_radians;
+  int64_t short_positions = 0;
+
   /// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`. `positions` is the config's
   /// `max_position_embeddings`.
-  static RotaryFrequencies read(const Settings& config, int32_t size, int32_t positions);
+  static RotaryFrequencies read(const Settings& config, int32_t head_size, int32_t positions,
+                                const RotaryDefaults& defaults = {});
+  static RotaryFrequencies read(const Settings& config, int32_t head_size, int32_t positions,
+                                const RotaryKeys& keys);
+
+  /// LongRoPE's frequencies are chosen once, for all sequences. Changing them when a sequence grows would
+  /// invalidate the keys in its cache.
+  void limit_context(int32_t context) {
+    if (context <= short_positions) radians = short_radians;
+  }
 
   int32_t size() const { return static_cast<int32_t>(2 * radians.size()); }
 
   /// [length, size]: each position's cosines, then its sines.
   std::vector<float> table(int64_t length) const;
 };
+
+/// The object that holds the RoPE settings of a family with one set for all its layers.
+inline Settings rope_parameters_of(const Settings& config) {
+  return config[config["rope_scaling"].is_empty() ? "rope_parameters" : "rope_scaling"];
+}
 
 inline Rotary rotary_over(const float* table, int32_t size, bool interleaved) {
   return {

@@ -100,7 +100,7 @@ Settings transformer_settings(const std::filesystem::path& folder) {
 enum class Handed : uint8_t { token_states, pooler_output, scores };
 
 /// Reads the keys that choose the module's output. Those that prepare its text are the tokenizer's business.
-Handed read_transformer(const Settings& settings, const Architecture& model) {
+Handed read_transformer(const Settings& settings, const ModelSpec& model) {
   constexpr std::string_view kLoading[] = {"attn_implementation", "dtype", "torch_dtype",
                                            "trust_remote_code"};
   for (const char* key : {"config_args", "config_kwargs", "model_args", "model_kwargs"})
@@ -133,7 +133,7 @@ Handed read_transformer(const Settings& settings, const Architecture& model) {
 
 }  // namespace
 
-Readout Readout::for_embeddings(const std::filesystem::path& folder, const Architecture& model) {
+Readout Readout::for_embeddings(const std::filesystem::path& folder, const ModelSpec& model) {
   const Settings list = Settings::read_if_present(folder / "modules.json", Settings::Root::list);
   const std::vector<Settings> modules = list.items();
   require<CheckpointError>(modules.size() <= kMostModules, "modules.json has {} modules, and the limit is {}",

@@ -15,41 +15,55 @@ constexpr std::string_view kBuffers[] = {".attn.bias",
                                          "rotary_emb.inv_freq",
                                          "rotary_emb.sin_cached"};
 
+/// Takes the naming under which the checkpoint has the first layer. A bare model's names have no prefix.
+void settle_naming(ModelSpec& model, const Tensors& tensors) {
+  const auto has_names_from = [&](const std::string& start) {
+    const auto found = tensors.all().lower_bound(start);
+    return found != tensors.all().end() && found->first.starts_with(start);
+  };
+  const std::string first_layer = model.layers[0].attention.output.parts[0].name;
+  for (const Naming& naming : model.other_namings) {
+    if (has_names_from(naming.prefix + first_layer)) model.naming = naming;
+  }
+  if (!has_names_from(model.naming.prefix)) model.naming.prefix.clear();
+}
+
 /// As in transformers, a tied matrix may be stored under either name, and two that differ are not tied.
-void settle_head(Architecture& model, const Tensors& tensors) {
-  if (model.is_encoder || !model.head.empty()) return;
-  const std::string head = std::string(Architecture::kHead) + ".weight";
+void settle_head(ModelSpec& model, const Tensors& tensors) {
+  if (!model.is_tied) return;
+  const std::string head = model.naming.head + ".weight";
   const std::string table = model.token_table() + ".weight";
   if (tensors.has(head) && !tensors.has(table)) {
     model.is_stored_as_head = true;
-  } else if (find_codes(tensors, Architecture::kHead) ||
+  } else if (find_codes(tensors, model.naming.head) ||
              (tensors.has(head) && !tensors.are_equal(head, table))) {
-    model.head = Architecture::kHead;
+    model.is_tied = false;
   }
 }
 
 /// The tensors that a model reads.
 class UsedTensors {
  public:
-  UsedTensors(const Architecture& model, const Checkpoint& checkpoint) : model_(model) {
-    for (const auto& table : {model.token_embedding, model.position_embedding, model.type_embedding}) {
-      if (!table.empty()) add_dense(model.prefix + table, false);
+  UsedTensors(const ModelSpec& model, const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
+    for (const ModelSpec::Table& table : model.tables()) add_dense(table.name, false);
+    for (const NormSpec* norm : model.norms()) add_norm(model.naming.prefix + norm->name, norm->has_bias);
+    for (const ProjectionSpec* projection : model.projections()) {
+      for (const auto& part : projection->parts)
+        add_linear(model.naming.prefix + part.name, projection->has_bias);
     }
-    for (const auto& norm : {model.embedding_norm, model.final_norm}) add_norm(norm, checkpoint.tensors());
-    for (const LayerArchitecture& layer : model.layers) {
-      for (const auto& norm : {layer.attention_norm, layer.query_norm, layer.key_norm, layer.mlp_norm})
-        add_norm(norm, checkpoint.tensors());
-      for (const ProjectionNames* names : layer.projections()) {
-        for (const auto& part : names->parts)
-          add_linear(model.prefix + part.name, names->has_bias, checkpoint);
-      }
-    }
-    if (!model.is_encoder) add_linear(Architecture::kHead, false, checkpoint);
+    // A decoder's file may hold this whether or not it is loaded.
+    if (!model.is_encoder || model.is_tied) add_linear(model.naming.head, false);
   }
 
   void add_dense(const std::string& layer, bool has_bias) {
     names_.insert(layer + ".weight");
     if (has_bias) names_.insert(layer + ".bias");
+  }
+
+  void add_norm(const std::string& norm, bool has_bias) {
+    const auto [weight, bias] = norm_tensors(checkpoint_.tensors(), norm);
+    names_.insert(weight);
+    if (has_bias) names_.insert(bias);
   }
 
   bool has(const std::string& name) const { return names_.contains(name); }
@@ -59,19 +73,12 @@ class UsedTensors {
   }
 
  private:
-  void add_linear(const std::string& layer, bool has_bias, const Checkpoint& checkpoint) {
-    for (std::string& name : checkpoint.tensors_of(layer)) names_.insert(std::move(name));
+  void add_linear(const std::string& layer, bool has_bias) {
+    for (std::string& name : checkpoint_.tensors_of(layer)) names_.insert(std::move(name));
     if (has_bias) names_.insert(layer + ".bias");
   }
 
-  void add_norm(const std::string& name, const Tensors& tensors) {
-    if (name.empty()) return;
-    const auto [weight, bias] = norm_tensors(tensors, model_.prefix + name);
-    names_.insert(weight);
-    if (model_.norm == Norm::Kind::layer) names_.insert(bias);
-  }
-
-  const Architecture& model_;
+  const Checkpoint& checkpoint_;
   std::set<std::string> names_;
 };
 
@@ -79,19 +86,17 @@ bool is_buffer(std::string_view name) {
   return std::ranges::any_of(kBuffers, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
-bool is_in_spare_head(std::string_view name, const Architecture& model) {
-  if (name.starts_with(model.prefix)) name.remove_prefix(model.prefix.size());
-  return std::ranges::count(model.spare_heads, name.substr(0, name.find('.'))) > 0;
+bool is_in_spare_part(std::string_view name, const ModelSpec& model) {
+  if (name.starts_with(model.naming.prefix)) name.remove_prefix(model.naming.prefix.size());
+  return std::ranges::any_of(model.spare_parts,
+                             [&](const std::string& part) { return name.starts_with(part + "."); });
 }
 
 }  // namespace
 
-Architecture as_stored(Architecture model, const Checkpoint& checkpoint,
-                       std::initializer_list<Readout> readouts) {
+ModelSpec as_stored(ModelSpec model, const Checkpoint& checkpoint, std::initializer_list<Readout> readouts) {
   const Tensors& tensors = checkpoint.tensors();
-  if (std::ranges::none_of(tensors.all(),
-                           [&](const auto& entry) { return entry.first.starts_with(model.prefix); }))
-    model.prefix.clear();
+  settle_naming(model, tensors);
   settle_head(model, tensors);
 
   UsedTensors used(model, checkpoint);
@@ -99,10 +104,11 @@ Architecture as_stored(Architecture model, const Checkpoint& checkpoint,
     for (const Readout::Stage& stage : readout.stages) {
       if (stage.kind == Readout::Stage::Kind::product && stage.folder.empty())
         used.add_dense(stage.layer(model), stage.has_bias);
+      if (stage.kind == Readout::Stage::Kind::norm) used.add_norm(stage.norm.name, stage.norm.has_bias);
     }
   }
   tensors.refuse_unused([&](const std::string& name) {
-    return used.has(name) || is_buffer(name) || (is_in_spare_head(name, model) && !used.has_layer_of(name));
+    return used.has(name) || is_buffer(name) || (is_in_spare_part(name, model) && !used.has_layer_of(name));
   });
   return model;
 }

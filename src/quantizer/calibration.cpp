@@ -8,7 +8,7 @@
 namespace tercel {
 namespace {
 
-int32_t longest_of(const std::vector<std::vector<int32_t>>& windows, const Architecture& model) {
+int32_t longest_of(const std::vector<std::vector<int32_t>>& windows, const ModelSpec& model) {
   int64_t longest = 0;
   for (const auto& window : windows) {
     require(!window.empty() && std::ssize(window) <= model.positions,
@@ -23,7 +23,7 @@ int32_t longest_of(const std::vector<std::vector<int32_t>>& windows, const Archi
 
 }  // namespace
 
-Calibration::Calibration(const Checkpoint& checkpoint, const Architecture& model,
+Calibration::Calibration(const Checkpoint& checkpoint, const ModelSpec& model,
                          const std::vector<std::vector<int32_t>>& windows, int threads,
                          std::function<void()> heartbeat)
     : checkpoint_(checkpoint),
@@ -31,10 +31,10 @@ Calibration::Calibration(const Checkpoint& checkpoint, const Architecture& model
       heartbeat_(std::move(heartbeat)),
       longest_(longest_of(windows, model)),
       backend_(open_backend("cpu", {threads})),
+      stream_(backend_->create_stream()),
+      workspace_(backend_->allocate(backend_->workspace_bytes({longest_, model.widest_input()}))),
       products_(*backend_),
-      runner_(*backend_, model, DType::float32, longest_, longest_),
-      cache_(*backend_,
-             CacheLayout({{model.heads.kv_heads, model.heads.head_size}}, DType::float32, longest_), 1),
+      transformer_(*backend_, model, DType::float32, longest_, longest_),
       positions_(longest_) {
   // The text's residual stream, and two copies of the largest matrix of moments.
   int64_t floats = 2 * model.widest_input() * model.widest_input();
@@ -48,43 +48,39 @@ Calibration::Calibration(const Checkpoint& checkpoint, const Architecture& model
   for (const auto& tokens : windows) {
     windows_.push_back(
         {static_cast<int32_t>(tokens.size()), std::vector<float>(tokens.size() * model.width)});
-    backend_->embed(context(), {.table = ends.token_embedding,
-                                .tokens = tokens.data(),
-                                .position_table = ends.position_embedding,
-                                .positions = positions_.data(),
-                                .output = windows_.back().residual()});
+    transformer_.embed({*backend_, context(), {.tokens = tokens.data(), .positions = positions_.data()}},
+                       ends, windows_.back().residual());
   }
 }
 
-Matrix Calibration::attend(int64_t layer, const LayerWeights& weights, Window& window) {
+void Calibration::run_layer(int64_t layer, const LayerWeights& weights, Window& window,
+                            std::function<void(const Linear&)> observe) {
   heartbeat_();
-  const int32_t page = 0;
-  const Extents whole{.max_length = window.tokens};
   const Batch batch{.size = window.tokens,
                     .positions = positions_.data(),
-                    .tables = {{.pages = &page, .slots = positions_.data(), .keys = {Extents{}, whole}}},
-                    .groups = {{{}, {1, whole}}}};
-  return runner_.attend(context(), model_.layers[layer], weights, window.residual(), batch, cache_, 0);
+                    .groups = {{{}, {1, {.max_length = window.tokens}}}}};
+  const Context host = context();
+  const Pass pass{.backend = *backend_, .context = host, .batch = batch, .observe = std::move(observe)};
+  transformer_.begin(pass);
+  transformer_.run_layer(pass, layer, weights, window.residual());
 }
 
-void Calibration::observe_normed(Window& window, const Norm& norm, Compensator& compensator) {
-  Window normed = window;
-  backend_->normalize(context(), {window.residual(), nullptr, norm, normed.residual()});
+void Calibration::observe_normed(const Matrix& input, const Norm& norm, Compensator& compensator) {
+  if (norm.kind == Norm::Kind::none) return compensator.observe(input);
+  Window normed{static_cast<int32_t>(input.rows), std::vector<float>(input.rows * input.columns)};
+  backend_->normalize(context(), {.input = input, .norm = norm, .output = normed.residual()});
   compensator.observe(normed.residual());
 }
 
 std::vector<Compensator> Calibration::observe(int64_t layer) {
-  const LayerArchitecture& form = model_.layers[layer];
   const auto loaded = ModelWeights::load_layer(*backend_, checkpoint_, model_, layer, {});
-  const LayerWeights& weights = loaded.layers[0];
   std::vector<Compensator> seen;
-  for (const ProjectionNames* names : form.projections()) seen.emplace_back(products_, names->inputs);
-  for (const Window& window : windows_) {
-    Window copy = window;
-    observe_normed(copy, weights.attention_norm, seen[0]);
-    seen[1].observe(attend(layer, weights, copy));
-    observe_normed(copy, weights.mlp_norm, seen[2]);
-    seen[3].observe(runner_.feed_forward(context(), form, weights, copy.residual()));
+  for (const ProjectionSpec* each : model_.layers[layer].projections())
+    seen.emplace_back(products_, each->inputs);
+  for (Window copy : windows_) {
+    auto next = seen.begin();
+    run_layer(layer, loaded.layers[0], copy,
+              [&](const Linear& op) { observe_normed(op.input, op.norm, *next++); });
   }
   return seen;
 }
@@ -92,16 +88,13 @@ std::vector<Compensator> Calibration::observe(int64_t layer) {
 void Calibration::advance(int64_t layer, const std::map<std::string, Int4Matrix>& matrices) {
   const auto loaded =
       ModelWeights::load_layer(*backend_, checkpoint_, model_, layer, {.replacements = &matrices});
-  for (Window& window : windows_) {
-    attend(layer, loaded.layers[0], window);
-    runner_.feed_forward(context(), model_.layers[layer], loaded.layers[0], window.residual());
-  }
+  for (Window& window : windows_) run_layer(layer, loaded.layers[0], window);
 }
 
 Compensator Calibration::observe_head() {
   const auto ends = ModelWeights::load_ends(*backend_, checkpoint_, model_, {});
   Compensator seen(products_, model_.width);
-  for (Window& window : windows_) observe_normed(window, ends.final_norm, seen);
+  for (Window& window : windows_) observe_normed(window.residual(), ends.final_norm, seen);
   return seen;
 }
 

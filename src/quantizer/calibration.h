@@ -3,7 +3,7 @@
 #include <functional>
 #include <map>
 
-#include "models/layer_runner.h"
+#include "models/transformer.h"
 #include "quantizer/compensation.h"
 
 namespace tercel {
@@ -12,7 +12,7 @@ namespace tercel {
 class Calibration {
  public:
   /// Each window is a sequence of its own. `heartbeat` is called now and then, and may throw.
-  Calibration(const Checkpoint& checkpoint, const Architecture& model,
+  Calibration(const Checkpoint& checkpoint, const ModelSpec& model,
               const std::vector<std::vector<int32_t>>& windows, int threads, std::function<void()> heartbeat);
 
   /// What the inputs of a layer's `projections()` are, with its weights as they were.
@@ -31,18 +31,20 @@ class Calibration {
     std::vector<float> values;
   };
 
-  Context context() { return products_.context(longest_, model_.widest_input()); }
-  Matrix attend(int64_t layer, const LayerWeights& weights, Window& window);
-  void observe_normed(Window& window, const Norm& norm, Compensator& compensator);
+  Context context() const { return {stream_.get(), workspace_.bytes()}; }
+  void run_layer(int64_t layer, const LayerWeights& weights, Window& window,
+                 std::function<void(const Linear&)> observe = {});
+  void observe_normed(const Matrix& input, const Norm& norm, Compensator& compensator);
 
   const Checkpoint& checkpoint_;
-  const Architecture& model_;
+  const ModelSpec& model_;
   std::function<void()> heartbeat_;
   int32_t longest_;
   std::shared_ptr<Backend> backend_;
+  std::unique_ptr<Stream> stream_;
+  Buffer workspace_;
   HostProducts products_;
-  LayerRunner runner_;
-  KvCache cache_;  ///< one page, which each window uses in turn
+  Transformer transformer_;
   std::vector<int32_t> positions_;
   std::vector<Window> windows_;
 };

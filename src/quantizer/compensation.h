@@ -18,12 +18,12 @@ class HostProducts {
   explicit HostProducts(Backend& backend) : backend_(backend), stream_(backend.create_stream()) {}
 
   /// A context whose workspace serves so many rows.
-  Context context(int64_t rows, int64_t inputs);
-
   /// sums += x y^T, where y is contiguous, with a row for each column of the sums.
   void add(const Matrix& sums, const Matrix& x, const float* y);
 
  private:
+  Context context(int64_t rows, int64_t inputs);
+
   Backend& backend_;
   std::unique_ptr<Stream> stream_;
   Buffer workspace_;

@@ -14,13 +14,13 @@
 namespace tercel {
 namespace {
 
-int64_t choose_group_size(const Architecture& model, std::optional<int64_t> wanted) {
+int64_t choose_group_size(const ModelSpec& model, std::optional<int64_t> wanted) {
   const int64_t size = wanted.value_or(0);
   require(!wanted || size == 32 || size == 64 || size == 128 || size == -1,
           "the group size is {}, expected 32, 64, 128 or -1", size);
   if (wanted) return size;
   for (const int64_t usual : {128, 64, 32}) {
-    if (model.width % usual == 0 && model.mlp_width % usual == 0 && model.query_width() % usual == 0)
+    if (std::ranges::all_of(model.projections(), [&](const auto* each) { return each->inputs % usual == 0; }))
       return usual;
   }
   return 128;
@@ -30,25 +30,26 @@ int64_t choose_group_size(const Architecture& model, std::optional<int64_t> want
 /// wanted.
 class GptqTensors {
  public:
-  GptqTensors(const Checkpoint& checkpoint, const Architecture& model, const QuantizerOptions& options)
+  GptqTensors(const Checkpoint& checkpoint, const ModelSpec& model, const QuantizerOptions& options)
       : checkpoint_(checkpoint),
         model_(model),
         options_(options),
         group_size_(choose_group_size(model, options.group_size)) {
     for (int64_t stage = 0; stage < layers(); ++stage) {
-      for (const ProjectionNames* names : model.layers[stage].projections()) {
+      for (const ProjectionSpec* names : model.layers[stage].projections()) {
         for (const auto& [name, outputs] : names->parts)
-          add_int4(stage, model_.prefix + name, outputs, names->inputs);
+          add_int4(stage, model_.naming.prefix + name, outputs, names->inputs);
       }
     }
-    if (options.quantizes_head) add_int4(layers(), Architecture::kHead, model.vocabulary, model.width);
+    if (options.quantizes_head) add_int4(layers(), model_.naming.head, model.vocabulary, model.width);
     for (const auto& [name, tensor] : checkpoint.tensors().all()) {
       // A tied matrix takes the embedding's name, since the head's may now be that of its quantized copy.
       const bool is_tied = model.is_stored_as_head && name == model.token_table() + ".weight";
       if (replaced_.contains(name) && !is_tied) continue;
-      tensors_.push_back(
-          {is_tied ? model.prefix + model.token_embedding + ".weight" : name, tensor.type, tensor.shape,
-           [from = &tensor](auto bytes) { std::copy_n(from->bytes().get(), bytes.size(), bytes.data()); }});
+      tensors_.push_back({is_tied ? model.naming.prefix + model.token_embedding + ".weight" : name,
+                          tensor.type, tensor.shape, [from = &tensor](auto bytes) {
+                            std::copy_n(from->bytes().get(), bytes.size(), bytes.data());
+                          }});
     }
     if (!options.calibration.empty())
       calibration_.emplace(checkpoint, model, options.calibration, options.threads,
@@ -105,19 +106,20 @@ class GptqTensors {
     const auto projections = model_.layers[stage_].projections();
     for (size_t i = 0; i < projections.size(); ++i) {
       for (const auto& [name, outputs] : projections[i]->parts) {
-        round(model_.prefix + name,
-              checkpoint_.matrix(model_.prefix + name, outputs, projections[i]->inputs, model_.transposed),
+        round(model_.naming.prefix + name,
+              checkpoint_.matrix(model_.naming.prefix + name, outputs, projections[i]->inputs,
+                                 model_.transposed),
               calibration_ ? &seen[i] : nullptr);
       }
     }
   }
 
   void quantize_head() {
-    const HostMatrix weights = checkpoint_.matrix(model_.head.empty() ? model_.token_table() : model_.head,
+    const HostMatrix weights = checkpoint_.matrix(model_.is_tied ? model_.token_table() : model_.naming.head,
                                                   model_.vocabulary, model_.width);
-    if (!calibration_) return round(Architecture::kHead, weights, nullptr);
+    if (!calibration_) return round(model_.naming.head, weights, nullptr);
     Compensator seen = calibration_->observe_head();
-    round(Architecture::kHead, weights, &seen);
+    round(model_.naming.head, weights, &seen);
   }
 
   void round(const std::string& name, const HostMatrix& weights, Compensator* compensator) {
@@ -128,7 +130,7 @@ class GptqTensors {
   }
 
   const Checkpoint& checkpoint_;
-  const Architecture& model_;
+  const ModelSpec& model_;
   const QuantizerOptions& options_;
   int64_t group_size_;
   std::vector<TensorToWrite> tensors_;
@@ -143,10 +145,10 @@ class GptqTensors {
 int64_t write_gptq_weights(const std::filesystem::path& source, const std::filesystem::path& file,
                            const QuantizerOptions& options) {
   const Settings config = Settings::read(source / "config.json");
-  const Architecture described = Architecture::read_decoder(source, config);
+  const ModelSpec described = ModelSpec::read_decoder(source, config);
   const Checkpoint checkpoint(source, config);
   require(!checkpoint.is_quantized(), "{} is quantized already", source.string());
-  const Architecture model = as_stored(described, checkpoint);
+  const ModelSpec model = as_stored(described, checkpoint);
   GptqTensors tensors(checkpoint, model, options);  // NOLINT(misc-const-correctness): its callbacks change it
   write_safetensors(file, tensors.all());
   return tensors.group_size();

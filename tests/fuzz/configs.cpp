@@ -37,8 +37,9 @@ void unpack(std::string_view input, const TemporaryFolder& folder) {
   }
 }
 
-bool is_small(const Architecture& model) {
-  const int32_t learnt_positions = model.position_embedding.empty() ? 0 : model.positions;
+bool is_small(const ModelSpec& model) {
+  const bool is_decoder = !model.is_encoder && model.position_embedding.empty();
+  const int32_t learnt_positions = is_decoder ? 0 : model.positions;
   return model.layers.size() <= 2 && model.widest_input() <= 300 &&
          std::max({model.vocabulary, model.token_types, learnt_positions}) <= 600;
 }
@@ -73,8 +74,8 @@ void fuzz(std::string_view input) {
     const Settings config = Settings::read(folder / "config.json");
     unless_refused([&] { GenerationConfig::read(folder, config); });
     unless_refused([&] { QuantizationConfig::read(config, folder); });
-    unless_refused([&] { EncoderArchitecture::read(folder, config); });
-    if (!is_small(Architecture::read(config))) return;
+    unless_refused([&] { EncoderSpec::read(folder, config); });
+    if (!is_small(ModelSpec::read(config))) return;
     write_random_weights(folder, 1);
     unless_refused([&] { generate(folder); });
     unless_refused([&] { encode(folder); });

@@ -61,9 +61,10 @@ class CpuBackend final : public HostBackend {
 
   void run(const Context& context, const Normalize& op) override {
     const Matrix& output = op.output;
-    if (output.dtype == DType::float32) return cpu::normalize(pool_, op);
+    if (output.dtype == DType::float32 && !op.accumulate) return cpu::normalize(pool_, op);
     const Matrix wide = scratch(context, output.rows, output.columns, output.columns);
     cpu::normalize(pool_, {op.input, op.rows, op.norm, wide});
+    if (op.accumulate) return run(context, Combine{.left = output, .right = wide, .output = output});
     for (int64_t i = 0; i < wide.rows; ++i) {
       narrow(row_of(wide, i), output.data, output.dtype, i * output.stride, output.columns);
     }

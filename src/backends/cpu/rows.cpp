@@ -60,6 +60,7 @@ void embed(ThreadPool& pool, const Embed& op, float* scratch) {
     float* row = scratch + i * width;
     std::fill_n(row, width, 0.0F);
     static_cast<const DensePanels*>(op.table)->add_row(token_to_embed(op, i), row);
+    for (int64_t j = 0; j < width; ++j) row[j] *= op.scale;
     if (op.position_table) static_cast<const DensePanels*>(op.position_table)->add_row(op.positions[i], row);
     if (op.type_table) static_cast<const DensePanels*>(op.type_table)->add_row(op.types[i], row);
     apply(op.norm, std::span(row, width));

@@ -42,7 +42,8 @@ bool is_plain(const Matrix& input, const Norm& norm) {
 }
 
 NormalizeParams params_of(const Device& device, const Normalize& op, const int32_t* order = nullptr) {
-  const auto& [input, rows, norm, output] = op;
+  const auto& [input, rows, norm, output, accumulate] = op;
+  if (accumulate) return {op, nullptr, is_plain(input, norm) && is_aligned(output.data, {output.stride})};
   if (order || output.dtype == DType::float32 || !is_aligned(output.data, {output.stride}))
     return {op, order};
   if (input.dtype != output.dtype || rows || input.columns > ShortRowsShape::kMostColumns ||

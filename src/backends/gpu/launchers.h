@@ -48,7 +48,7 @@ struct AttentionParams {
 struct NormalizeParams {
   Normalize op;
   const int32_t* order = nullptr;  ///< optional: the column of the input for each of the output
-  bool is_plain = false;     ///< it norms aligned rows of float32, in order, into aligned rows of 16 bits
+  bool is_plain = false;     ///< it norms aligned float32 rows in order, into 16 bits unless it accumulates
   int32_t short_blocks = 0;  ///< if the kernel for short rows of 16 bits serves
 };
 

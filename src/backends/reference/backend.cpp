@@ -89,6 +89,7 @@ class ReferenceBackend final : public HostBackend {
     for (int64_t i = 0; i < op.output.rows; ++i) {
       const int32_t token = op.tokens[i] < 0 ? op.sampled[-op.tokens[i] - 1].token : op.tokens[i];
       Vector row = row_of(op.table, std::max(token, 0));
+      for (double& value : row) value *= op.scale;
       if (op.position_table) add(row, row_of(op.position_table, op.positions[i]));
       if (op.type_table) add(row, row_of(op.type_table, op.types[i]));
       write_row(normed(row, op.norm), op.output, i);
@@ -106,7 +107,9 @@ class ReferenceBackend final : public HostBackend {
 
   void run(const Context&, const Normalize& op) override {
     for (int64_t i = 0; i < op.output.rows; ++i) {
-      write_row(normed(read_row(op.input, op.rows ? op.rows[i] : i), op.norm), op.output, i);
+      Vector row = normed(read_row(op.input, op.rows ? op.rows[i] : i), op.norm);
+      if (op.accumulate) add(row, read_row(op.output, i));
+      write_row(row, op.output, i);
     }
   }
 

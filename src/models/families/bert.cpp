@@ -1,39 +1,79 @@
-// BERT, and the RoBERTas, which differ from it only in their positions and their heads.
-#include "models/families/common.h"
-#include "models/families/table.h"
+// BERT: learned positions, bidirectional attention, and LayerNorm after each addition to the residual stream.
+// The RoBERTas differ from it only in their positions and their heads.
+#include "models/families/bert.h"
+
+#include <fmt/format.h>
 
 namespace tercel::families {
 
-void describe_bert(const Settings& config, Architecture& model) {
+BertVariant BertVariant::read(const Settings& config) {
+  return {.heads = read_even_heads(config["hidden_size"], config["num_attention_heads"]),
+          .layers = read_size(config["num_hidden_layers"], {}, kMaxLayers),
+          .mlp_width = read_size(config["intermediate_size"]),
+          .activation = read_activation(config["hidden_act"], "gelu"),
+          .epsilon = config["layer_norm_eps"].positive(1e-12)};
+}
+
+void describe_like_bert(const Settings& config, const BertVariant& variant, ModelSpec& model) {
+  const int32_t width = model.width = variant.heads.query_heads * variant.heads.head_size;
+  model.is_encoder = true;
+  model.has_narrow_residual = true;
+  model.vocabulary = read_size(config["vocab_size"]);
+  model.positions = read_size(config["max_position_embeddings"], 512, kMaxPositions);
+  model.token_embedding = "embeddings.word_embeddings";
+  model.position_embedding = "embeddings.position_embeddings";
+  model.embedding_norm = {"embeddings.LayerNorm", width, Norm::Kind::layer, variant.epsilon,
+                          /*has_bias=*/true};
+  for (int32_t i = 0; i < variant.layers; ++i) {
+    const std::string layer = fmt::format("{}.{}.", variant.layer, i);
+    const ProjectionSpec qkv{
+        {{layer + variant.query, width}, {layer + variant.key, width}, {layer + variant.value, width}},
+        width,
+        true};
+    model.layers.push_back({
+        .attention_norms = {.sum = model.embedding_norm.named(layer + variant.attention_norm)},
+        .attention = {.heads = variant.heads,
+                      .qkv = qkv,
+                      .scale = usual_scale(variant.heads),
+                      .output = {{{layer + variant.attention_output, width}}, width, true}},
+        .mlp_norms = {.sum = model.embedding_norm.named(layer + variant.mlp_norm)},
+        .mlp = {.input = {{{layer + variant.mlp_input, variant.mlp_width}}, width, true},
+                .activation = variant.activation,
+                .output = {{{layer + variant.mlp_output, width}}, variant.mlp_width, true}},
+    });
+  }
+}
+
+void take_after_roberta(const Settings& config, int32_t padding_token, ModelSpec& model) {
+  model.padding_token = padding_token;
+  if (model.first_position() >= model.positions)
+    config["max_position_embeddings"].refuse("more than pad_token_id + 1");
+  model.pooler = "pooler.dense";
+  model.sequence_classifier = {
+      .hidden = "classifier.dense", .activation = Activation::tanh, .output = "classifier.out_proj"};
+  model.spare_parts = {"classifier", "lm_head", "pooler", "qa_outputs"};
+}
+
+void describe_bert(const Settings& config, ModelSpec& model) {
   config["position_embedding_type"].expect("absolute");
   config["is_decoder"].expect("false");
   config["add_cross_attention"].expect("false");
-  describe_heads(config["hidden_size"], config["num_attention_heads"], model);
-  model.mlp_width = read_size(config["intermediate_size"]);
+  describe_like_bert(config, BertVariant::read(config), model);
   model.token_types = read_size(config["type_vocab_size"], 2);
-  model.norm_epsilon = static_cast<float>(config["layer_norm_eps"].positive(1e-12));
-  model.activation = read_activation(config["hidden_act"], "gelu");
-
-  model.prefix = "bert.";
-  model.pooler = "pooler.dense";
-  model.classifier = {model.pooler, Activation::tanh, "classifier"};
-  model.spare_heads = {"classifier", "cls", "pooler", "qa_outputs"};
   model.type_embedding = "embeddings.token_type_embeddings";
-  describe_encoder(config, config["num_hidden_layers"],
-                   {"encoder.layer", "attention.self.query", "attention.self.key", "attention.self.value",
-                    "attention.output.dense", "attention.output.LayerNorm", "intermediate.dense",
-                    "output.dense", "output.LayerNorm"},
-                   model);
+  model.naming = {"bert."};
+  model.pooler = "pooler.dense";
+  model.sequence_classifier = {.hidden = model.pooler, .activation = Activation::tanh};
+  model.spare_parts = {"classifier", "cls", "pooler", "qa_outputs"};
 }
 
-void describe_roberta(const Settings& config, Architecture& model) {
+void describe_roberta(const Settings& config, ModelSpec& model) {
   describe_bert(config, model);
-  model.prefix = "roberta.";
-  model.classifier = {"classifier.dense", Activation::tanh, "classifier.out_proj"};
-  model.spare_heads = {"classifier", "lm_head", "pooler", "qa_outputs"};
-  model.padding_token = static_cast<int32_t>(config["pad_token_id"].integer(0, kMaxPositions, 1));
-  if (model.first_position() >= model.positions)
-    config["max_position_embeddings"].refuse("more than pad_token_id + 1");
+  take_after_roberta(config, static_cast<int32_t>(config["pad_token_id"].integer(0, kMaxPositions, 1)),
+                     model);
+  model.naming = {"roberta."};
 }
+
+void describe_xlm_roberta(const Settings& config, ModelSpec& model) { describe_roberta(config, model); }
 
 }  // namespace tercel::families

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace tercel::families {
@@ -19,7 +20,24 @@ Activation read_activation(const Settings& value, std::string_view fallback) {
   value.refuse("silu, gelu, gelu_new or relu");
 }
 
-void refuse_stray_window(const Settings& config, const Architecture& model) {
+float read_cap(const Settings& config, std::string_view key, double fallback) {
+  return static_cast<float>(config[key] ? config[key].positive() : config.has(key) ? 0 : fallback);
+}
+
+int32_t read_window(const Settings& config, int32_t fallback) {
+  return static_cast<int32_t>(
+      config["sliding_window"].integer(0, kMaxPositions, config.has("sliding_window") ? 0 : fallback));
+}
+
+HeadShape read_even_heads(const Settings& width, const Settings& count) {
+  const int32_t heads = read_size(count, {}, kMaxHeads);
+  if (read_size(width) % heads != 0) width.refuse(fmt::format("a multiple of the {} heads", heads));
+  return {heads, heads, read_size(width) / heads};
+}
+
+float usual_scale(const HeadShape& heads) { return static_cast<float>(1 / std::sqrt(heads.head_size)); }
+
+void refuse_stray_window(const Settings& config, const ModelSpec& model) {
   const Settings window = config["sliding_window"];
   if (const double length = window.number(0); length > 0 && length < model.positions) {
     window.refuse(fmt::format(
@@ -29,36 +47,35 @@ void refuse_stray_window(const Settings& config, const Architecture& model) {
   }
 }
 
-void describe_heads(const Settings& width, const Settings& count, Architecture& model) {
-  const int32_t heads = read_size(count, {}, kMaxHeads);
-  model.width = read_size(width);
-  if (model.width % heads != 0) width.refuse(fmt::format("a multiple of the {} heads", heads));
-  model.heads = {heads, heads, model.width / heads};
+std::vector<bool> read_sliding_layers(const Settings& config, int32_t layers, bool has_window,
+                                      const SlidingPattern& pattern) {
+  const std::vector<Settings> types = config["layer_types"].items();
+  if (config["layer_types"] && std::ssize(types) != layers)
+    config["layer_types"].refuse("one for each layer in num_hidden_layers");
+  std::vector<bool> slides(layers);
+  for (int32_t i = 0; i < layers; ++i) {
+    slides[i] = has_window && (types.empty() ? pattern(i) : types[i].text() == "sliding_attention");
+    if (!types.empty() && !slides[i] && types[i].text() != "full_attention")
+      types[i].refuse("full_attention, or sliding_attention in a model that uses its sliding_window");
+  }
+  return slides;
 }
 
-void describe_encoder(const Settings& config, const Settings& layers, const EncoderNames& names,
-                      Architecture& model) {
-  model.is_encoder = true;
-  model.positions = read_size(config["max_position_embeddings"], 512, kMaxPositions);
-  model.norm = Norm::Kind::layer;
-  model.token_embedding = "embeddings.word_embeddings";
-  model.position_embedding = "embeddings.position_embeddings";
-  model.embedding_norm = "embeddings.LayerNorm";
-  const int32_t width = model.width;
-  for (int32_t i = 0; i < read_size(layers, {}, kMaxLayers); ++i) {
-    const std::string layer = fmt::format("{}.{}.", names.layers, i);
-    model.layers.push_back({
-        .attention_norm = layer + names.attention_norm,
-        .qkv = {{{layer + names.query, width}, {layer + names.key, width}, {layer + names.value, width}},
-                width,
-                true},
-        .scale = static_cast<float>(1 / std::sqrt(model.heads.head_size)),
-        .attention_output = {{{layer + names.attention_output, width}}, width, true},
-        .mlp_norm = layer + names.mlp_norm,
-        .mlp_input = {{{layer + names.mlp_input, model.mlp_width}}, width, true},
-        .mlp_output = {{{layer + names.mlp_output, width}}, model.mlp_width, true},
-    });
-  }
+void rotate_by_layer_type(const Settings& config, const RotaryKeys& full, const RotaryKeys& sliding,
+                          ModelSpec& model) {
+  const int32_t head_size = model.layers[0].attention.heads.head_size;
+  model.rotaries = {RotaryFrequencies::read(config, head_size, model.positions, full),
+                    RotaryFrequencies::read(config, head_size, model.positions, sliding)};
+  for (LayerSpec& layer : model.layers) layer.attention.rotary = layer.attention.window.left < kUnbounded;
+}
+
+void wrap_in_multimodal(const Settings& config, bool is_tied_by_default, ModelSpec& model) {
+  model.is_tied = config["tie_word_embeddings"].flag(is_tied_by_default || model.is_tied);
+  // Versions of transformers have nested the text model in different ways, and a bare model has no head.
+  model.other_namings = {
+      {"model.language_model."}, {"language_model.model.", "language_model.lm_head"}, {"language_model."}};
+  for (const std::string part : {"multi_modal_projector", "vision_tower", "visual"})
+    model.spare_parts.insert(model.spare_parts.end(), {part, "model." + part});
 }
 
 }  // namespace tercel::families

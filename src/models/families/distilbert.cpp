@@ -1,25 +1,30 @@
 // DistilBERT: BERT under other names, with no token types and no pooler.
-#include "models/families/common.h"
-#include "models/families/table.h"
+#include "models/families/bert.h"
 
 namespace tercel::families {
 
-void describe_distilbert(const Settings& config, Architecture& model) {
+void describe_distilbert(const Settings& config, ModelSpec& model) {
   // In transformers, the usual names of the sizes override DistilBERT's own.
-  describe_heads(config["hidden_size"] | config["dim"], config["num_attention_heads"] | config["n_heads"],
-                 model);
-  model.mlp_width = read_size(config["hidden_dim"]);
-  model.norm_epsilon = 1e-12F;
-  model.activation = read_activation(config["activation"], "gelu");
-
-  model.prefix = "distilbert.";
-  model.classifier = {"pre_classifier", Activation::relu, "classifier"};
-  model.spare_heads = {"classifier",       "pre_classifier",  "qa_outputs",
+  describe_like_bert(config,
+                     {.heads = read_even_heads(config["hidden_size"] | config["dim"],
+                                               config["num_attention_heads"] | config["n_heads"]),
+                      .layers = read_size(config["num_hidden_layers"] | config["n_layers"], {}, kMaxLayers),
+                      .mlp_width = read_size(config["hidden_dim"]),
+                      .activation = read_activation(config["activation"], "gelu"),
+                      .layer = "transformer.layer",
+                      .query = "attention.q_lin",
+                      .key = "attention.k_lin",
+                      .value = "attention.v_lin",
+                      .attention_output = "attention.out_lin",
+                      .attention_norm = "sa_layer_norm",
+                      .mlp_input = "ffn.lin1",
+                      .mlp_output = "ffn.lin2",
+                      .mlp_norm = "output_layer_norm"},
+                     model);
+  model.naming = {"distilbert."};
+  model.sequence_classifier = {.hidden = "pre_classifier", .activation = Activation::relu};
+  model.spare_parts = {"classifier",       "pre_classifier",  "qa_outputs",
                        "vocab_layer_norm", "vocab_projector", "vocab_transform"};
-  describe_encoder(config, config["num_hidden_layers"] | config["n_layers"],
-                   {"transformer.layer", "attention.q_lin", "attention.k_lin", "attention.v_lin",
-                    "attention.out_lin", "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"},
-                   model);
 }
 
 }  // namespace tercel::families

@@ -1,82 +1,89 @@
-// Llama: rotary positions, RMSNorm before each branch, grouped-query attention and a gated MLP.
+// Llama: rotary positions, RMSNorm before each block, grouped-query attention and a gated MLP.
 #include "models/families/llama.h"
 
 #include <fmt/format.h>
 
-#include <cmath>
-
-#include "models/families/table.h"
+#include <algorithm>
 
 namespace tercel::families {
 namespace {
 
-std::vector<Window> read_windows(const Settings& config, const LlamaVariant& variant) {
-  const int32_t layers = read_size(config["num_hidden_layers"], {}, kMaxLayers);
-  const std::vector<Settings> types = config["layer_types"].items();
-  if (config["layer_types"] && std::ssize(types) != layers)
-    config["layer_types"].refuse("one for each layer in num_hidden_layers");
-  std::vector<Window> windows;
-  for (int32_t i = 0; i < layers; ++i) {
-    const bool slides = types.empty() ? i >= variant.first_sliding : types[i].text() == "sliding_attention";
-    if (!types.empty() && (slides ? variant.window == 0 : types[i].text() != "full_attention"))
-      types[i].refuse("full_attention, or sliding_attention in a model that uses its sliding_window");
-    windows.push_back(causal(slides ? variant.window : 0));
+HeadShape read_heads(const Settings& config, const LlamaVariant& variant, int32_t width) {
+  const int32_t heads = read_size(config["num_attention_heads"], variant.heads, kMaxHeads);
+  const int32_t kv_heads = config.has("num_key_value_heads") ? heads : variant.kv_heads.value_or(heads);
+  return {heads, read_size(config["num_key_value_heads"], kv_heads, kMaxHeads),
+          read_size(config["head_dim"], variant.head_size.value_or(width / heads))};
+}
+
+AttentionSpec attention_in(size_t layer, const HeadShape& heads, const LlamaVariant& variant,
+                           const ModelSpec& model) {
+  const std::string name = in_layer(layer, "self_attn.");
+  AttentionSpec attention{.heads = heads, .scale = usual_scale(heads)};
+  attention.qkv = {{{name + "q_proj", attention.query_width()},
+                    {name + "k_proj", attention.kv_width()},
+                    {name + "v_proj", attention.kv_width()}},
+                   model.width,
+                   variant.qkv_bias};
+  if (variant.norms_heads) {
+    attention.query_norm = model.final_norm.named(name + "q_norm", heads.head_size);
+    attention.key_norm = model.final_norm.named(name + "k_norm", heads.head_size);
   }
-  return windows;
+  if (variant.rotary) attention.rotary = 0;
+  attention.output = {{{name + "o_proj", model.width}}, attention.query_width(), variant.output_bias};
+  return attention;
+}
+
+MlpSpec mlp_in(size_t layer, const Settings& config, const LlamaVariant& variant, int32_t width) {
+  const std::string name = in_layer(layer, "mlp.");
+  const int32_t hidden = read_size(config["intermediate_size"]);
+  return {.input = {{{name + "gate_proj", hidden}, {name + "up_proj", hidden}}, width, variant.mlp_bias},
+          .activation = read_activation(config[variant.activation_key], variant.activation),
+          .is_gated = true,
+          .output = {{{name + "down_proj", width}}, hidden, variant.mlp_bias}};
 }
 
 }  // namespace
 
-void describe_like_llama(const Settings& config, const LlamaVariant& variant, Architecture& model) {
-  const int32_t heads = read_size(config["num_attention_heads"], {}, kMaxHeads);
-  const int32_t kv_heads = config.has("num_key_value_heads") ? heads : variant.kv_heads.value_or(heads);
-  model.width = read_size(config["hidden_size"]);
-  model.mlp_width = read_size(config["intermediate_size"]);
-  model.heads = {heads, read_size(config["num_key_value_heads"], kv_heads, kMaxHeads),
-                 read_size(config["head_dim"], variant.head_size.value_or(model.width / heads))};
-  const int32_t positions = read_size(config["max_position_embeddings"], variant.positions, kMaxPositions);
-  // A larger head is refused later, and must not cost time first.
-  model.rotary =
-      RotaryFrequencies::read(config, std::min(model.heads.head_size, Attention::kMaxHeadSize), positions);
-  model.positions =
-      static_cast<int32_t>(std::clamp<int64_t>(model.rotary.positions, positions, kMaxPositions));
-  model.norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive(1e-6));
-  model.activation = read_activation(config["hidden_act"], "silu");
+std::string in_layer(size_t index, std::string_view name) { return fmt::format("layers.{}.{}", index, name); }
 
-  model.prefix = "model.";
+void describe_like_llama(const Settings& config, const LlamaVariant& variant, ModelSpec& model) {
+  model.vocabulary = read_size(config["vocab_size"], variant.vocabulary);
+  model.width = read_size(config["hidden_size"]);
+  model.positions = read_size(config["max_position_embeddings"], variant.positions, kMaxPositions);
+  const HeadShape heads = read_heads(config, variant, model.width);
+  if (variant.rotary) {
+    model.rotaries = {RotaryFrequencies::read(config, heads.head_size, model.positions, *variant.rotary)};
+    model.positions = static_cast<int32_t>(
+        std::clamp<int64_t>(model.rotaries[0].positions, model.positions, kMaxPositions));
+  }
+
+  model.naming = {"model."};
   model.token_embedding = "embed_tokens";
-  model.final_norm = "norm";
-  model.head = config["tie_word_embeddings"].flag(false) ? "" : Architecture::kHead;
-  model.spare_heads = {"v_head"};  // TRL's critic, which it saves beside the policy that it trained
-  for (const Window& window : read_windows(config, variant)) {
-    const std::string layer = fmt::format("layers.{}.", model.layers.size());
-    const std::string attention = layer + "self_attn.";
+  const double epsilon = config["rms_norm_eps"].positive(variant.epsilon);
+  model.final_norm = {"norm", model.width, Norm::Kind::rms, epsilon, /*has_bias=*/false, variant.norm_offset};
+  model.has_head = true;
+  model.is_tied = config["tie_word_embeddings"].flag(variant.is_tied);
+  model.sequence_classifier = {.pooling = Pooling::last, .output = "score", .output_has_bias = false};
+  model.token_classifier = {.output = "score"};
+  model.spare_parts = {"v_head"};  // TRL's critic, which it saves beside the policy that it trained
+
+  const int32_t layers = read_size(config["num_hidden_layers"], {}, kMaxLayers);
+  const int32_t window = variant.window.value_or(0);
+  if (!variant.window && !config["layer_types"]) refuse_stray_window(config, model);
+  for (const bool slides : read_sliding_layers(config, layers, window > 0, variant.slides)) {
+    const size_t i = model.layers.size();
     model.layers.push_back({
-        .attention_norm = layer + "input_layernorm",
-        .qkv = {{{attention + "q_proj", model.query_width()},
-                 {attention + "k_proj", model.kv_width()},
-                 {attention + "v_proj", model.kv_width()}},
-                model.width,
-                variant.qkv_bias},
-        .query_norm = variant.norms_heads ? attention + "q_norm" : "",
-        .key_norm = variant.norms_heads ? attention + "k_norm" : "",
-        .window = window,
-        .scale = static_cast<float>(1 / std::sqrt(model.heads.head_size)),
-        .attention_output = {{{attention + "o_proj", model.width}}, model.query_width(), variant.output_bias},
-        .mlp_norm = layer + "post_attention_layernorm",
-        .mlp_input = {{{layer + "mlp.gate_proj", model.mlp_width}, {layer + "mlp.up_proj", model.mlp_width}},
-                      model.width,
-                      variant.mlp_bias},
-        .mlp_output = {{{layer + "mlp.down_proj", model.width}}, model.mlp_width, variant.mlp_bias},
+        .attention_norms = {.input = model.final_norm.named(in_layer(i, "input_layernorm"))},
+        .attention = attention_in(i, heads, variant, model),
+        .mlp_norms = {.input = model.final_norm.named(in_layer(i, "post_attention_layernorm"))},
+        .mlp = mlp_in(i, config, variant, model.width),
     });
+    model.layers[i].attention.window = causal(slides ? window : 0);
   }
 }
 
-void describe_llama(const Settings& config, Architecture& model) {
-  const bool bias = config["attention_bias"].flag(false);
-  describe_like_llama(
-      config, {.qkv_bias = bias, .output_bias = bias, .mlp_bias = config["mlp_bias"].flag(false)}, model);
-  if (!config["layer_types"]) refuse_stray_window(config, model);
+void describe_llama(const Settings& config, ModelSpec& model) {
+  describe_like_llama(config, LlamaVariant{}.read_biases(config, /*has_mlp_key=*/true), model);
 }
 
 }  // namespace tercel::families

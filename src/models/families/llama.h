@@ -6,28 +6,41 @@
 
 namespace tercel::families {
 
-/// How a relative of Llama differs from it.
+/// How a relative of Llama differs from it. What is not here, a family changes in the layers afterwards.
 struct LlamaVariant {
   // What transformers takes for a key that the config leaves out.
-  int32_t positions = 2048;
+  std::optional<int32_t> vocabulary;
+  std::optional<int32_t> heads;
   std::optional<int32_t> kv_heads;   ///< by default, one for each query head
   std::optional<int32_t> head_size;  ///< by default, the heads divide the width
+  int32_t positions = 2048;
+  double epsilon = 1e-6;
+  bool is_tied = false;
+  const char* activation_key = "hidden_act";
+  const char* activation = "silu";
+  std::optional<RotaryDefaults> rotary = RotaryDefaults{};  ///< without it, the family adds its own
 
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_bias = false;
   bool norms_heads = false;  ///< each head of the queries and keys, before it is rotated
+  float norm_offset = 0;     ///< as in `NormSpec`
 
-  int32_t window = 0;         ///< the length of a sliding layer's window; 0 if no layer slides
-  int32_t first_sliding = 0;  ///< the layers from this one on slide, unless `layer_types` says which do
+  /// The length of a sliding layer's window: 0 if the config turns it off, and none if the family has none.
+  std::optional<int32_t> window;
+  SlidingPattern slides = [](int32_t) { return true; };
+
+  /// Takes the biases from `attention_bias` and, if the family has that key, from `mlp_bias`.
+  LlamaVariant& read_biases(const Settings& config, bool has_mlp_key = false) {
+    qkv_bias = output_bias = config["attention_bias"].flag(false);
+    mlp_bias = has_mlp_key && config["mlp_bias"].flag(false);
+    return *this;
+  }
 };
 
-void describe_like_llama(const Settings& config, const LlamaVariant& variant, Architecture& model);
+void describe_like_llama(const Settings& config, const LlamaVariant& variant, ModelSpec& model);
 
-/// A window that is not mentioned is 4096 long. One that is null is none.
-inline int32_t read_window(const Settings& config) {
-  return static_cast<int32_t>(
-      config["sliding_window"].integer(0, kMaxPositions, config.has("sliding_window") ? 0 : 4096));
-}
+/// The name of something within a layer, such as "layers.3.input_layernorm".
+std::string in_layer(size_t index, std::string_view name);
 
 }  // namespace tercel::families

@@ -1,12 +1,37 @@
-// Mistral: Llama with a sliding window, in every layer or, as in Ministral, in those that `layer_types`
-// names.
+// Mistral is Llama with a sliding window: in every layer or, as in Ministral, in those that `layer_types`
+// names. Ministral 3 has no window, and sharpens its queries as the context grows.
 #include "models/families/llama.h"
-#include "models/families/table.h"
 
 namespace tercel::families {
 
-void describe_mistral(const Settings& config, Architecture& model) {
-  describe_like_llama(config, {.positions = 131072, .kv_heads = 8, .window = read_window(config)}, model);
+void describe_mistral(const Settings& config, ModelSpec& model) {
+  describe_like_llama(config, {.kv_heads = 8, .positions = 131072, .window = read_window(config, 4096)},
+                      model);
+}
+
+void describe_ministral(const Settings& config, ModelSpec& model) { describe_mistral(config, model); }
+
+void describe_ministral3(const Settings& config, ModelSpec& model) {
+  const Settings rope = rope_parameters_of(config);
+  model.query_growth = {rope["llama_4_scaling_beta"].number(),
+                        read_size(rope["original_max_position_embeddings"], {}, kMaxPositions)};
+  config["layer_types"].expect("null", "all of this family's layers are alike");
+  describe_like_llama(config,
+                      {.kv_heads = 8,
+                       .head_size = 128,
+                       .positions = 262144,
+                       .epsilon = 1e-5,
+                       .window = read_window(config, 0)},
+                      model);
+}
+
+void describe_mistral3(const Settings& config, ModelSpec& model) {
+  const Settings text = config["text_config"];
+  const std::string type = text["model_type"].text("mistral");
+  if (type != "mistral" && type != "ministral" && type != "ministral3")
+    text["model_type"].refuse("mistral, ministral or ministral3");
+  type == "ministral3" ? describe_ministral3(text, model) : describe_mistral(text, model);
+  wrap_in_multimodal(config, /*is_tied_by_default=*/true, model);
 }
 
 }  // namespace tercel::families

@@ -1,34 +1,50 @@
 // Qwen2 is Llama with biases on its queries, keys and values. Qwen3 norms each query and key head instead.
+// On text, their vision-language models are the same but for some defaults.
 #include "models/families/llama.h"
-#include "models/families/table.h"
 
 namespace tercel::families {
 namespace {
 
-/// Both may turn on a sliding window in their later layers.
-LlamaVariant qwen_variant(const Settings& config) {
-  LlamaVariant variant{.positions = 32768, .kv_heads = 32};
-  if (config["use_sliding_window"].flag(false)) {
-    variant.window = read_window(config);
-    variant.first_sliding = static_cast<int32_t>(config["max_window_layers"].integer(0, kMaxLayers, 28));
-  }
+/// Turns on a sliding window in the later layers, if the config asks for one.
+LlamaVariant with_late_window(const Settings& config, int32_t full_layers, LlamaVariant variant) {
+  variant.window = 0;
+  if (!config["use_sliding_window"].flag(false)) return variant;
+  variant.window = read_window(config, 4096);
+  variant.slides = [first = config["max_window_layers"].integer(0, kMaxLayers, full_layers)](int32_t layer) {
+    return layer >= first;
+  };
   return variant;
 }
 
 }  // namespace
 
-void describe_qwen2(const Settings& config, Architecture& model) {
-  LlamaVariant variant = qwen_variant(config);
-  variant.qkv_bias = true;
-  describe_like_llama(config, variant, model);
+void describe_qwen2(const Settings& config, ModelSpec& model) {
+  const LlamaVariant variant{.kv_heads = 32, .positions = 32768, .qkv_bias = true};
+  describe_like_llama(config, with_late_window(config, 28, variant), model);
 }
 
-void describe_qwen3(const Settings& config, Architecture& model) {
-  LlamaVariant variant = qwen_variant(config);
-  variant.head_size = 128;
-  variant.qkv_bias = variant.output_bias = config["attention_bias"].flag(false);
-  variant.norms_heads = true;
-  describe_like_llama(config, variant, model);
+void describe_qwen3(const Settings& config, ModelSpec& model) {
+  LlamaVariant variant{.kv_heads = 32, .head_size = 128, .positions = 32768, .norms_heads = true};
+  describe_like_llama(config, with_late_window(config, 28, variant.read_biases(config)), model);
+}
+
+void describe_qwen2_5_vl(const Settings& config, ModelSpec& model) {
+  const Settings text = config["text_config"] | config;  // the published configs are flat
+  const LlamaVariant variant{
+      .kv_heads = 8, .positions = 32768, .epsilon = 1e-5, .rotary = {{.theta = 1e6}}, .qkv_bias = true};
+  describe_like_llama(text, with_late_window(text, 80, variant), model);
+  // Unlike in other wrappers, either level may tie the embedding.
+  const bool is_tied_inside = model.is_tied;
+  wrap_in_multimodal(config, /*is_tied_by_default=*/false, model);
+  model.is_tied |= is_tied_inside;
+}
+
+void describe_qwen3_vl(const Settings& config, ModelSpec& model) {
+  const Settings text = config["text_config"];
+  LlamaVariant variant{
+      .kv_heads = 32, .head_size = 128, .positions = 128000, .rotary = {{.theta = 5e5}}, .norms_heads = true};
+  describe_like_llama(text, variant.read_biases(text), model);
+  wrap_in_multimodal(config, /*is_tied_by_default=*/false, model);
 }
 
 }  // namespace tercel::families

@@ -13,24 +13,18 @@ namespace {
 struct Family {
   std::string_view model_type;
   std::string_view class_stem;  ///< starts the names of its classes in transformers
-  void (*describe)(const Settings& config, Architecture& model);
+  void (*describe)(const Settings& config, ModelSpec& model);
 };
 
 constexpr Family kFamilies[] = {
-    {"gpt2", "GPT2", describe_gpt2},
-    {"llama", "Llama", describe_llama},
-    {"mistral", "Mistral", describe_mistral},
-    {"ministral", "Ministral", describe_mistral},
-    {"qwen2", "Qwen2", describe_qwen2},
-    {"qwen3", "Qwen3", describe_qwen3},
-    {"bert", "Bert", describe_bert},
-    {"roberta", "Roberta", describe_roberta},
-    {"xlm-roberta", "XLMRoberta", describe_roberta},
-    {"distilbert", "DistilBert", describe_distilbert},
+#define TERCEL_FAMILY(model_type, class_stem, function) {model_type, class_stem, function},
+#include "models/families/table.inc"
+#undef TERCEL_FAMILY
 };
 
 // What follows the stem in the names of transformers' classes.
-constexpr std::string_view kLanguageModels[] = {"ForCausalLM", "LMHeadModel", "DoubleHeadsModel"};
+constexpr std::string_view kLanguageModels[] = {"ForCausalLM", "ForConditionalGeneration", "LMHeadModel",
+                                                "DoubleHeadsModel"};
 constexpr std::string_view kOtherModels[] = {
     "Model",          "ForMaskedLM",          "ForMultipleChoice",         "ForNextSentencePrediction",
     "ForPreTraining", "ForQuestionAnswering", "ForSequenceClassification", "ForTokenClassification"};
@@ -79,10 +73,10 @@ void refuse_own_code(const Settings& config) {
 
 }  // namespace
 
-Architecture describe(const Settings& config) {
+ModelSpec describe(const Settings& config) {
   const Family& family = family_of(config);
   refuse_own_code(config);
-  Architecture model;
+  ModelSpec model;
   model.family = family.model_type;
   if (const auto classes = config["architectures"].items(); !classes.empty())
     model.saved_class = classes[0].text();
@@ -91,7 +85,6 @@ Architecture describe(const Settings& config) {
         return model.saved_class.ends_with(task);
       });
   family.describe(config, model);
-  model.vocabulary = read_size(config["vocab_size"]);
   return model;
 }
 

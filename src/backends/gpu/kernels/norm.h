@@ -45,6 +45,7 @@ class NormRow {
         output_(element(op_.output.data, op_.output.dtype, row * op_.output.stride)) {}
 
   /// For any row at all.
+  template <bool kAccumulates = false>
   TERCEL_DEVICE void normalize() const {
     const Norm& norm = op_.norm;
     const Moments moments(op_.norm, width_, team_, [&](const auto& add) {
@@ -62,6 +63,7 @@ class NormRow {
         values[i] = read(input_, op_.input.dtype, column);
         if (norm.kind != Norm::Kind::none)
           values[i] = moments.apply(values[i]) * norm.weight[column] + (norm.bias ? norm.bias[column] : 0);
+        if constexpr (kAccumulates) values[i] += static_cast<const float*>(output_)[k];
       }
       TERCEL_UNROLL
       for (int i = 0, k = first; i < kAtOnce; ++i, k += team_.threads()) {
@@ -87,7 +89,7 @@ class NormRow {
 
   /// For an op that `is_plain`, given the start of the norm's weight. If that is all of it, the row waits for
   /// memory only once.
-  template <int kHeld>
+  template <bool kAccumulates = false, int kHeld>
   TERCEL_DEVICE void normalize_plain(const Held<kHeld>& weights) const {
     const Held<kHeld> held(input_, width_, team_);
     const int first = team_.thread() * 4;
@@ -95,6 +97,7 @@ class NormRow {
     const auto fetch = [&](const void* from, int k) {
       return k < width_ ? static_cast<const Packet<float>*>(from)[k / 4] : Packet<float>{};
     };
+    const Held<kHeld> addends(output_, kAccumulates ? width_ : 0, team_);
 
     const Moments moments(op_.norm, width_, team_, [&](const auto& add) {
       const auto add_all = [&](const Packet<float>& x) {
@@ -109,20 +112,28 @@ class NormRow {
       for (int k = first + kHeld * step; k < width_; k += step) add_all(fetch(input_, k));
     });
 
-    const auto store = [&](int k, Packet<float> x, const Packet<float>& weight) {
+    const auto store = [&](int k, Packet<float> x, const Packet<float>& weight, const Packet<float>& addend) {
       const Packet<float> bias = op_.norm.bias ? fetch(op_.norm.bias, k) : Packet<float>{};
       TERCEL_UNROLL
       for (int i = 0; i < 4; ++i) x.at[i] = moments.apply(x.at[i]) * weight.at[i] + bias.at[i];
-      static_cast<Packet<uint32_t, 2>*>(output_)[k / 4] = {
-          {narrow_pair(x.at[0], x.at[1], op_.output.dtype), narrow_pair(x.at[2], x.at[3], op_.output.dtype)}};
+      if constexpr (kAccumulates) {
+        TERCEL_UNROLL
+        for (int i = 0; i < 4; ++i) x.at[i] += addend.at[i];
+        static_cast<Packet<float>*>(output_)[k / 4] = x;
+      } else {
+        static_cast<Packet<uint32_t, 2>*>(output_)[k / 4] = {
+            {narrow_pair(x.at[0], x.at[1], op_.output.dtype),
+             narrow_pair(x.at[2], x.at[3], op_.output.dtype)}};
+      }
     };
     TERCEL_UNROLL
     for (int i = 0; i < kHeld; ++i) {
-      if (first + i * step < padded_) store(first + i * step, held.at[i], weights.at[i]);
+      if (first + i * step < padded_) store(first + i * step, held.at[i], weights.at[i], addends.at[i]);
     }
     TERCEL_LOOP
     for (int k = first + kHeld * step; k < padded_; k += step)
-      store(k, fetch(input_, k), fetch(op_.norm.weight, k));
+      store(k, fetch(input_, k), fetch(op_.norm.weight, k),
+            kAccumulates ? fetch(output_, k) : Packet<float>{});
   }
 
  private:

@@ -63,6 +63,8 @@ struct EmbedRows : RowTeams<32> {
           sums[i / kVector].at[i % kVector] += widen_bits(stored[i / kVector].at[i % kVector], table.dtype);
       };
       add_row(params.table, token);
+      TERCEL_UNROLL
+      for (int i = 0; i < kHeld * kVector; ++i) sums[i / kVector].at[i % kVector] *= op.scale;
       add_row(params.position_table, position);
       add_row(params.type_table, type);
 
@@ -95,9 +97,10 @@ struct EmbedRows : RowTeams<32> {
   }
 };
 
+template <bool kAccumulates>
 struct NormalizeRows : RowTeams<16> {
   using Params = NormalizeParams;
-  static constexpr int kBlocksPerProcessor = 4;
+  static constexpr int kBlocksPerProcessor = kAccumulates ? 2 : 4;
   static constexpr int kHeld = 4;  // packets, of four values
 
   TERCEL_DEVICE static void run(const Params& params) {
@@ -107,7 +110,7 @@ struct NormalizeRows : RowTeams<16> {
                                        params.is_plain ? static_cast<int>(op.input.columns) : 0, team);
     await_predecessor();
     const NormRow row(params, row_of(team), team);
-    params.is_plain ? row.normalize_plain(weights) : row.normalize();
+    params.is_plain ? row.normalize_plain<kAccumulates>(weights) : row.normalize<kAccumulates>();
   }
 };
 
@@ -188,8 +191,9 @@ void launch_embed(Stream* stream, const EmbedParams& params) {
 }
 
 void launch_normalize(Stream* stream, const NormalizeParams& params) {
-  if (params.short_blocks == 0)
-    return launch<NormalizeRows>(NormalizeRows::grid(stream, params.op.output), params);
+  const Grid grid = NormalizeRows<false>::grid(stream, params.op.output);
+  if (params.op.accumulate) return launch<NormalizeRows<true>>(grid, params);
+  if (params.short_blocks == 0) return launch<NormalizeRows<false>>(grid, params);
   with_half_type(params.op.output.dtype, [&]<class T>(T) {
     launch<NormalizeShortRows<T>>({stream, params.short_blocks, Moments::kScratchBytes}, params);
   });

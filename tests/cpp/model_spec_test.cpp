@@ -1,4 +1,4 @@
-#include "models/architecture.h"
+#include "models/spec.h"
 
 #include <nlohmann/json.hpp>
 
@@ -15,8 +15,8 @@ std::vector<T> read_npy(const std::filesystem::path& path) {
   return values_in<T>(std::string_view(file).substr(10 + values_in<uint16_t>(file.substr(8, 2))[0]));
 }
 
-Architecture published(const std::string& name) {
-  return Architecture::read(Settings::read(golden("configs/" + name + "/config.json")));
+ModelSpec published(const std::string& name) {
+  return ModelSpec::read(Settings::read(golden("configs/" + name + "/config.json")));
 }
 
 TEST(RotaryTest, ScaledTablesAndRotationsMatchThePublishedOnes) {
@@ -52,27 +52,27 @@ TEST(RotaryTest, ScaledTablesAndRotationsMatchThePublishedOnes) {
   }
 }
 
-TEST(ArchitectureTest, ReadsPublishedConfigs) {
+TEST(ModelSpecTest, ReadsPublishedConfigs) {
   TERCEL_NEEDS_GOLDEN("configs");
-  EXPECT_EQ(published("qwen2-7b").layers.back().window.left,
+  EXPECT_EQ(published("qwen2-7b").layers.back().attention.window.left,
             kUnbounded);  // it names a window that is off
-  EXPECT_EQ(published("qwen2.5-0.5b").head, "");
-  EXPECT_EQ(published("qwen3-0.6b").query_width(), 2048);  // twice its width
-  EXPECT_EQ(published("mistral-7b-v0.1").layers[0].window.left, 4095);
+  EXPECT_TRUE(published("qwen2.5-0.5b").is_tied);
+  EXPECT_EQ(published("qwen3-0.6b").layers[0].attention.query_width(), 2048);  // twice its width
+  EXPECT_EQ(published("mistral-7b-v0.1").layers[0].attention.window.left, 4095);
   EXPECT_EQ(published("llama3.1-8b").positions, 131072);
-  EXPECT_EQ(published("llama-13b-gptq-int4-sidecar").heads.kv_heads, 40);
+  EXPECT_EQ(published("llama-13b-gptq-int4-sidecar").layers[0].attention.heads.kv_heads, 40);
   EXPECT_EQ(published("distilgpt2-no-model-type").family, "gpt2");
   EXPECT_THAT([] { published("kimi-k2.5-compressed-tensors"); },
               refuses<CheckpointError>("is not supported"));
 }
 
-TEST(ArchitectureTest, ReadsPublishedEncoders) {
+TEST(ModelSpecTest, ReadsPublishedEncoders) {
   TERCEL_NEEDS_GOLDEN("configs");
   const auto read = [](const std::string& name) {
     const auto folder = golden("configs/" + name);
-    return EncoderArchitecture::read(folder, Settings::read(folder / "config.json"));
+    return EncoderSpec::read(folder, Settings::read(folder / "config.json"));
   };
-  const EncoderArchitecture mini = read("all-minilm-l6-v2");
+  const EncoderSpec mini = read("all-minilm-l6-v2");
   EXPECT_EQ(mini.embedding.pooling, std::vector{Pooling::mean});
   EXPECT_EQ(mini.embedding.stages.at(0).kind, Readout::Stage::Kind::unit_length);
   EXPECT_EQ(read("bge-large-en").head(), OutputHead::none);  // although it names a label

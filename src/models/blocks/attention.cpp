@@ -1,0 +1,152 @@
+#include "models/blocks/attention.h"
+
+#include <cmath>
+
+namespace tercel {
+namespace {
+
+/// The three parts of the QKV projection's output.
+struct Projected {
+  Projected(const Matrix& all, const AttentionSpec& spec)
+      : queries(columns_of(all, 0, spec.query_width())),
+        keys(columns_of(all, spec.query_width(), spec.kv_width())),
+        values(columns_of(all, spec.query_width() + spec.kv_width(), spec.kv_width())) {}
+
+  Matrix queries;
+  Matrix keys;
+  Matrix values;
+};
+
+std::vector<float> query_factors(const QueryGrowthSpec& growth, int64_t positions) {
+  std::vector<float> factors(positions);
+  for (int64_t position = 0; position < positions; ++position) {
+    const int64_t periods = position / growth.period;
+    factors[position] = static_cast<float>(1 + growth.strength * std::log1p(periods));
+  }
+  return factors;
+}
+
+/// Whole sequences keep nothing, so their keys and values stay where the projection wrote them.
+LayerCache in_place(const Projected& qkv, int32_t head_size, const Batch& batch) {
+  return {.keys = heads_of(qkv.keys, head_size),
+          .values = heads_of(qkv.values, head_size),
+          .key_extents = {batch.groups[0].queries, batch.groups[1].queries}};
+}
+
+}  // namespace
+
+AttentionBlock::AttentionBlock(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens,
+                               int64_t positions)
+    : model_(model),
+      dtype_(dtype),
+      positions_(positions),
+      query_factors_(backend, DType::float32, tokens, 1) {
+  const auto stream = backend.create_stream();
+  for (const RotaryFrequencies& rotary : model.rotaries)
+    rotary_tables_.push_back(upload(backend, *stream, rotary.table(positions)));
+  if (model.query_growth.strength != 0 && positions > model.query_growth.period)
+    query_factor_table_ = upload(backend, *stream, query_factors(model.query_growth, positions));
+}
+
+int64_t AttentionBlock::scratch_bytes(const AttentionSpec& spec, DType dtype, int64_t tokens) {
+  return Scratch::bytes_for(dtype, tokens, spec.query_width()) +
+         Scratch::bytes_for(dtype, tokens, spec.qkv.outputs());
+}
+
+void AttentionBlock::begin(const Pass& pass) const {
+  if (query_factor_table_.size() == 0) return;
+  const Matrix table{query_factor_table_.data(), DType::float32, positions_, 1, 1};
+  pass.backend.normalize(
+      pass.context,
+      {.input = table, .rows = pass.batch.positions, .output = query_factors_.first(pass.batch.size)});
+}
+
+Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeights& weights,
+                           const Matrix& input, const Norm& norm, Scratch& scratch) const {
+  const AttentionSpec& spec = model_.layers[layer].attention;
+  const Batch& batch = pass.batch;
+  const int32_t head_size = spec.heads.head_size;
+  const Matrix attended = scratch.take(dtype_, batch.size, spec.query_width());
+  const Matrix all = scratch.take(dtype_, batch.size, spec.qkv.outputs());
+  const Projected qkv(all, spec);
+  const LayerCache cache =
+      pass.cache ? pass.cache->layer(layer, batch.tables) : in_place(qkv, head_size, batch);
+
+  const Linear projection{
+      .input = input, .norm = norm, .weight = weights.qkv.weight, .bias = weights.qkv.bias, .output = all};
+  project(pass, spec, weights, pass.prepare(projection, weights.output.weight), cache);
+  const bool scales_queries = query_factor_table_.size() > 0;
+  if (scales_queries) {
+    pass.backend.combine(pass.context, {.left = qkv.queries,
+                                        .right = query_factors_.first(batch.size),
+                                        .multiplies = true,
+                                        .output = qkv.queries});
+  }
+
+  for (size_t i = 0; i < batch.groups.size(); ++i) {
+    const auto& [sequences, queries] = batch.groups[i];
+    Attention op{.batch = sequences,
+                 .shape = spec.heads,
+                 .queries = heads_of(qkv.queries, head_size),
+                 .keys = cache.keys,
+                 .values = cache.values,
+                 .output = heads_of(attended, head_size),
+                 .query_extents = queries,
+                 .key_extents = cache.key_extents[i],
+                 .pages = cache.pages,
+                 .window = spec.window,
+                 .scale = spec.scale,
+                 .changes = changes_of(spec, weights),
+                 .follows_append = pass.cache && i == 0 && !scales_queries};
+    // Whole sequences of one length lie a stride apart, which spares the kernels looking them up.
+    if (!pass.cache && !queries.starts) {
+      for (Heads* heads : {&op.queries, &op.keys, &op.values, &op.output})
+        heads->outer = queries.max_length * heads->token;
+    }
+    pass.backend.attention(pass.context, op);
+  }
+  return attended;
+}
+
+void AttentionBlock::project(const Pass& pass, const AttentionSpec& spec, const AttentionWeights& weights,
+                             const Linear& projection, const LayerCache& cache) const {
+  if (!pass.cache && !spec.rotary && !spec.query_norm) return pass.backend.linear(pass.context, projection);
+
+  RotaryAppend append{.shape = spec.heads,
+                      .key_cache = cache.keys,
+                      .value_cache = cache.values,
+                      .pages = cache.pages,
+                      .positions = pass.batch.positions,
+                      .slots = cache.slots};
+  if (spec.rotary)
+    append.rotary = rotary_over(rotary_tables_[*spec.rotary].data<float>(),
+                                model_.rotaries[*spec.rotary].size(), /*interleaved=*/true);
+  if (!spec.norms_all_heads_at_once()) {
+    append.query_norm = weights.query_norm;
+    append.key_norm = weights.key_norm;
+    return pass.backend.project_qkv(pass.context, projection, append);
+  }
+
+  // The fused op sees one head at a time, so norms that span the heads go between its two halves.
+  const Projected qkv(projection.output, spec);
+  pass.backend.linear(pass.context, projection);
+  pass.backend.normalize(pass.context,
+                         {.input = qkv.queries, .norm = weights.query_norm, .output = qkv.queries});
+  pass.backend.normalize(pass.context, {.input = qkv.keys, .norm = weights.key_norm, .output = qkv.keys});
+  append.tokens = static_cast<int32_t>(pass.batch.size);
+  append.queries = append.rotated_queries = heads_of(qkv.queries, spec.heads.head_size);
+  append.keys = heads_of(qkv.keys, spec.heads.head_size);
+  append.values = heads_of(qkv.values, spec.heads.head_size);
+  pass.backend.rotary_append(pass.context, append);
+}
+
+ScoreChanges AttentionBlock::changes_of(const AttentionSpec& spec, const AttentionWeights& weights) const {
+  ScoreChanges changes{.softcap = spec.softcap};
+  if (!weights.relative_bias) return changes;
+  // Each query reads the same row of biases as the last one did, from one place further back.
+  changes.bias = weights.relative_bias + model_.positions - 1;
+  changes.bias_strides = {.head = 2 * int64_t{model_.positions} - 1, .query = -1};
+  return changes;
+}
+
+}  // namespace tercel

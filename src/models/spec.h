@@ -1,0 +1,202 @@
+// What a transformer is made of, and what its tensors are called. A family reads a config into this, and the
+// loader, the forward pass and the quantizer all work from it without knowing the family.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/settings.h"
+#include "models/rotary.h"
+#include "tercel/attention.h"
+
+namespace tercel {
+
+struct NormSpec {
+  NormSpec() = default;
+  NormSpec(std::string name, int64_t width, Norm::Kind kind, double epsilon, bool has_bias, float offset = 0)
+      : name(std::move(name)),
+        width(width),
+        kind(kind),
+        epsilon(static_cast<float>(epsilon)),
+        has_bias(has_bias),
+        offset(offset) {}
+
+  std::string name;  ///< empty if there is no norm in this place
+  int64_t width = 0;
+  Norm::Kind kind = Norm::Kind::rms;
+  float epsilon = 0;
+  bool has_bias = false;
+  float offset = 0;  ///< is added to each stored weight
+
+  explicit operator bool() const { return !name.empty(); }
+  /// A norm of the same kind in another place.
+  NormSpec named(std::string other, std::optional<int64_t> other_width = {}) const {
+    return {std::move(other), other_width.value_or(width), kind, epsilon, has_bias, offset};
+  }
+};
+
+/// Linear layers that read the same input, and so run as one GEMM.
+struct ProjectionSpec {
+  struct Part {
+    std::string name;
+    int64_t outputs;
+  };
+
+  std::vector<Part> parts;
+  int64_t inputs = 0;
+  bool has_bias = false;
+
+  int64_t outputs() const;
+};
+
+struct AttentionSpec {
+  HeadShape heads;
+  ProjectionSpec qkv;  ///< its parts, end to end, give all the queries, then the keys, then the values
+  /// These come before the rotation. Each is as wide as one head, or as all the heads together.
+  NormSpec query_norm;
+  NormSpec key_norm;
+  std::optional<size_t> rotary;  ///< which of `ModelSpec::rotaries` rotates the queries and keys
+  Window window;
+  float scale = 0;
+  float softcap = 0;  ///< as in `ScoreChanges`
+  ProjectionSpec output;
+
+  int64_t query_width() const { return int64_t{heads.query_heads} * heads.head_size; }
+  int64_t kv_width() const { return int64_t{heads.kv_heads} * heads.head_size; }
+  bool norms_all_heads_at_once() const { return query_norm && query_norm.width > heads.head_size; }
+};
+
+struct MlpSpec {
+  ProjectionSpec input;  ///< if the MLP is gated, the first half of its outputs are the gates
+  Activation activation = Activation::silu;
+  bool is_gated = false;
+  ProjectionSpec output;
+};
+
+/// The norms around a block f, each optional. The residual stream x becomes sum(x + output(f(input(x)))).
+struct NormPlacement {
+  NormSpec input;
+  NormSpec output;
+  NormSpec sum;
+};
+
+struct LayerSpec {
+  NormPlacement attention_norms;
+  AttentionSpec attention;
+  NormPlacement mlp_norms;
+  MlpSpec mlp;
+
+  /// In the order in which they run.
+  std::vector<const ProjectionSpec*> projections() const {
+    return {&attention.qkv, &attention.output, &mlp.input, &mlp.output};
+  }
+};
+
+/// A learned bias on every layer's attention scores, which depends on how far the key is from the query.
+struct RelativeBiasSpec {
+  std::string name;  ///< of a table of [buckets, heads]; empty if there is none
+  int32_t buckets = 0;
+  std::function<int32_t(int32_t key_minus_query)> bucket_of;
+};
+
+/// Multiplies the query at position p by 1 + strength * ln(1 + floor(p / period)), which keeps attention
+/// sharp over a long context.
+struct QueryGrowthSpec {
+  double strength = 0;
+  int32_t period = kUnbounded;
+};
+
+/// The head that gives labels to a sequence or to a token. It runs `hidden`, `norm` and `output` in turn.
+struct ClassifierSpec {
+  Pooling pooling = Pooling::first;  ///< of a sequence's tokens
+  std::string hidden;                ///< optional
+  bool hidden_has_bias = true;
+  Activation activation = Activation::none;
+  NormSpec norm;
+  std::string output = "classifier";
+  bool output_has_bias = true;
+};
+
+/// One way in which checkpoints name a model's tensors.
+struct Naming {
+  std::string prefix;  ///< starts every name in a `ModelSpec`, except those of the heads
+  std::string head = "lm_head";
+};
+
+struct ModelSpec {
+  /// A matrix whose rows are looked up.
+  struct Table {
+    std::string name;  ///< whole
+    int64_t rows = 0;
+    int64_t columns = 0;
+  };
+
+  /// Throws `CheckpointError` for a family or a setting that we do not run.
+  static ModelSpec read(const Settings& config);
+  /// Likewise, and for a model that was not made to generate text.
+  static ModelSpec read_decoder(const std::filesystem::path& folder, const Settings& config);
+
+  /// What the model is for, in words. Empty if it was made to generate text.
+  std::string other_purpose(const std::filesystem::path& folder) const;
+  /// Settles what depends on the longest context that will be served. By default that is `positions`.
+  void limit_context(int32_t context);
+
+  std::string family;
+  std::string saved_class;         ///< of transformers; empty if the config names none
+  bool is_language_model = false;  ///< that class predicts the next token
+  bool is_encoder = false;         ///< attention is bidirectional, so the model cannot generate
+  int32_t vocabulary = 0;
+  int32_t width = 0;
+  int32_t positions = 0;
+  int32_t token_types = 0;
+  /// Optional: a token that takes its own id as its position. The other tokens count up from there.
+  std::optional<int32_t> padding_token;
+
+  DType dtype = DType::float32;      ///< in which the config says that it was saved
+  bool overflows_float16 = false;    ///< its activations need the range of bfloat16
+  bool has_narrow_residual = false;  ///< 16 bits are enough for the residual stream of a whole sequence
+
+  std::string token_embedding;
+  double embedding_scale = 1;
+  bool rounds_embedding_scale = false;  ///< to the type of the activations, as in training
+  std::string position_embedding;       ///< optional
+  std::string type_embedding;           ///< optional
+  NormSpec embedding_norm;
+
+  std::vector<RotaryFrequencies> rotaries;
+  QueryGrowthSpec query_growth;
+  RelativeBiasSpec relative_bias;
+  std::vector<LayerSpec> layers;
+  NormSpec final_norm;
+
+  bool has_head = false;  ///< the output layer for the next token is loaded
+  bool is_tied = false;   ///< that layer's matrix is the token embedding
+  double logit_scale = 1;
+  float logit_softcap = 0;  ///< if positive, a scaled logit x becomes softcap * tanh(x / softcap)
+  std::string pooler;       ///< optional: a layer with tanh that sums up a sequence from its first token
+  ClassifierSpec sequence_classifier;
+  ClassifierSpec token_classifier;
+
+  Naming naming;
+  std::vector<Naming> other_namings;     ///< which `as_stored` takes if a checkpoint uses one
+  bool transposed = false;               ///< the layers' dense weights are stored as [inputs, outputs]
+  bool is_stored_as_head = false;        ///< the file has the tied matrix only under the head's name
+  std::vector<std::string> spare_parts;  ///< for other tasks or for images; a file may hold them without harm
+
+  /// The whole name of the token embedding.
+  std::string token_table() const {
+    return is_stored_as_head ? naming.head : naming.prefix + token_embedding;
+  }
+  int32_t first_position() const { return padding_token ? *padding_token + 1 : 0; }
+
+  // All that the model has of each kind.
+  std::vector<Table> tables() const;
+  std::vector<const NormSpec*> norms() const;
+  std::vector<const ProjectionSpec*> projections() const;
+  int64_t widest_input() const;  ///< of any projection
+};
+
+}  // namespace tercel

@@ -1,0 +1,93 @@
+#include "models/transformer.h"
+
+#include <algorithm>
+
+#include "core/float16.h"
+
+namespace tercel {
+namespace {
+
+int64_t scratch_bytes(const ModelSpec& model, DType dtype, int64_t tokens) {
+  const auto joining = [&](const NormPlacement& norms) {
+    return norms.output ? Scratch::bytes_for(DType::float32, tokens, model.width) : 0;
+  };
+  int64_t most = Scratch::bytes_for(dtype, tokens, model.width);
+  for (const LayerSpec& layer : model.layers) {
+    most = std::max(
+        {most, AttentionBlock::scratch_bytes(layer.attention, dtype, tokens) + joining(layer.attention_norms),
+         MlpBlock::scratch_bytes(layer.mlp, dtype, tokens) + joining(layer.mlp_norms)});
+  }
+  return most;
+}
+
+float embedding_scale(const ModelSpec& model, DType dtype) {
+  const auto scale = static_cast<float>(model.embedding_scale);
+  if (!model.rounds_embedding_scale) return scale;
+  return with_type(dtype, [&]<class T>(T) { return static_cast<float>(T(scale)); });
+}
+
+}  // namespace
+
+Transformer::Transformer(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens,
+                         int64_t positions)
+    : model_(model),
+      dtype_(dtype),
+      attention_(backend, model, dtype, tokens, positions),
+      mlp_(model, dtype),
+      scratch_(backend.allocate(scratch_bytes(model, dtype, tokens))) {}
+
+void Transformer::forward(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const {
+  embed(pass, weights, residual);
+  begin(pass);
+  const int64_t layers = std::ssize(weights.layers);
+  for (int64_t i = 0; i < layers; ++i) {
+    run_layer(pass, i, weights.layers[i], residual,
+              i + 1 < layers ? weights.layers[i + 1].attention.qkv.weight : weights.head);
+  }
+}
+
+void Transformer::embed(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const {
+  pass.backend.embed(pass.context, {.table = weights.token_embedding,
+                                    .tokens = pass.batch.tokens,
+                                    .sampled = pass.batch.sampled,
+                                    .position_table = weights.position_embedding,
+                                    .positions = pass.batch.positions,
+                                    .type_table = weights.type_embedding,
+                                    .types = pass.batch.types,
+                                    .norm = weights.embedding_norm,
+                                    .output = residual,
+                                    .scale = embedding_scale(model_, dtype_)});
+}
+
+void Transformer::run_layer(const Pass& pass, int64_t layer, const LayerWeights& weights,
+                            const Matrix& residual, const Weight* next) const {
+  const auto run_block = [&](const auto& block, const auto& own, const PlacedNorms& norms,
+                             const Weight* after) {
+    Scratch scratch(scratch_.data());
+    const Matrix mixed = block.run(pass, layer, own, residual, norms.input, scratch);
+    join(pass, mixed, own.output, norms, residual, after, scratch);
+  };
+  run_block(attention_, weights.attention, weights.attention_norms, weights.mlp.input.weight);
+  run_block(mlp_, weights.mlp, weights.mlp_norms, next);
+}
+
+/// Queues a block's output projection, and adds its result to the residual stream. The GEMM does the addition
+/// itself, unless a norm comes between.
+void Transformer::join(const Pass& pass, const Matrix& input, const Projection& projection,
+                       const PlacedNorms& norms, const Matrix& residual, const Weight* next,
+                       Scratch& scratch) const {
+  const bool is_normed = norms.output.kind != Norm::Kind::none;
+  const Linear op{.input = input,
+                  .weight = projection.weight,
+                  .bias = projection.bias,
+                  .accumulate = !is_normed,
+                  .output = is_normed ? scratch.take(DType::float32, residual.rows, model_.width) : residual};
+  pass.backend.linear(pass.context, pass.prepare(op, next));
+  if (is_normed)
+    pass.backend.normalize(
+        pass.context, {.input = op.output, .norm = norms.output, .output = residual, .accumulate = true});
+  if (norms.sum.kind != Norm::Kind::none)
+    pass.backend.normalize(pass.context, {.input = residual, .norm = norms.sum, .output = residual});
+}
+
+}  // namespace tercel

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "models/blocks/attention.h"
+#include "models/blocks/mlp.h"
+
+namespace tercel {
+
+/// The forward pass of every model, with room for its activations. It queues ops, and never waits.
+///
+/// The caller owns the residual stream, which has a row for each token. It should be float32 unless the model
+/// `has_narrow_residual`: real models' outliers overflow float16 there.
+class Transformer {
+ public:
+  /// A batch may have so many `tokens`, at positions below `positions`. The `model` must outlive this.
+  Transformer(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens, int64_t positions);
+
+  /// Leaves the last layer's output in the residual stream. The final norm is left to whoever reads it.
+  void forward(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const;
+
+  // The parts of `forward`, for the quantizer, which holds one layer's weights at a time.
+  void embed(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const;
+  void begin(const Pass& pass) const { attention_.begin(pass); }
+  /// `next` is optional: the weight of the GEMM that follows this layer.
+  void run_layer(const Pass& pass, int64_t layer, const LayerWeights& weights, const Matrix& residual,
+                 const Weight* next = nullptr) const;
+
+  /// Room for a row of hidden states for each token, which is free until the next pass.
+  Matrix spare_states(int64_t rows) const {
+    return Scratch(scratch_.data()).take(dtype_, rows, model_.width);
+  }
+
+ private:
+  void join(const Pass& pass, const Matrix& input, const Projection& projection, const PlacedNorms& norms,
+            const Matrix& residual, const Weight* next, Scratch& scratch) const;
+
+  const ModelSpec& model_;
+  DType dtype_;
+  AttentionBlock attention_;
+  MlpBlock mlp_;
+  Buffer scratch_;
+};
+
+}  // namespace tercel
