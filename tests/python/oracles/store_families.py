@@ -1,0 +1,171 @@
+"""Stores what transformers computes from a tiny model of each family, for tests that have no PyTorch.
+
+PYTHONPATH=tests/python build/oracles/bin/python tests/python/oracles/store_families.py
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import tiny_families
+import torch
+import transformers
+from safetensors.numpy import load_file
+from tiny_families import IDS, SEQUENCES, VOCABULARY
+
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 64,
+    "pad_token_id": 1,
+    "bos_token_id": 0,
+    "eos_token_id": 2,
+}
+GQA = SIZES | {"num_key_value_heads": 2}
+WIDE = GQA | {"head_dim": 24}
+MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1, 2, 3, 4, 5, 6],
+}
+PHI = GQA | {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE, "sliding_window": 20}
+GEMMA3 = WIDE | MIXED | {"query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+MINISTRAL3 = WIDE | {
+    "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0}
+}
+MODERNBERT = SIZES | {"local_attention": 10, "cls_token_id": 0, "sep_token_id": 2}
+TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+QWEN_TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "depth": 1,
+    "num_heads": 1,
+    "patch_size": 2,
+    "out_hidden_size": 64,
+}
+
+
+def sectioned(*sections):
+    return {"rope_parameters": {"rope_type": "default", "mrope_section": sections}}
+
+
+# By name: transformers' class, and its settings.
+MODELS = {
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        WIDE
+        | {
+            "sliding_window": 9,
+            "query_pre_attn_scalar": 20,
+            "attn_logit_softcapping": 2.0,
+            "final_logit_softcapping": 3.0,
+        },
+    ),
+    "gemma3": ("Gemma3ForCausalLM", GEMMA3),
+    "gemma3-multimodal": (
+        "Gemma3ForConditionalGeneration",
+        {"text_config": GEMMA3, "vision_config": TOWER, "mm_tokens_per_image": 1},
+    ),
+    "gpt2": ("GPT2LMHeadModel", SIZES),
+    "granite": (
+        "GraniteForCausalLM",
+        GQA
+        | {
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.1,
+            "residual_multiplier": 0.22,
+            "logits_scaling": 2.0,
+            "rms_norm_eps": 0.01,
+            "mlp_bias": True,
+        },
+    ),
+    "llama": ("LlamaForCausalLM", GQA | {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN}),
+    "ministral": ("MinistralForCausalLM", WIDE | MIXED),
+    "ministral3": ("Ministral3ForCausalLM", MINISTRAL3),
+    "mistral": ("MistralForCausalLM", GQA | {"sliding_window": 9}),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        {
+            "text_config": MINISTRAL3 | {"model_type": "ministral3"},
+            "vision_config": TOWER | {"model_type": "pixtral"},
+            "tie_word_embeddings": False,
+        },
+    ),
+    "olmo2": ("Olmo2ForCausalLM", GQA),
+    "olmo3": ("Olmo3ForCausalLM", GQA | MIXED | {"rope_scaling": YARN}),
+    "phi3-long": ("Phi3ForCausalLM", PHI | {"original_max_position_embeddings": 16}),
+    "phi3-short": ("Phi3ForCausalLM", PHI | {"original_max_position_embeddings": 48}),
+    "qwen2": ("Qwen2ForCausalLM", GQA | MIXED | {"use_sliding_window": True}),
+    "qwen2.5-vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        {"text_config": GQA | sectioned(2, 3, 3), "vision_config": QWEN_TOWER},
+    ),
+    "qwen3": ("Qwen3ForCausalLM", WIDE | {"tie_word_embeddings": True}),
+    "qwen3-vl": (
+        "Qwen3VLForConditionalGeneration",
+        {
+            "text_config": WIDE | sectioned(4, 4, 4),
+            "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0], "num_position_embeddings": 4},
+        },
+    ),
+    "smollm3": ("SmolLM3ForCausalLM", GQA | {"no_rope_layer_interval": 2}),
+    "bert": ("BertModel", SIZES),
+    "distilbert": ("DistilBertForSequenceClassification", SIZES | {"hidden_dim": 48}),
+    "embeddinggemma": ("Gemma3TextModel", GEMMA3 | {"use_bidirectional_attention": True}),
+    "modernbert": ("ModernBertModel", MODERNBERT),
+    "modernbert-classifier": (
+        "ModernBertForSequenceClassification",
+        MODERNBERT | {"classifier_pooling": "mean", "norm_bias": True, "mlp_bias": True},
+    ),
+    "modernbert-tagger": ("ModernBertForTokenClassification", MODERNBERT),
+    "mpnet": ("MPNetModel", SIZES),
+    "mpnet-classifier": ("MPNetForSequenceClassification", SIZES),
+    "nomic-bert": ("NomicBertModel", SIZES),
+    "qwen3-embedding": ("Qwen3Model", WIDE),
+    "qwen3-classifier": ("Qwen3ForSequenceClassification", WIDE),
+    "xlm-roberta": ("XLMRobertaForTokenClassification", SIZES),
+}
+
+
+def as_saved(name):
+    """The config and the tensors' shapes that transformers writes for a model."""
+    kind, settings = MODELS[name]
+    model_class = getattr(transformers, kind)
+    with tempfile.TemporaryDirectory() as folder:
+        model_class(model_class.config_class(**json.loads(json.dumps(settings)))).save_pretrained(folder)
+        config = json.loads(Path(folder, "config.json").read_text())
+        tensors = load_file(Path(folder, "model.safetensors"))
+    return {"config": config, "shapes": {name: values.shape for name, values in tensors.items()}}
+
+
+@torch.no_grad()
+def outputs_of(saved, dtype=torch.float32, device="cpu"):
+    """A decoder's logits. Of any other model, its logits or hidden states for each sequence, end to end."""
+    model_class = getattr(transformers, saved["config"]["architectures"][0])
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_families.write_checkpoint(Path(folder), **saved)
+        # Only the eager attention applies a soft cap.
+        model = model_class.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
+    sequences = [IDS] if tiny_families.is_decoder(saved) else SEQUENCES
+    rows = [model(torch.tensor([ids], device=device))[0][0] for ids in sequences]
+    return np.vstack([each.float().cpu().numpy() for each in rows])
+
+
+if __name__ == "__main__":
+    models = {name: as_saved(name) for name in MODELS}
+    lines = (f"{json.dumps(name)}: {json.dumps(model)}" for name, model in models.items())
+    tiny_families.SAVED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    np.savez_compressed(tiny_families.OUTPUTS, **{name: outputs_of(model) for name, model in models.items()})

@@ -1,0 +1,52 @@
+"""Every family gives what transformers gave in float32, on every device."""
+
+import numpy as np
+import pytest
+import tercel
+import tiny_families
+from conftest import EMULATORS
+from tiny_families import IDS, SEQUENCES
+
+MODELS = tiny_families.saved()
+DECODERS = [name for name, model in MODELS.items() if tiny_families.is_decoder(model)]
+
+
+def outputs_of(folder, name, device, dtype):
+    """As `store_families.outputs_of`. A prompt goes in chunks that are shorter than a window."""
+    if name in DECODERS:
+        return tercel.LLM(folder, device, dtype, max_context=48, step_tokens=7).logits(IDS)
+    encoder = tercel.Encoder(folder, device, dtype)
+    is_bare = MODELS[name]["config"]["architectures"][0].endswith("Model")
+    return np.vstack((encoder.hidden_states if is_bare else encoder.logits)(SEQUENCES))
+
+
+def check(folder, name, device):
+    tiny_families.write_checkpoint(folder, **MODELS[name])
+    expected = np.load(tiny_families.OUTPUTS)[name]
+    dtype, tolerance = ("float32", 2e-5) if device == "cpu" else ("float16", 1e-2)
+    actual = outputs_of(folder, name, device, dtype)
+    assert actual.shape == expected.shape
+    assert np.abs(actual - expected).max() < tolerance * max(np.abs(expected).max(), 1)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_family_matches_transformers(tmp_path, name, device):
+    check(tmp_path, name, device)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("emulator", EMULATORS)
+def test_a_family_matches_transformers_on_an_emulated_gpu(tmp_path, name, emulator):
+    check(tmp_path, name, emulator)
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoding_follows_the_logits_of_the_whole_text(tmp_path, name, device):
+    """Decode steps take other kernels than a prompt does."""
+    folder = tiny_families.write_checkpoint(tmp_path, **MODELS[name])
+    llm = tercel.LLM(folder, device, "float32" if device == "cpu" else "float16", max_context=48)
+    answer = llm.generate(IDS[:5], max_tokens=40, temperature=1, seed=0, logprobs=0, ignore_eos=True)
+    logits = llm.logits(IDS[:5] + answer.token_ids)[4:-1].astype(np.float64)
+    expected = logits[range(40), answer.token_ids] - np.log(np.exp(logits).sum(axis=1))
+    actual = np.array([each.logprob for each in answer.logprobs])
+    assert np.abs(actual - expected).max() < (1e-4 if device == "cpu" else 3e-2)
