@@ -51,6 +51,22 @@ class _Sections:
         seconds, size = map(decode.setting.get, ["seconds to load", "GB of device memory besides the cache"])
         yield f"The engine loads in {seconds} s, and takes {size} GB of the GPU's memory besides the cache."
 
+    def gemma(self) -> Iterator[str]:
+        result = self._run["gemma"]
+        yield self._commands("gemma")
+        yield _race(
+            {
+                "One stream, after 1,024 tokens": by_engine(WRITTEN, 1, result),
+                "64 streams, likewise": by_engine(WRITTEN, 64, result),
+                "One prompt of 1,024 tokens": by_engine(READ, 1, result),
+                "64 such prompts": by_engine(READ, 64, result),
+            }
+        )
+
+    def embedding(self) -> Iterator[str]:
+        yield self._commands("embed")
+        yield _race({"2,048 texts of mixed length": by_engine("ms", None, self._run["embed"])}, best=min)
+
     def serving(self) -> Iterator[str]:
         yield self._commands("serve", "interrupt")
         waits = {row["clients"]: row["worst gap meanwhile"] for row in self._run["interrupt"].rows}

@@ -46,11 +46,13 @@ def _on_gpu(device: str) -> dict[str, Step]:
         ),
         "decode": Bench(f"generate {_QWEN_7B} {on} --no-peers --streams 1 --streams 64"),
         "prompt": Bench(f"generate {_QWEN_7B} {on} --no-peers --context 2048 --tokens 8"),
+        "gemma": Bench(f"generate examples/gemma-3-12b --random {on} --no-peers --streams 1 --streams 64"),
         "serve": Bench(f"serve --requests 2 {clients} --clients 256", f"{_QWEN_7B} {on}"),
         "interrupt": Bench(f"serve --requests 1 --interrupt 8000 {clients}", f"{_QWEN_7B} {on}"),
         "int4": Bench(f"int4 {on}"),
         "attention": Bench(f"attention {on}"),
         "encode": Bench(f"encode {on}"),
+        "embed": Bench(f"embed examples/qwen3-embedding-0.6b --random {on} --count 2048"),
         "onnxruntime": Bench(f"onnxruntime {on}"),
         # Last, and by itself, because it compiles a 7B model twice.
         "transformers": Bench(f"generate {_QWEN_7B} {on} --streams 1 --streams 64 --repeats 1"),

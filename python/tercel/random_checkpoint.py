@@ -16,6 +16,8 @@ from tercel.prompts.tokenizer_settings import TokenizerSettings
 
 _SETTINGS = [
     "*config.json",
+    "modules.json",
+    "[0-9]_*/config.json",
     "*token*.json",
     "vocab.txt",
     "chat_template.*",

@@ -1,4 +1,4 @@
-"""Times an encoder on a CPU from Python, taking turns with the libraries that people would otherwise use."""
+"""Times an encoder from Python, taking turns with the libraries that people would otherwise use."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,7 @@ from tercel.encoder import Encoder
 from tercel.errors import Error, InvalidArgument
 
 WORDS = ["the", "a", "river", "city", "light", "old", "walks", "under", "seven", "green", "house", "of"]
-PEER_BATCHES = [8, 32]
+PEER_BATCHES = {"cpu": [8, 32], "cuda": [32, 128, 512]}
 
 
 def run(
@@ -22,22 +22,24 @@ def run(
     count: int,
     length: int | None,
     *,
+    device: str,
     peers: bool,
     threads: int | None,
     say: Callable[[str], None],
 ) -> Report:
     threads = threads or _native.available_processors()
-    encoder = Encoder(folder, "cpu", threads=threads)
+    encoder = Encoder(folder, device, threads=threads)
+    is_host = encoder._model.device.is_host
     if length is None:
         work = f"embeddings of {count} texts of mixed length"
         calls = _on_texts(folder, encoder, count, threads if peers else None)
     else:
         work = f"hidden states of {count} sequences of {length} tokens"
-        calls = _on_ids(folder, encoder, (count, length), threads if peers else None)
+        calls = _on_ids(folder, encoder, (count, length), threads if peers and is_host else None)
     say(f"Timing {', '.join(calls)}")
     expected = calls["Tercel"]()
     for name, call in calls.items():
-        if not np.allclose(np.asarray(call()), np.asarray(expected), atol=1e-3):
+        if not _agree(np.asarray(call()), np.asarray(expected), in_float32=is_host):
             raise Error(f"{name} and Tercel disagree")
     seconds = take_turns(calls)
     rows: list[Row] = [
@@ -45,6 +47,13 @@ def run(
         for name, taken in seconds.items()
     ]
     return Report({"engine": encoder._describe(), "work": work}, rows)
+
+
+def _agree(theirs: Any, ours: Any, *, in_float32: bool) -> bool:
+    """On a GPU both sides round every activation to 16 bits, so only whole vectors are compared."""
+    if in_float32:
+        return np.allclose(theirs, ours, atol=1e-3)
+    return bool(np.all(np.linalg.norm(theirs - ours, axis=-1) < 0.1 * np.linalg.norm(ours, axis=-1)))
 
 
 def _on_texts(folder: Path, encoder: Encoder, count: int, peer_threads: int | None) -> dict[str, Call]:
@@ -58,8 +67,10 @@ def _on_texts(folder: Path, encoder: Encoder, count: int, peer_threads: int | No
         from sentence_transformers import SentenceTransformer
 
         torch.set_num_threads(peer_threads)
-        peer: Any = SentenceTransformer(str(folder), device="cpu")
-        for batch in PEER_BATCHES:
+        device = "cpu" if encoder._model.device.is_host else "cuda"
+        dtype = getattr(torch, encoder._model.dtype)
+        peer: Any = SentenceTransformer(str(folder), device=device).to(dtype)
+        for batch in PEER_BATCHES[device]:
             calls[f"sentence-transformers, batches of {batch}"] = partial(
                 peer.encode, texts, batch_size=batch
             )

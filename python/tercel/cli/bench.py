@@ -120,19 +120,22 @@ def encode(
 def embed(
     model: Annotated[str, Argument(help="A Hub id or a folder.")] = "sentence-transformers/all-MiniLM-L6-v2",
     *,
+    random: models.Random = False,
     count: Annotated[int, Option(min=1, max=65536, help="Texts or sequences.")] = 256,
     length: Annotated[
         int | None, Option(min=1, help="Tokens in each: time hidden states, not texts.")
     ] = None,
     peers: Peers = True,
     as_json: AsJson = False,
+    device: models.Device = "cpu",
     threads: models.Threads = None,
 ) -> None:
-    """Time an encoder on the CPU: texts beside sentence-transformers, or tokens beside ONNX Runtime."""
+    """Time an encoder: texts beside sentence-transformers, or tokens beside ONNX Runtime on the CPU."""
     from tercel.bench import embedding
 
-    folder = models.find(model, check=_native.check_encoder_config)
-    _show(embedding.run(folder, count, length, peers=peers, threads=threads, say=note), as_json)
+    with models.opened(model, random=random, check=_native.check_encoder_config) as folder:
+        report = embedding.run(folder, count, length, device=device, peers=peers, threads=threads, say=note)
+    _show(report, as_json)
 
 
 @app.command()
