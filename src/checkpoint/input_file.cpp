@@ -8,8 +8,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <future>
 #include <span>
+#include <vector>
 
+#include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/host.h"
 
@@ -74,7 +77,20 @@ size_t InputFile::size() const { return descriptor_->size(); }
 std::shared_ptr<const std::byte> InputFile::read(size_t offset, size_t bytes) const {
   const auto values = allocate_shared<std::byte>(bytes);
   madvise(values.get(), bytes, MADV_HUGEPAGE);  // faults on small pages would cost more than the copy
-  descriptor_->read(offset, {values.get(), bytes});
+
+  // One thread copies only a few gigabytes a second, and nothing else can go on while a vocabulary's table
+  // loads.
+  constexpr size_t kLeastPart = size_t{128} << 20;
+  constexpr size_t kMostParts = 8;
+  const size_t part = std::max(kLeastPart, ceil_div(bytes, kMostParts));
+  const auto read_part = [&](size_t first) {
+    descriptor_->read(offset + first, {values.get() + first, std::min(part, bytes - first)});
+  };
+  std::vector<std::future<void>> others;
+  for (size_t first = part; first < bytes; first += part)
+    others.push_back(std::async(std::launch::async | std::launch::deferred, read_part, first));
+  read_part(0);
+  for (std::future<void>& other : others) other.get();
   return values;
 }
 
