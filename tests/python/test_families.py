@@ -5,26 +5,17 @@ import pytest
 import tercel
 import tiny_families
 from conftest import EMULATORS
-from tiny_families import IDS, SEQUENCES
+from tiny_families import IDS
 
 MODELS = tiny_families.saved()
 DECODERS = [name for name, model in MODELS.items() if tiny_families.is_decoder(model)]
-
-
-def outputs_of(folder, name, device, dtype):
-    """As `store_families.outputs_of`. A prompt goes in chunks that are shorter than a window."""
-    if name in DECODERS:
-        return tercel.LLM(folder, device, dtype, max_context=48, step_tokens=7).logits(IDS)
-    encoder = tercel.Encoder(folder, device, dtype)
-    is_bare = MODELS[name]["config"]["architectures"][0].endswith("Model")
-    return np.vstack((encoder.hidden_states if is_bare else encoder.logits)(SEQUENCES))
 
 
 def check(folder, name, device):
     tiny_families.write_checkpoint(folder, **MODELS[name])
     expected = np.load(tiny_families.OUTPUTS)[name]
     dtype, tolerance = ("float32", 2e-5) if device == "cpu" else ("float16", 1e-2)
-    actual = outputs_of(folder, name, device, dtype)
+    actual = tiny_families.outputs_of(folder, MODELS[name], device, dtype)
     assert actual.shape == expected.shape
     assert np.abs(actual - expected).max() < tolerance * max(np.abs(expected).max(), 1)
 

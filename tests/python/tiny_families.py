@@ -9,6 +9,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+import tercel
 from safetensors.numpy import save_file
 
 SAVED = Path(__file__).parent / "data/families.json"
@@ -43,3 +44,12 @@ def saved():
 
 def is_decoder(model):
     return model["config"]["architectures"][0].endswith(("CausalLM", "Generation", "LMHeadModel"))
+
+
+def outputs_of(folder, model, device, dtype):
+    """As `store_families.outputs_of`. A prompt goes in chunks that are shorter than a window."""
+    if is_decoder(model):
+        return tercel.LLM(folder, device, dtype, max_context=48, step_tokens=7).logits(IDS)
+    encoder = tercel.Encoder(folder, device, dtype)
+    is_bare = model["config"]["architectures"][0].endswith("Model")
+    return np.vstack((encoder.hidden_states if is_bare else encoder.logits)(SEQUENCES))

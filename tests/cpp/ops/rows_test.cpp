@@ -16,8 +16,9 @@ TEST_P(RowsTest, EmbedsGivenAndSampledTokens) {
                                    .sampled = device.put(std::vector<Sampled>{{0}, {1}}),
                                    .position_table = positions,
                                    .positions = device.put(Ints{0, 1, 1}),
-                                   .output = output});
-  EXPECT_EQ(device.fetch(output), repeat_each({31, 22, 12}, 21));
+                                   .output = output,
+                                   .scale = 3});
+  EXPECT_EQ(device.fetch(output), repeat_each({91, 62, 32}, 21));
 }
 
 TEST_P(RowsTest, EmbedsThreeTablesAndNormsTheirSum) {
@@ -51,6 +52,19 @@ TEST_P(RowsTest, NormsInPlace) {
                                     on.put(random_floats(width, 2)), 1e-12},
                                    rows});
       return on.fetch(rows);
+    })) << width;
+  }
+}
+
+TEST_P(RowsTest, AddsNormedRowsToItsOutput) {
+  for (const int64_t width : {5, 64, 3840, 5376}) {
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      const Normalize op{.input = on.matrix(random_floats(3 * width, 1, 3), width, DType::float32),
+                         .norm = {Norm::Kind::rms, on.put(random_floats(width, 2)), nullptr, 1e-6},
+                         .output = on.matrix(random_floats(3 * width, 3), width, DType::float32),
+                         .accumulate = true};
+      on->normalize(on.context(), op);
+      return on.fetch(op.output);
     })) << width;
   }
 }

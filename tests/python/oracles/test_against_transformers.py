@@ -4,7 +4,9 @@ import json
 
 import numpy as np
 import pytest
+import store_families
 import tercel
+import tiny_families
 import torch
 import transformers
 from conftest import ROOT
@@ -143,6 +145,22 @@ def test_every_family_gives_the_same_logits(tmp_path, device, name):
     for step_tokens in (1, 128):
         ours = tercel.LLM(tmp_path, device, cache_size="16MiB", step_tokens=step_tokens)
         assert largest_error(ours.logits(ids), expected) < allowed
+
+
+@pytest.mark.parametrize("name", store_families.MODELS)
+def test_the_stored_outputs_are_those_of_transformers(name):
+    outputs = store_families.outputs_of(tiny_families.saved()[name])
+    assert largest_error(outputs, np.load(tiny_families.OUTPUTS)[name]) < 1e-4
+
+
+@pytest.mark.parametrize("name", store_families.MODELS)
+def test_a_family_in_bfloat16_has_at_most_twice_the_error_of_transformers(cuda, tmp_path, name):
+    saved, expected = tiny_families.saved()[name], np.load(tiny_families.OUTPUTS)[name]
+    theirs = store_families.outputs_of(saved, torch.bfloat16, "cuda")
+    ours = tiny_families.outputs_of(
+        tiny_families.write_checkpoint(tmp_path, **saved), saved, "cuda", "bfloat16"
+    )
+    assert largest_error(ours, expected) <= 2 * largest_error(theirs, expected)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
