@@ -97,6 +97,19 @@ def test_the_generic_form(tmp_path):
     ]
 
 
+def test_a_template_that_writes_no_calls_may_ask_for_a_form(tmp_path):
+    asking = "{% if tools %}Answer with <|tool_call|> and a list. {{ tools | tojson }}{% endif %}" + CHATML
+    prompter = Prompter(tmp_path, asking, special=["<|tool_call|>"])
+    two = assistant(tool_calls=[call("Brest"), call("Cadiz", "b")])
+    rendering = prompter.render(QUESTION, two, result("06:10"), **CALLING)
+    listed = [{"name": "get_tide", "arguments": {"port": port}} for port in ("Brest", "Cadiz")]
+    written = "<|tool_call|>" + json.dumps(listed)
+    assert f"assistant\n{written}<|im_end|>" in rendering.text
+    assert "<tool_call>" not in rendering.text
+    parts = rendering.reply.parser(["get_tide"]).push(written)
+    assert [part.text for part in parts] == ["get_tide", '{"port": "Brest"}', "get_tide", '{"port": "Cadiz"}']
+
+
 def test_the_generic_form_needs_no_system_turn_and_no_tools(tmp_path):
     picky = "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
     prompter = Prompter(tmp_path, picky)

@@ -262,7 +262,7 @@ def test_the_grammar_for_strict_tools_takes_text_and_only_valid_calls(tmp_path, 
             return False
 
     good, free, bad = (
-        dialect.write(*call) for call in [("look_up", {"id": 42}), ("ring", {"a": 1}), ("look_up", {"id": 7})]
+        dialect.write(call) for call in [("look_up", {"id": 42}), ("ring", {"a": 1}), ("look_up", {"id": 7})]
     )
     for text in (
         "",

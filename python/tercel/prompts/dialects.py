@@ -28,16 +28,20 @@ class CallDialect:
     """The key of the arguments in a JSON body, or the text before them in a named one."""
     id_mark: str = ""
 
-    def write(self, name: str, arguments: object) -> str:
-        """One call, as the model would write it. Arguments that are text stay as they are."""
-        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        body = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_mark}": {written}}}'
+    def write(self, *calls: tuple[str, object]) -> str:
+        """As the model would write these names and arguments. Arguments that are text stay as they are."""
+        bodies = [self._body(*call) for call in calls]
         if self.body is CallBody.bare:
-            return body
-        body = {CallBody.list: f"[{body}]", CallBody.named: name + self.arguments_mark + written}.get(
-            self.body, body
-        )
-        return self.open + self.padding + body + self.padding + self.close
+            return "\n".join(bodies)
+        if self.body is CallBody.list:
+            bodies = [f"[{', '.join(bodies)}]"]
+        return "\n".join(self.open + self.padding + body + self.padding + self.close for body in bodies)
+
+    def _body(self, name: str, arguments: object) -> str:
+        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        if self.body is CallBody.named:
+            return name + self.arguments_mark + written
+        return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_mark}": {written}}}'
 
 
 THOUGHT_DIALECTS = [ThoughtDialect("<think>", "</think>", gap="\n\n"), ThoughtDialect("[THINK]", "[/THINK]")]
@@ -48,11 +52,12 @@ CALL_DIALECTS = [
     CallDialect("llama3", CallBody.bare, "<|python_tag|>", arguments_mark="parameters"),
     CallDialect("mistral", CallBody.named, "[TOOL_CALLS]", arguments_mark="[ARGS]", id_mark="[CALL_ID]"),
     CallDialect("mistral-list", CallBody.list, "[TOOL_CALLS]"),
+    CallDialect("granite", CallBody.list, "<|tool_call|>"),
     CallDialect("functionary", CallBody.named, "<function=", "</function>", arguments_mark=">"),
 ]
 
 GENERIC = HERMES
-"""For a template that writes no calls. More models have seen this form than any other."""
+"""For a template that neither writes calls nor asks for a form. More models have seen this than any other."""
 RESULT_TAGS = "<tool_response>", "</tool_response>"
 
 

@@ -96,7 +96,7 @@ class _Renderer:
         continues = bool(conversation.continue_final_message)
         self._check(conversation)
         calls = self._calls_for(conversation)
-        reply = Reply(self._traits.thoughts, calls=_dialect_to_read(conversation, calls))
+        reply = Reply(self._traits.thoughts, calls=self._dialect_to_read(conversation, calls))
 
         # Arguments are parsed before they are veiled, because JSON's escapes can spell a control token too.
         style = calls.style if calls else generic_tools.STYLE
@@ -137,6 +137,19 @@ class _Renderer:
         calls = self._traits.calls
         is_of_no_use = calls and not calls.dialect and conversation.tools and not self._traits.lists_tools
         return None if is_of_no_use else calls
+
+    def _dialect(self, calls: Calls | None) -> CallDialect:
+        return self._traits.requested_dialect if calls is None else calls.dialect or GENERIC
+
+    def _dialect_to_read(self, conversation: Conversation, calls: Calls | None) -> CallDialect | None:
+        if not conversation.may_call:
+            return None
+        if calls and not calls.dialect and not conversation.must_call:
+            raise InvalidArgument(
+                "tool_choice must be required, or name a function: "
+                "this chat template writes calls in a form that Tercel cannot read"
+            )
+        return self._dialect(calls)
 
     def _normalized(self, given: Json) -> Json:
         message = history.normalized(given)
@@ -179,11 +192,11 @@ class _Renderer:
         """Makes up for what the template would leave out."""
         traits = self._traits
         if calls is None and (tools or any("tool_calls" in message for message in messages)):
-            messages = generic_tools.with_calls_as_text(messages)
+            messages = generic_tools.with_calls_as_text(messages, self._dialect(calls))
         elif calls and not traits.takes_parallel_calls:
             messages = list(history.one_call_a_turn(messages))
         if tools and (not traits.lists_tools or (calls is None and conversation.may_call)):
-            dialect = (calls and calls.dialect) or GENERIC
+            dialect = self._dialect(calls)
             unlisted = [] if traits.lists_tools else tools
             messages = generic_tools.with_instructions(messages, unlisted, dialect, traits.takes_system)
         return messages
@@ -199,17 +212,6 @@ class _Renderer:
         return (
             ThoughtStart.never if said or prompt.rstrip().endswith(thoughts.close) else ThoughtStart.optional
         )
-
-
-def _dialect_to_read(conversation: Conversation, calls: Calls | None) -> CallDialect | None:
-    if not conversation.may_call:
-        return None
-    if calls and not calls.dialect and not conversation.must_call:
-        raise InvalidArgument(
-            "tool_choice must be required, or name a function: "
-            "this chat template writes calls in a form that Tercel cannot read"
-        )
-    return (calls and calls.dialect) or GENERIC
 
 
 def _before(marker: str, text: str) -> str:

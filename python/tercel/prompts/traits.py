@@ -11,7 +11,14 @@ from tercel._native import PartKind
 from tercel.caching import cached_property
 from tercel.errors import InvalidArgument
 from tercel.prompts.conversation import Json
-from tercel.prompts.dialects import CALL_DIALECTS, THOUGHT_DIALECTS, CallDialect, Reply, ThoughtDialect
+from tercel.prompts.dialects import (
+    CALL_DIALECTS,
+    GENERIC,
+    THOUGHT_DIALECTS,
+    CallDialect,
+    Reply,
+    ThoughtDialect,
+)
 from tercel.prompts.history import CallStyle
 from tercel.prompts.template import Template
 
@@ -58,6 +65,12 @@ class Traits:
     @cached_property
     def lists_tools(self) -> bool:
         return _NAME in self._render([_QUESTION], tools=_TOOLS, add_generation_prompt=True)
+
+    @cached_property
+    def requested_dialect(self) -> CallDialect:
+        """For a template that writes no calls. Granite 3's still tells the model which tag opens one."""
+        prompt = self._render([_QUESTION], tools=_TOOLS, add_generation_prompt=True)
+        return next((dialect for dialect in CALL_DIALECTS if dialect.open in prompt), GENERIC)
 
     @cached_property
     def calls(self) -> Calls | None:
