@@ -26,7 +26,7 @@ Floats: TypeAlias = "NDArray[np.float32]"  # NumPy is slow to import
 
 
 class Encoder:
-    """BERT, RoBERTa, XLM-RoBERTa, DistilBERT or GPT-2 on a device. Any thread may call it.
+    """A model that embeds, classifies or reranks, on a device. Any thread may call it.
 
     Args:
         model: A Hub id, which may end in `@revision`, or a folder in Hugging Face's layout.
@@ -156,8 +156,10 @@ class Encoder:
     def _prepare_first_call(self) -> None:
         """Imports and cached properties hold locks, which a fork during that call would leave held."""
         importlib.import_module("numpy")
-        with contextlib.suppress(Error):  # ids need no tokenizer, and a text will meet the error again
-            self._reader.read(["a", ("a", "a")], Reading())
+        texts: list[Text] = ["a", ("a", "a")]
+        for text in texts:
+            with contextlib.suppress(Error):  # ids need no tokenizer, and a text will meet the error again
+                self._reader.read([text], Reading())
 
     def _for_each_token(self, encoding: Encoding, ids: Any, mask: Any, token_types: Any, padded: bool) -> Any:
         import numpy as np

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from tercel import _native
 from tercel.errors import CheckpointError, Error, InvalidArgument
 from tercel.files import read_json
-from tercel.prompts.sentence_settings import MODULE_CONFIGS, read_modules
+from tercel.prompts.sentence_settings import MODULE_CONFIGS, read_modules, takes_messages
 from tercel.snapshot import Snapshot
 
 _PART = r"\w[\w.-]*"
@@ -49,7 +49,10 @@ def resolve(
         snapshot.fetch(file, is_rare=True)
     _fetch_tokenizer(snapshot)
     stages = _fetch_modules(snapshot, encodes)
-    _fetch_generation_settings(snapshot, encodes)
+    if not encodes:
+        snapshot.fetch("generation_config.json")
+    if not encodes or takes_messages(snapshot.folder):
+        _fetch_chat_templates(snapshot)
     check(snapshot.folder)
     if weights:
         _fetch_weights(snapshot)
@@ -69,10 +72,7 @@ def _fetch_tokenizer(snapshot: Snapshot) -> None:
             snapshot.fetch(file, is_rare="backend" in config)
 
 
-def _fetch_generation_settings(snapshot: Snapshot, encodes: bool) -> None:
-    if encodes:
-        return
-    snapshot.fetch("generation_config.json")
+def _fetch_chat_templates(snapshot: Snapshot) -> None:
     has_template = "chat_template" in read_json(snapshot.folder / "tokenizer_config.json")
     snapshot.fetch("chat_template.jinja", is_rare=has_template)
     for file in ("chat_template.json", *snapshot.matching("additional_chat_templates/*.jinja")):

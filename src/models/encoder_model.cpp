@@ -8,7 +8,8 @@ namespace tercel {
 EncoderSpec EncoderSpec::read(const std::filesystem::path& folder, const Settings& config) {
   refuse_adapter(folder);
   const ModelSpec model = ModelSpec::read(config);
-  EncoderSpec encoder{model, Readout::for_embeddings(folder, model), Readout::for_logits(config, model)};
+  EncoderSpec encoder{model, Readout::for_embeddings(folder, model),
+                      Readout::for_logits(folder, config, model)};
   encoder.transformer.has_head = encoder.head() == OutputHead::next_token;
   require<CheckpointError>(
       encoder.transformer.has_head || !model.other_purpose(folder).empty(),

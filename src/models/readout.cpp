@@ -40,7 +40,13 @@ Readout Readout::for_pooler(const ModelSpec& model) {
       {{.outputs = model.width, .name = model.pooler, .activation = Activation::tanh, .is_prefixed = true}}};
 }
 
-std::optional<Readout> Readout::for_logits(const Settings& config, const ModelSpec& model) {
+std::optional<Readout> Readout::for_logits(const std::filesystem::path& folder, const Settings& config,
+                                           const ModelSpec& model) {
+  if (auto margin = for_token_margin(folder, model)) return margin;
+  // Each trainer defines such a class in its own way, and an embedding in place of its score would mislead.
+  if (model.saved_class.ends_with("RewardModel"))
+    config["architectures"].items()[0].refuse(
+        "a class of transformers: a reward model must be saved as a sequence classifier");
   const auto labels = [&] {
     const auto named = std::ssize(config["id2label"].members());
     return named > 0 ? named : (config["num_labels"] | config["_num_labels"]).integer(1, kMostOutputs, 2);

@@ -14,7 +14,7 @@ struct Readout {
   static constexpr int64_t kMostOutputs = 1 << 22;
 
   struct Stage {
-    enum class Kind : uint8_t { product, language_head, norm, unit_length };
+    enum class Kind : uint8_t { product, language_head, token_margin, norm, unit_length };
 
     Kind kind = Kind::product;
     int64_t outputs = 0;
@@ -24,6 +24,8 @@ struct Readout {
     bool is_prefixed = false;  ///< its name starts as the transformer's own do
     std::string folder;        ///< optional: within the checkpoint's, where its tensors are
     NormSpec norm;             ///< of a stage of that kind
+    /// A token margin is the logit of the first of these as the next token, less that of the second, if any.
+    std::vector<int32_t> tokens;
 
     /// The whole name of its layer.
     std::string layer(const ModelSpec& model) const {
@@ -35,8 +37,11 @@ struct Readout {
   static Readout for_embeddings(const std::filesystem::path& folder, const ModelSpec& model);
   /// BERT's own summary of a sequence, from its first token. The model must have a pooler.
   static Readout for_pooler(const ModelSpec& model);
-  /// The head that the config's `architectures` names, if it is one that we run.
-  static std::optional<Readout> for_logits(const Settings& config, const ModelSpec& model);
+  /// The score of a language model that reranks, if modules.json makes it one.
+  static std::optional<Readout> for_token_margin(const std::filesystem::path& folder, const ModelSpec& model);
+  /// That, or else the head that the config's `architectures` names, if it is one that we run.
+  static std::optional<Readout> for_logits(const std::filesystem::path& folder, const Settings& config,
+                                           const ModelSpec& model);
 
   int64_t pooled_width(const ModelSpec& model) const {
     return model.width * std::max<int64_t>(std::ssize(pooling), 1);

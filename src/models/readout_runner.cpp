@@ -3,10 +3,31 @@
 #include <cmath>
 #include <utility>
 
+#include "checkpoint/quantize.h"
+#include "core/float16.h"
+
 namespace tercel {
 namespace {
 
 constexpr int64_t kAlignment = 64;  // so that no two rows of results share a line of the cache
+
+/// The single row that gives a token margin, so that the rest of the head need not be loaded or multiplied.
+DenseMatrix margin_row(const Checkpoint& checkpoint, const ModelSpec& model,
+                       const std::vector<int32_t>& tokens) {
+  const HostMatrix stored = checkpoint.matrix(model.is_tied ? model.token_table() : model.naming.head,
+                                              model.vocabulary, model.width);
+  const auto* rounded = std::get_if<Int4Matrix>(&stored);
+  const DenseMatrix head = rounded ? dequantize(*rounded) : std::get<DenseMatrix>(stored);
+
+  const auto margin = std::make_shared<std::vector<float>>(model.width);
+  std::vector<float> row(model.width);
+  for (auto factor = static_cast<float>(model.logit_scale); const int32_t token : tokens) {
+    widen(head.values.get(), head.dtype, token * head.inputs, head.inputs, row.data());
+    for (size_t i = 0; i < row.size(); ++i) (*margin)[i] += factor * row[i];
+    factor = -factor;
+  }
+  return {1, model.width, DType::float32, {margin, std::as_bytes(std::span(*margin)).data()}};
+}
 
 }  // namespace
 
@@ -26,6 +47,9 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
                            pooling_.empty() ? tokens : sequences, form.outputs, kAlignment}};
     if (form.kind == language_head) {
       stage.op.weight = weights.head;
+    } else if (form.kind == token_margin) {
+      stage.own_weight = backend.pack(margin_row(checkpoint, model, form.tokens), dtype);
+      stage.op.weight = stage.own_weight.get();
     } else if (form.kind == unit_length) {
       const auto share = 1 / static_cast<float>(inputs);
       stage.norm_weight = upload(backend, *stream, std::vector(inputs, std::sqrt(share)));

@@ -23,6 +23,7 @@ constexpr PoolingName kPoolingNames[] = {
     {Pooling::last, "lasttoken", "pooling_mode_lasttoken"}};
 
 constexpr const char* kSentenceEmbedding = "sentence_embedding";
+constexpr const char* kCausalLogits = "causal_logits";
 
 std::vector<Pooling> read_pooling(const Settings& config) {
   std::vector<Pooling> pooling;
@@ -97,7 +98,22 @@ Settings transformer_settings(const std::filesystem::path& folder) {
 }
 
 /// What the Transformer module hands to the next.
-enum class Handed : uint8_t { token_states, pooler_output, scores };
+enum class Handed : uint8_t { token_states, pooler_output, scores, next_token_logits };
+
+/// Returns the name of the model's output that the module takes. A chat template, which turns a text into a
+/// `message`, changes only the ids, so that input must take the same output.
+Settings read_modalities(const Settings& modalities) {
+  const Settings text = modalities["text"];
+  const Settings message = modalities["message"];
+  Settings output = text["method_output_name"] | message["method_output_name"];
+  for (const Settings& input : {text, message}) {
+    input["method"].expect("forward");
+    if (output.is_text()) input["method_output_name"].expect(output.text());
+  }
+  message["format"].expect("flat", "Tercel gives a chat template each message's content as text");
+  for (const Settings& level : {text, message, modalities}) level.refuse_unread();
+  return output;
+}
 
 /// Reads the keys that choose the module's output. Those that prepare its text are the tokenizer's business.
 Handed read_transformer(const Settings& settings, const ModelSpec& model) {
@@ -106,13 +122,16 @@ Handed read_transformer(const Settings& settings, const ModelSpec& model) {
   for (const char* key : {"config_args", "config_kwargs", "model_args", "model_kwargs"})
     settings[key].refuse_unread(kLoading);
 
-  const Settings text = settings["modality_config"]["text"];
-  const Settings output = text["method_output_name"];
+  const Settings output = read_modalities(settings["modality_config"]);
   const Settings name = settings["module_output_name"];
-  text["method"].expect("forward");
-  text.refuse_unread();
-  settings["modality_config"].refuse_unread();
-
+  if (settings["transformer_task"].text("") == "text-generation") {
+    if (model.is_encoder || !model.is_language_model)
+      settings["transformer_task"].refuse(
+          "feature-extraction, as the config's architectures names no language model");
+    output.expect("logits");
+    name.expect(kCausalLogits);
+    return Handed::next_token_logits;
+  }
   if (settings["transformer_task"].text("") == "sequence-classification") {
     if (!model.saved_class.ends_with("ForSequenceClassification"))
       settings["transformer_task"].refuse(
@@ -131,10 +150,41 @@ Handed read_transformer(const Settings& settings, const ModelSpec& model) {
   return Handed::token_states;
 }
 
+Readout::Stage read_logit_score(const Settings& config, const ModelSpec& model) {
+  require<CheckpointError>(model.logit_softcap == 0,
+                           "Tercel cannot apply a LogitScore module to a model with final_logit_softcapping");
+  Readout::Stage stage{.kind = Readout::Stage::Kind::token_margin, .outputs = 1};
+  const auto add = [&](const Settings& token) {
+    stage.tokens.push_back(static_cast<int32_t>(token.integer(0, model.vocabulary - 1)));
+  };
+  add(config["true_token_id"]);
+  if (const Settings token = config["false_token_id"]) add(token);
+  config["module_input_name"].expect(kCausalLogits);
+  config.refuse_unread();
+  return stage;
+}
+
+Settings list_of_modules(const std::filesystem::path& folder) {
+  return Settings::read_if_present(folder / "modules.json", Settings::Root::list);
+}
+
 }  // namespace
 
+std::optional<Readout> Readout::for_token_margin(const std::filesystem::path& folder,
+                                                 const ModelSpec& model) {
+  const Settings list = list_of_modules(folder);
+  if (!list || read_transformer(transformer_settings(folder), model) != Handed::next_token_logits)
+    return std::nullopt;
+  const std::vector<Settings> modules = list.items();
+  require<CheckpointError>(modules.size() == 2,
+                           "modules.json has {} modules, expected a language model and its LogitScore",
+                           modules.size());
+  return Readout{{Pooling::last},
+                 {read_logit_score(Settings::read(folder / folder_of(modules[1]) / "config.json"), model)}};
+}
+
 Readout Readout::for_embeddings(const std::filesystem::path& folder, const ModelSpec& model) {
-  const Settings list = Settings::read_if_present(folder / "modules.json", Settings::Root::list);
+  const Settings list = list_of_modules(folder);
   const std::vector<Settings> modules = list.items();
   require<CheckpointError>(modules.size() <= kMostModules, "modules.json has {} modules, and the limit is {}",
                            modules.size(), kMostModules);
@@ -150,6 +200,9 @@ Readout Readout::for_embeddings(const std::filesystem::path& folder, const Model
       if (!module["path"].is_empty()) module["path"].refuse("the model's own folder");
     } else if (handed == Handed::scores) {
       module["type"].refuse("no module after a classifier");
+    } else if (handed == Handed::next_token_logits) {
+      if (type != "LogitScore") module["type"].refuse("LogitScore");
+      read_logit_score(Settings::read(file()), model);  // for its refusals: it has no part in an embedding
     } else if (i == 1 && handed == Handed::token_states) {
       if (type != "Pooling") module["type"].refuse("Pooling");
       readout.pooling = read_pooling(Settings::read(file()));

@@ -163,6 +163,12 @@ def test_every_file_that_can_change_the_result_is_fetched(site):
     assert files_of(site, "our/model") == sorted(model)
 
 
+def test_an_encoder_that_takes_messages_needs_its_chat_template(site):
+    settings = {"sentence_bert_config.json": {"modality_config": {"message": {}}}}
+    site.files = ENCODER | settings | empty("chat_template.jinja")
+    assert files_of(site, "our/model") == sorted({*NEEDED, *settings, "chat_template.jinja"})
+
+
 def test_no_other_model_takes_the_place_of_the_default(site):
     start = "import runpy, sys; sys.argv[1:] = ['generate', '--prompt=a']\n"
     result = site.run(start + "runpy.run_module('tercel', run_name='__main__')")

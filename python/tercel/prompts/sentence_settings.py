@@ -36,10 +36,7 @@ class SentenceSettings:
         ]
         self._pools_prompt = all(pooling.get("include_prompt", True) for pooling in poolings)
         model = read_model_settings(folder)
-        files = [folder / name for name in MODULE_CONFIGS if modules]
-        self._path, settings = next(
-            ((path, each) for path in files if (each := read_json(path))), (folder, {})
-        )
+        self._path, settings = _read_module_settings(folder)
         for key, value in settings.items():
             if value is not None and key not in _USED | _FOR_THE_MODEL | _HARMLESS:
                 self._refuse(key, value)
@@ -56,6 +53,12 @@ class SentenceSettings:
         processing = self._object(settings, "processing_kwargs")
         for key, value in (self._object(processing, "text") | self._object(processing, "common")).items():
             self._process(key, value)
+        self.template_variables: dict[str, Any] | None = None
+        """For the chat template. None unless the model reads its texts through one."""
+        if takes_messages(folder):
+            self.template_variables = {"add_generation_prompt": False}
+            for key, value in self._object(processing, "chat_template").items():
+                self._set_template_variable(self.template_variables, key, value)
         self._prompts = {"query": "", "document": ""} | {
             name: str(text or "") for name, text in self._object(model, "prompts").items()
         }
@@ -105,6 +108,14 @@ class SentenceSettings:
         else:
             self._refuse(f"{key} in processing_kwargs", value)
 
+    def _set_template_variable(self, variables: dict[str, Any], key: str, value: Any) -> None:
+        if key in ("max_length", "truncation", *_HARMLESS_PROCESSING):
+            self._process(key, value)
+        elif key in ("chat_template", "continue_final_message") or (key == "restore_suffix" and not value):
+            self._refuse(f"{key} in processing_kwargs", value)
+        else:
+            variables[key] = value
+
     def _object(self, settings: dict[str, Any], key: str) -> dict[str, Any]:
         if not isinstance(value := settings.get(key) or {}, dict):
             raise CheckpointError(f"{self._folder}: {key} is {value!r:.60}, expected an object")
@@ -118,6 +129,18 @@ def read_modules(folder: Path) -> dict[str, str]:
     """The class of each module, by its folder."""
     modules = [module for module in read_json_list(folder / "modules.json") if isinstance(module, dict)]
     return {str(module.get("path") or ""): str(module.get("type")).rpartition(".")[2] for module in modules}
+
+
+def takes_messages(folder: Path) -> bool:
+    """Whether the model's texts go through its chat template."""
+    modalities = _read_module_settings(folder)[1].get("modality_config")
+    return isinstance(modalities, dict) and "message" in modalities
+
+
+def _read_module_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The first module's, and the file that has them."""
+    files = [folder / name for name in MODULE_CONFIGS] if (folder / "modules.json").exists() else []
+    return next(((path, each) for path in files if (each := read_json(path))), (folder, {}))
 
 
 def read_model_settings(folder: Path) -> dict[str, Any]:

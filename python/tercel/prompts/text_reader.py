@@ -12,6 +12,7 @@ from tercel.prompts import long_texts
 from tercel.prompts.codec import Frame
 from tercel.prompts.long_texts import SparseText
 from tercel.prompts.sentence_settings import SentenceSettings
+from tercel.prompts.text_template import TextTemplate
 from tercel.prompts.tokenizer import Tokenizer
 
 Text = str | tuple[str, str]
@@ -54,9 +55,13 @@ class TextReader:
         self.max_length = int(max_length)
         self.tokenizer = Tokenizer(folder, self.settings.tokenizer, lowers=self.settings.lowers)
         self._has_types = model.token_types > 1
+        variables = self.settings.template_variables
+        self._template = None if variables is None else TextTemplate(folder, self.tokenizer, variables)
 
     def read(self, texts: Sequence[Text], how: Reading) -> Inputs:
         self.settings.check_pools(how.prompt)
+        if self._template:
+            return self._read_through(self._template, texts, how)
         adds = self.settings.add_special_tokens if how.add_special_tokens is None else how.add_special_tokens
         length = how.max_length or self.max_length
         cutter = _Cutter(self.tokenizer, how, length)
@@ -79,6 +84,10 @@ class TextReader:
 
         With `add_special_tokens` false, the caller vouches for the ids, and any are taken.
         """
+        if self._template and how.add_special_tokens is not False:
+            raise InvalidArgument(
+                "this model reads its texts through a chat template, which ids would bypass"
+            )
         frame, side = Frame([[], []], [[], []], [0]), how.truncation_side or "right"
         if self.tokenizer.source():
             side = how.truncation_side or self.tokenizer.truncation_side
@@ -100,6 +109,19 @@ class TextReader:
                 inputs.cut.append(index)
                 text = long_texts.cut(text, room, side)
             inputs.sequences.append(_native.EncoderInput(frame.around(text), (), ()))
+        return inputs
+
+    def _read_through(self, template: TextTemplate, texts: Sequence[Text], how: Reading) -> Inputs:
+        """The template writes all the special tokens, so `add_special_tokens` has no effect."""
+        length = how.max_length or self.max_length
+        side = how.truncation_side or self.tokenizer.truncation_side
+        inputs = Inputs()
+        for index, text in enumerate(texts):
+            parts = [text] if isinstance(text, str) else list(map(template.start_of, text, how.pair_lengths))
+            ids, is_cut = template.encode(parts, how.prompt, length, side, is_bounded=how.is_bounded)
+            if is_cut:
+                inputs.cut.append(index)
+            inputs.sequences.append(_native.EncoderInput(ids, (), ()))
         return inputs
 
 
