@@ -81,6 +81,9 @@ void bind_checkpoints(nb::module_& module) {
     }
     return is_encoder;
   });
+  module.def("vocabulary_size", [](const std::filesystem::path& folder) {
+    return ModelSpec::read(read_config(folder)).vocabulary;
+  });
   module.def("write_random_weights", write_random_weights, WithoutGil());
 }
 

@@ -22,6 +22,7 @@ _COPIED = [
     "merges.txt",
     "chat_template.*",
     "generation_config.json",
+    "*processor_config.json",
     "LICENSE*",
     "NOTICE*",
 ]
@@ -128,7 +129,8 @@ def _write_settings(source: Path, folder: Path, options: _native.QuantizerOption
     config = read_json(source / "config.json") | {"quantization_config": quantization}
     config.pop("transformers_weights", None)  # it names the source's file
     if options.quantizes_head:
-        config["tie_word_embeddings"] = False
+        for level in filter(None, [config, config.get("text_config")]):
+            level["tie_word_embeddings"] = False
     for name, settings in {"config.json": config, "quantize_config.json": quantization}.items():
         (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
     for path in _to_copy(source):

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from tercel import _native
-from tercel.files import read_json
 from tercel.prompts.tokenizer_settings import TokenizerSettings
 
 _SETTINGS = [
@@ -53,7 +52,7 @@ def _stand_in_tokenizer(folder: Path) -> str:
 
     The tokens that the settings add are among them, or their ids would lie beyond the model's.
     """
-    size = int(read_json(folder / "config.json").get("vocab_size", 1))
+    size = _native.vocabulary_size(folder)
     settings = TokenizerSettings(folder, {}, lowers=False)
     added = [*settings.declared.values(), *settings.named_tokens({}).values(), *settings.extras]
     last = list(dict.fromkeys(token.content for token in added))[: size - 1]

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 os.environ.setdefault("TERCEL_MODULES", str(ROOT / "build/test/lib"))
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 TINY_CONFIG = {

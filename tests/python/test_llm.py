@@ -133,7 +133,7 @@ def test_content_may_come_in_parts(smol):
 
     assert with_content([{"type": "text", "text": text} for text in "ab"]) == with_content("a\nb")
     with pytest.raises(tercel.InvalidArgument, match="list of parts"):
-        with_content([{"type": "image_url"}])
+        with_content([{"type": "text"}])
     with pytest.raises(tercel.InvalidArgument, match="messages must be a list"):
         smol.tokenize(5)
 

@@ -100,12 +100,18 @@ class Chat:
 
     @cached_property
     def _sources(self) -> dict[str, str]:
-        """By name. As in transformers, template files replace all those of tokenizer_config.json."""
+        """By name. As in transformers, template files replace all those in JSON files."""
         paths = {path.stem: path for path in self._folder.glob("additional_chat_templates/*.jinja")}
         paths["default"] = self._folder / "chat_template.jinja"
         if sources := {name: source for name, path in paths.items() if (source := read_text(path))}:
             return sources
-        given = read_json(self._folder / "tokenizer_config.json").get("chat_template") or []
+        # A multimodal model's users chat through its processor, whose template is in a file of its own.
+        files = ["tokenizer_config.json", "chat_template.json"]
+        if "vision_config" in read_json(self._folder / "config.json"):
+            files.reverse()
+        given: Any = next(
+            filter(None, (read_json(self._folder / file).get("chat_template") for file in files)), []
+        )
         if isinstance(given, str):
             return {"default": given}
         try:

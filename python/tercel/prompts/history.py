@@ -16,6 +16,13 @@ EXPECTED_MESSAGES = 'messages must be a list like [{"role": "user", "content": "
 SHORT_ID_LENGTH = 9
 THOUGHT_KEYS = "reasoning_content", "thinking", "reasoning"
 """Clients and templates use all three."""
+_MEDIA = {
+    form.format(medium)
+    for medium in ("audio", "file", "image", "video")
+    for form in ("{}", "{}_embeds", "{}_pil", "{}_url", "input_{}")
+}
+"""What OpenAI, vLLM and transformers call the parts that are not text, as a `type` or as a key."""
+TEXT_ONLY = "Tercel reads only text, and runs only the text model of a multimodal checkpoint"
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,8 @@ def normalized(message: Any) -> Json:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InvalidArgument(EXPECTED_MESSAGES)
     message = {key: value for key, value in message.items() if value is not None}
+    if media := find_media(message):
+        raise InvalidArgument(f"a message has {media[1]}: {TEXT_ONLY}")
     thoughts = [message[key] for key in THOUGHT_KEYS if isinstance(message.get(key), str)][:1]
     if isinstance(parts := message.get("content"), list):
         thoughts += [_text_of(part) for part in parts if _is_thought(part)]
@@ -75,6 +84,22 @@ def normalized(message: Any) -> Json:
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [_normalized_call(call) for call in calls]
     return {"content": "", **message}
+
+
+def find_media(message: Json) -> tuple[str, str] | None:
+    """The path within a message to its first image, video, sound or file, and what it is called there."""
+    for key in "audio", "images":  # OpenAI and Ollama put these beside the content
+        if message.get(key):
+            return key, key
+    parts = message.get("content")
+    for index, part in enumerate(parts if isinstance(parts, list) else []):
+        if not isinstance(part, dict):
+            continue
+        if str(part.get("type")) in _MEDIA:
+            return f"content[{index}].type", part["type"]
+        if name := next((key for key in part if key in _MEDIA and part[key] is not None), None):
+            return f"content[{index}].{name}", name
+    return None
 
 
 def _is_thought(part: Any) -> bool:

@@ -26,6 +26,8 @@ class TokenizerClass:
     """The named tokens that it has unless the settings say otherwise."""
     gives_types: bool = False
     """Whether the model is told which text of a pair each token belongs to."""
+    doubles_separator: bool = False
+    """Whether a WordPiece class frames a pair as RoBERTa does, and not as BERT does."""
     resets_flags: bool = False
     """Whether its special tokens lose the flags that the files give them."""
 
@@ -182,20 +184,28 @@ _CLASSES = {
         "BPE", _gemma, _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
     ),
     "Llama": TokenizerClass("BPE", _llama, _LLAMA),
+    "MPNet": TokenizerClass(
+        "WordPiece", tokens={**_ROBERTA, **_STRIPPING_MASK, "unk_token": "[UNK]"}, doubles_separator=True
+    ),
     "Qwen2": TokenizerClass("ByteLevel", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_flags=True),
     "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA),
 }
 # The class of a model whose files name none.
 _USUAL = {
-    "bert": "Bert",
-    "distilbert": "Bert",
+    **dict.fromkeys(["bert", "distilbert", "nomic_bert"], "Bert"),
+    **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], "Gemma"),
+    **dict.fromkeys(["qwen2_5_vl", "qwen3", "qwen3_vl"], "Qwen2"),
     "gpt2": "GPT2",
-    "qwen3": "Qwen2",
+    "mpnet": "MPNet",
     "roberta": "Roberta",
     "xlm-roberta": "XLMRoberta",
 }
 # For these models transformers overrules the class that the files name.
-_IMPOSED = {"mistral": "TokenizersBackend", "phi3": "TokenizersBackend", "qwen2": "Qwen2"}
+_IMPOSED = {
+    **dict.fromkeys(["granite", "modernbert", "olmo2", "olmo3", "phi3"], "TokenizersBackend"),
+    **dict.fromkeys(["ministral", "ministral3", "mistral", "mistral3"], "TokenizersBackend"),
+    "qwen2": "Qwen2",
+}
 
 
 def choose(
@@ -230,7 +240,8 @@ def choose(
 
 def repair_mistral_words(file: TokenizerFile, settings: TokenizerSettings, config: Mapping[str, Any]) -> None:
     """`fix_mistral_regex` mends the wrong pattern for words that some Mistral tokenizers were given."""
-    is_affected = config.get("model_type") == "mistral" and str(config.get("transformers_version", 4)) < "5"
+    is_mistral = config.get("model_type") in ("ministral", "mistral", "mistral3")
+    is_affected = is_mistral and str(config.get("transformers_version", 4)) < "5"
     if is_affected and settings.flag("fix_mistral_regex", False) and len(file.vocabulary) > 100_000:
         lead, upper, lower = (
             r"[^\r\n\p{L}\p{N}]?",

@@ -58,7 +58,8 @@ def _assemble(
     if file is None or kind.model == BERT.model:
         if (unknown := named["unk_token"].content) not in vocabulary():
             raise CheckpointError(f"the vocabulary in {settings.folder} lacks the token {unknown!r}")
-        file = TokenizerFile(wordpiece.build(vocabulary(), settings, named), settings.folder)
+        text = wordpiece.build(vocabulary(), settings, named, doubles_separator=kind.doubles_separator)
+        file = TokenizerFile(text, settings.folder)
     elif kind.stages:
         file.parts |= kind.stages(file, settings, named)
     tokenizer_classes.repair_mistral_words(file, settings, config)

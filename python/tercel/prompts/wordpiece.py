@@ -1,6 +1,7 @@
-"""BERT's tokenizer, whose vocabulary may be in tokenizer.json or, in older checkpoints, in vocab.txt."""
+"""BERT's and MPNet's tokenizer, whose vocabulary is in tokenizer.json or in the older vocab.txt."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
@@ -13,7 +14,13 @@ def read_vocabulary(text: str) -> dict[str, int]:
     return {word.rstrip(): index for index, word in enumerate(text.removesuffix("\n").split("\n"))}
 
 
-def build(vocabulary: dict[str, int], settings: TokenizerSettings, named: Mapping[str, AddedToken]) -> str:
+def build(
+    vocabulary: dict[str, int],
+    settings: TokenizerSettings,
+    named: Mapping[str, AddedToken],
+    *,
+    doubles_separator: bool,
+) -> str:
     """The text of its tokenizer.json, without added tokens."""
     tokenizer = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=named["unk_token"].content))
     lowers = settings.flag("do_lower_case", True)
@@ -24,13 +31,17 @@ def build(vocabulary: dict[str, int], settings: TokenizerSettings, named: Mappin
     )
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.decoder = decoders.WordPiece()
-    first, last = named["cls_token"], named["sep_token"]
-    if hasattr(processors, "BertProcessing"):  # before tokenizers 1.0
-        tokenizer.post_processor = processors.BertProcessing(
-            (last.content, last.id), (first.content, first.id)
-        )
-    else:
-        single = [{"ids": [first.id]}, {"seq": "A"}, {"ids": [last.id]}]
-        pair = [*single, {"seq": "B", "type_id": 1}, {"ids": [last.id], "type_id": 1}]
-        tokenizer.post_processor = processors.TemplateProcessing(single, pair)
+    tokenizer.post_processor = _framing(named["cls_token"], named["sep_token"], doubles_separator)
     return str(tokenizer.to_str())
+
+
+def _framing(first: AddedToken, last: AddedToken, doubles_separator: bool) -> Any:
+    if hasattr(processors, "BertProcessing"):  # before tokenizers 1.0
+        kind = "RobertaProcessing" if doubles_separator else "BertProcessing"
+        return getattr(processors, kind)((last.content, last.id), (first.content, first.id))
+    single = [{"ids": [first.id]}, {"seq": "A"}, {"ids": [last.id]}]
+    if doubles_separator:
+        pair = [*single, {"ids": [last.id]}, {"seq": "B"}, {"ids": [last.id]}]
+    else:
+        pair = [*single, {"seq": "B", "type_id": 1}, {"ids": [last.id], "type_id": 1}]
+    return processors.TemplateProcessing(single, pair)

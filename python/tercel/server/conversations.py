@@ -3,6 +3,7 @@
 import msgspec
 
 from tercel import _native
+from tercel.prompts import history
 from tercel.prompts.conversation import Conversation
 from tercel.server import bodies
 from tercel.server.constraints import Callee, Calling
@@ -25,11 +26,21 @@ _PLAIN_KEYWORDS = {
 
 def form_of(body: Json) -> ConversationForm:
     """Each value is copied to the template's worker and searched there, so their number is limited."""
+    _refuse_media(body.get("messages"))
     form = bodies.convert(body, ConversationForm)
     *_, values = _native.measure_json(msgspec.json.encode(form))
     if values > MAX_VALUES:
         raise Refusal(f"the conversation has more than the limit of {MAX_VALUES} JSON values")
     return form
+
+
+def _refuse_media(messages: object) -> None:
+    for index, message in enumerate(messages if isinstance(messages, list) else []):
+        if isinstance(message, dict) and (media := history.find_media(message)):
+            path, name = media
+            raise Refusal(
+                f"messages[{index}] has {name}: {history.TEXT_ONLY}", param=f"messages[{index}].{path}"
+            )
 
 
 def conversation_of(form: ConversationForm, calling: Calling) -> Conversation:
@@ -49,8 +60,8 @@ def conversation_of(form: ConversationForm, calling: Calling) -> Conversation:
 def _message(message: Message, place: str) -> Json:
     if message.content is None and message.role != "assistant":
         raise Refusal(f"a {message.role} message needs content", param=f"{place}.content")
-    if name := "audio" if message.audio else "function_call" if message.function_call else None:
-        raise Refusal(f"{place}.{name} is not supported", param=f"{place}.{name}")
+    if message.function_call:
+        raise Refusal(f"{place}.function_call is not supported", param=f"{place}.function_call")
     plain: Json = msgspec.to_builtins(message)
     if message.role == "function":
         plain["role"] = "tool"

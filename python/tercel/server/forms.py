@@ -112,7 +112,6 @@ class Message(Struct, omit_defaults=True):
     refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    audio: Json | None = None
     function_call: Json | None = None
 
 

@@ -9,7 +9,7 @@ import sentence_transformers
 import tercel
 import torch
 import transformers
-from conftest import MINI_LM, RERANKER, ROOT
+from conftest import MINI_LM, MPNET, RERANKER, ROOT
 from sentence_transformers.sentence_transformer import modules as stages
 from tercel import _native
 from test_against_transformers import largest_error, logits_of
@@ -100,6 +100,14 @@ def test_minilm_matches_sentence_transformers(real_model, device):
     assert caught[0].message.indices == [5, 6, 7]
     assert cosines(ours, theirs).min() > (0.9999 if device == "cpu" else 0.999)
     assert_close(ours, theirs, device)
+
+
+def test_mpnet_matches_sentence_transformers(real_model, device):
+    folder, texts = real_model(MPNET), [*TEXTS, "a <mask> b </s> [UNK] [unk] <S>", LONG[1]]
+    theirs = sentence_transformers.SentenceTransformer(str(folder), device="cpu").encode(texts, batch_size=1)
+    with pytest.warns(tercel.TruncationWarning, match="to 384"):
+        ours = tercel.Encoder(folder, device).embed(texts)
+    assert np.abs(ours - theirs).max() < (1e-4 if device == "cpu" else 5e-3)
 
 
 @pytest.mark.parametrize("modes", ["cls", "lasttoken", ("weightedmean", "max", "mean_sqrt_len_tokens")])

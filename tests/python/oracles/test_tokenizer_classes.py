@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import tercel
-from conftest import MINI_LM, RERANKER
+from conftest import MINI_LM, MPNET, RERANKER
 from tercel.prompts.text_reader import Reading
 from tercel.prompts.tokenizer import Tokenizer
 from test_tokenizer_settings import llama, write
@@ -41,6 +41,16 @@ STRIPPING = {"content": "<x>", "lstrip": True, "rstrip": True, "normalized": Fal
         (None, "llama", {"tokenizer_class": "CodeLlamaTokenizer"}),
         (None, "llama", {"tokenizer_class": "GemmaTokenizer"}),
         (None, "mistral", {"add_prefix_space": False}),
+        (MPNET, "mpnet", {}),
+        (MPNET, "mpnet", {"tokenizer_class": "MPNetTokenizerFast", "do_lower_case": False}),
+        (MINI_LM, "nomic_bert", {"do_lower_case": False}),
+        *[(None, family, {"tokenizer_class": None}) for family in ("gemma2", "gemma3", "gemma3_text")],
+        *[(None, family, {}) for family in ("ministral", "ministral3", "mistral3", "phi3", "smollm3")],
+        *[(GPT2, family, {}) for family in ("qwen2_5_vl", "qwen3_vl", "smollm3")],
+        *[
+            (GPT2, family, {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True})
+            for family in ("granite", "modernbert", "olmo2", "olmo3")
+        ],
     ],
 )
 def test_ids_and_special_tokens(real_model, tmp_path, model, family, settings):
@@ -48,6 +58,8 @@ def test_ids_and_special_tokens(real_model, tmp_path, model, family, settings):
     write(tmp_path, config={"model_type": family}, tokenizer_config=settings)
     ours, theirs = Tokenizer(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert list(map(ours.encode, TEXTS)) == theirs(TEXTS).input_ids
+    frame, ids = ours.codec.pair_frame, ours.encode("a", add_special_tokens=False)
+    assert frame.around(ids, ids) == theirs("a", "a").input_ids
     assert ours.special_tokens == theirs.special_tokens_map
     assert ours.gives_types == ("token_type_ids" in theirs("a"))
     added = {index: (token.content, token.special) for index, token in theirs.added_tokens_decoder.items()}
