@@ -10,7 +10,7 @@ import contextlib
 import hashlib
 import itertools
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -122,50 +122,74 @@ class Guides:
         return result
 
 
+_Then = Callable[[bytes | Refusal], None]
+
+
 class _Lane:
     def __init__(self, workers: Workers) -> None:
         self.thread = ThreadPoolExecutor(1, "masks")
         self._workers = workers
         self._worker: Worker | None = None
+        self._waiting: deque[tuple[_GrammarGuide, Sequence[int], _Then]] = deque()
 
     def worker(self) -> Worker:
         if self._worker is None or not self._worker.is_alive:
             self._worker = self._workers.spawn(_LANE_BYTES)
         return self._worker
 
+    def advance(self, guide: "_GrammarGuide", tokens: Sequence[int], then: _Then) -> None:
+        self._waiting.append((guide, tokens, then))
+        if len(self._waiting) == 1:
+            self.thread.submit(self._advance_all)
+
+    def _advance_all(self) -> None:
+        """A step's replies share one call, since a round trip to the worker takes longer than most masks."""
+        while batch := [self._waiting.popleft() for _ in range(len(self._waiting))]:
+            hosted = {id(guide): tokens for guide, tokens, _ in batch if guide.is_hosted}
+            masks: dict[int, bytes] = {}
+            if self._worker and len(hosted) > 1:
+                with contextlib.suppress(Overrun):  # each is then replayed by itself, which finds the culprit
+                    masks = self._worker.call(MAX_SECONDS, "advance_all", hosted)
+            for guide, tokens, then in batch:
+                guide.tokens += tokens
+                if not guide.is_closed:
+                    then(masks.get(id(guide)) or guide.mask_after([] if id(guide) in masks else tokens))
+
 
 class _GrammarGuide:
-    """Its private methods run in the lane's thread."""
+    """All but `advance` and `close` runs in the lane's thread."""
 
     def __init__(self, lane: _Lane, field: str, constraint: bytes) -> None:
+        self.tokens: list[int] = []
+        self.is_closed = False
         self._lane = lane
         self._field = field
         self._constraint = constraint
-        self._tokens: list[int] = []
         self._host: Worker | None = None
-        self._is_closed = False
 
-    def advance(self, tokens: Sequence[int], then: Callable[[bytes | Refusal], None]) -> None:
-        self._lane.thread.submit(self._advance, tokens, then)
+    @property
+    def is_hosted(self) -> bool:
+        return self._host is not None and self._host.is_alive and not self.is_closed
+
+    def advance(self, tokens: Sequence[int], then: _Then) -> None:
+        self._lane.advance(self, tokens, then)
 
     def close(self) -> None:
-        self._is_closed = True
+        self.is_closed = True
         self._lane.thread.submit(self._close)
 
-    def _advance(self, tokens: Sequence[int], then: Callable[[bytes | Refusal], None]) -> None:
-        if self._is_closed:
-            return
-        self._tokens += tokens
+    def mask_after(self, latest: Sequence[int]) -> bytes | Refusal:
+        """`latest` are the last of its tokens, which its worker has not seen."""
         try:
             with _naming(self._field):
                 if self._host and self._host.is_alive:
-                    return then(self._host.call(MAX_SECONDS, "advance", id(self), tokens))
+                    return bytes(self._host.call(MAX_SECONDS, "advance", id(self), latest))
                 self._host = self._lane.worker()
-                return then(
-                    self._host.call(2 * MAX_SECONDS, "open", id(self), self._constraint, self._tokens)
+                return bytes(
+                    self._host.call(2 * MAX_SECONDS, "open", id(self), self._constraint, self.tokens)
                 )
         except Refusal as refusal:
-            then(refusal)
+            return refusal
 
     def _close(self) -> None:
         if self._host and self._host.is_alive:

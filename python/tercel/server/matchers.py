@@ -1,7 +1,8 @@
 """Follows replies through their grammars. It runs in a worker, as a grammar can take any time or stack."""
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import llguidance
@@ -50,6 +51,14 @@ class Matchers:
 
     def advance(self, reply: int, tokens: Sequence[int]) -> bytes:
         return _mask_after(self._matchers[reply], tokens)
+
+    def advance_all(self, replies: Mapping[int, Sequence[int]]) -> dict[int, bytes]:
+        """A reply whose grammar has failed gets an empty mask, and `advance` then raises its error."""
+        masks = dict.fromkeys(replies, b"")
+        for reply, tokens in replies.items():
+            with contextlib.suppress(InvalidArgument):
+                masks[reply] = self.advance(reply, tokens)
+        return masks
 
     def close(self, reply: int) -> None:
         self._matchers.pop(reply, None)
