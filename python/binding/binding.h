@@ -11,6 +11,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_arrays(nb::module_& module);
 void bind_int4(nb::module_& module);
 void bind_kernels(nb::module_& module);
+void bind_explanation(nb::module_& module);
 void bind_passes(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_encoder(nb::module_& module);

@@ -96,6 +96,7 @@ NB_MODULE(_native, module) {
   tercel::python::park_daemon_threads_at_exit();
   tercel::python::bind_devices(module);
   tercel::python::bind_checkpoints(module);
+  tercel::python::bind_explanation(module);
   tercel::python::bind_arrays(module);
   tercel::python::bind_int4(module);
   tercel::python::bind_kernels(module);

@@ -5,14 +5,11 @@
 #include <future>
 
 #include "core/check.h"
+#include "models/footprint.h"
 #include "models/stored_model.h"
 
 namespace tercel {
 namespace {
-
-// On the host a long step only delays the other requests. A GPU needs many rows to be busy.
-constexpr int32_t kHostStepTokens = 512;
-constexpr int32_t kDeviceStepTokens = 2048;
 
 // The shares of free memory that the cache may take by default. A host has other work to do.
 constexpr double kHostCacheShare = 0.5;
@@ -28,18 +25,6 @@ void check(const EngineOptions& options) {
   check_range("page_size", options.page_size, 1024);
   require(std::has_single_bit(static_cast<uint32_t>(options.page_size)),
           "page_size is {}, expected a power of two", options.page_size);
-}
-
-/// A window that no sequence can outgrow counts as full attention, which saves a cache group.
-std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t context) {
-  std::vector<LayerCacheShape> shapes;
-  shapes.reserve(model.layers.size());
-  for (const LayerSpec& layer : model.layers) {
-    const HeadShape& heads = layer.attention.heads;
-    const int32_t window = layer.attention.window.left + 1;
-    shapes.push_back({heads.kv_heads, heads.head_size, window < context ? window : 0});
-  }
-  return shapes;
 }
 
 /// Some models have a million positions, whose rotary table would take more than a small machine's cache.

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tercel
 from checkpoints import change_config, change_tensors, logits, tensors_in
+from conftest import ROOT
 from safetensors.numpy import save_file
 from tercel import _native
 
@@ -67,18 +68,17 @@ def bert(tiny_bert, tmp_path):
 
 
 def test_every_real_config_of_a_family_that_we_run_passes(golden):
-    families = {"bert", "distilbert", "gpt2", "llama", "mistral", "qwen2", "qwen3", "roberta", "xlm-roberta"}
+    families = set(re.findall(r'FAMILY\("(.*?)"', (ROOT / "src/models/families/table.inc").read_text()))
     passed = []
     for folder in sorted((golden / "configs").iterdir()):
-        if json.loads((folder / "config.json").read_text()).get("model_type", "gpt2") in families:
-            (_native.check_encoder_config if _native.is_encoder(folder) else _native.check_decoder_config)(
-                folder
-            )
+        is_known = json.loads((folder / "config.json").read_text()).get("model_type", "gpt2") in families
+        if is_known and "fp8" not in folder.name:
+            assert _native.explain(folder, None)["parameters"] > 10**7
             passed.append(folder.name)
         else:
-            with pytest.raises(tercel.CheckpointError, match="is not supported"):
-                _native.is_encoder(folder)
-    assert len(passed) >= 14
+            with pytest.raises(tercel.CheckpointError, match="fp8" if is_known else "is not supported"):
+                _native.explain(folder, None)
+    assert len(passed) >= 21
 
 
 def test_a_real_checkpoints_settings_and_tensor_names_load(golden, tmp_path):
@@ -140,7 +140,7 @@ def test_keys_that_transformers_never_reads_change_nothing(tiny):
 def test_a_model_that_would_run_as_another_is_refused_without_its_weights(tiny, changes, cause):
     (tiny / "model.safetensors").unlink()
     change_config(tiny, changes)
-    for check in (_native.check_decoder_config, _native.is_encoder, tercel.LLM):
+    for check in (_native.check_decoder_config, tercel.LLM):
         with pytest.raises(tercel.CheckpointError, match=cause):
             check(tiny)
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tercel
-from tercel.cli import bench, embed, info, int4, serve, text
+from tercel.cli import bench, embed, explain, info, int4, serve, text
 from tercel.cli.terminal import note, write
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app.command()(serve.serve)
 app.command()(embed.embed)
 app.command()(int4.quantize)
 app.command()(int4.perplexity)
+app.command()(explain.explain)
 app.command()(info.info)
 app.command()(info.selftest)
 app.add_typer(bench.app, name="bench")

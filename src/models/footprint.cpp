@@ -1,0 +1,46 @@
+#include "models/footprint.h"
+
+#include "core/arithmetic.h"
+
+namespace tercel {
+
+std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t context) {
+  std::vector<LayerCacheShape> shapes;
+  shapes.reserve(model.layers.size());
+  for (const LayerSpec& layer : model.layers) {
+    const HeadShape& heads = layer.attention.heads;
+    const int32_t window = layer.attention.window.left + 1;
+    shapes.push_back({heads.kv_heads, heads.head_size, window < context ? window : 0});
+  }
+  return shapes;
+}
+
+WeightFootprint WeightFootprint::of(const ModelSpec& model,
+                                    const std::optional<QuantizationConfig>& quantization) {
+  WeightFootprint total;
+  const auto add = [&](int64_t parameters, int64_t bytes) {
+    total.parameters += parameters;
+    total.bytes += bytes;
+  };
+  const auto add_dense = [&](int64_t count) { add(count, 2 * count); };
+  const auto add_floats = [&](int64_t count) { add(count, 4 * count); };
+
+  for (const ModelSpec::Table& table : model.tables()) add_dense(table.rows * table.columns);
+  if (model.has_head && !model.is_tied) add_dense(int64_t{model.vocabulary} * model.width);
+  for (const NormSpec* norm : model.norms()) add_floats(norm->has_bias ? 2 * norm->width : norm->width);
+  for (const ProjectionSpec* projection : model.projections()) {
+    const int64_t outputs = projection->outputs();
+    const int64_t inputs = projection->inputs;
+    if (projection->has_bias) add_floats(outputs);
+    if (quantization) {
+      const int64_t groups = quantization->group_size > 0 ? ceil_div(inputs, quantization->group_size) : 1;
+      add(outputs * inputs,
+          outputs * (ceil_div(inputs, 2) + 2 * groups));  // with a 16-bit scale for each group
+    } else {
+      add_dense(outputs * inputs);
+    }
+  }
+  return total;
+}
+
+}  // namespace tercel

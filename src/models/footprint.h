@@ -1,0 +1,22 @@
+// The memory that a model needs, from its config alone.
+#pragma once
+
+#include "cache/layout.h"
+#include "checkpoint/quantization.h"
+#include "models/spec.h"
+
+namespace tercel {
+
+/// What each layer keeps in the KV cache. A window that no sequence of `context` tokens can outgrow counts as
+/// full attention, which saves a cache group.
+std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t context);
+
+struct WeightFootprint {
+  /// Takes every layer's matrices to be quantized if any is, and the other matrices to have 16 bits.
+  static WeightFootprint of(const ModelSpec& model, const std::optional<QuantizationConfig>& quantization);
+
+  int64_t parameters = 0;  ///< without any classifier or pooler, and without a multimodal model's other parts
+  int64_t bytes = 0;
+};
+
+}  // namespace tercel
