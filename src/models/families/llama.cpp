@@ -65,7 +65,8 @@ void describe_like_llama(const Settings& config, const LlamaVariant& variant, Mo
   model.is_tied = config["tie_word_embeddings"].flag(variant.is_tied);
   model.sequence_classifier = {.pooling = Pooling::last, .output = "score", .output_has_bias = false};
   model.token_classifier = {.output = "score"};
-  model.spare_parts = {"v_head"};  // TRL's critic, which it saves beside the policy that it trained
+  // TRL saves its critic beside the policy that it trained. In any other model, that head is the point.
+  if (model.is_language_model) model.spare_parts = {"v_head"};
 
   const int32_t layers = read_size(config["num_hidden_layers"], {}, kMaxLayers);
   const int32_t window = variant.window.value_or(0);
