@@ -50,7 +50,7 @@ struct EmbedRows : RowTeams<32> {
     for (int slab = 0; slab < op.output.columns; slab += kHeld * step) {
       const int first = slab + team.thread() * kVector;
       Vector<> sums[kHeld] = {};
-      const auto add_row = [&](const PackedWeight& table, int64_t index) {
+      const auto add_row = [&](const PackedWeight& table, int64_t index, float scale) {
         if (!table.data) return;
         const auto* values = reinterpret_cast<const uint16_t*>(table.data) + index * table.padded_inputs();
         Packet<uint16_t> stored[kHeld];  // all are on their way before any is added
@@ -60,13 +60,12 @@ struct EmbedRows : RowTeams<32> {
               values + (first + i * step < width ? first + i * step : 0));
         TERCEL_UNROLL
         for (int i = 0; i < kHeld * kVector; ++i)
-          sums[i / kVector].at[i % kVector] += widen_bits(stored[i / kVector].at[i % kVector], table.dtype);
+          sums[i / kVector].at[i % kVector] +=
+              scale * widen_bits(stored[i / kVector].at[i % kVector], table.dtype);
       };
-      add_row(params.table, token);
-      TERCEL_UNROLL
-      for (int i = 0; i < kHeld * kVector; ++i) sums[i / kVector].at[i % kVector] *= op.scale;
-      add_row(params.position_table, position);
-      add_row(params.type_table, type);
+      add_row(params.table, token, op.scale);
+      add_row(params.position_table, position, 1);
+      add_row(params.type_table, type, 1);
 
       const Moments moments(op.norm, width, team, [&](const auto& add) {
         TERCEL_UNROLL
