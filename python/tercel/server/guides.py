@@ -31,7 +31,7 @@ MAX_SECONDS = 0.5
 MAX_WAIT_SECONDS = 1
 MAX_BYTES = 256 << 20
 _LANE_BYTES = 2 * MAX_BYTES
-_TRIALS_AT_ONCE = 2
+_MOST_TRIALS = 2
 _MOST_LANES = 4
 _KEPT_TRIALS = 256
 
@@ -81,7 +81,8 @@ class Guides:
         size = max([model.known_tokens, *(token.id + 1 for token in tokenizer.added_tokens)])
         self._workers = workers = Workers("tercel.server.matchers:Matchers", source, size, model.end_tokens)
         workers.start()
-        self._trials = ThreadPoolExecutor(_TRIALS_AT_ONCE, "grammar-trials")
+        spare_processors = max(_native.available_processors() - 1, 1)  # one is left for the other requests
+        self._trials = ThreadPoolExecutor(min(_MOST_TRIALS, spare_processors), "grammar-trials")
         self._passed: OrderedDict[bytes, tuple[bytes, list[int]]] = OrderedDict()
         self._set_up = float("inf")
         self._lanes = itertools.cycle(
