@@ -38,10 +38,11 @@ def test_cdna_answers_a_chat_with_the_cpus_tokens(tmp_path):
         quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 128},
     )
     assert b"qweight" in (tmp_path / "model.safetensors").read_bytes()
+    options = {"max_tokens": 16, "temperature": 0, "frequency_penalty": 1}  # or it would repeat one token
     expected = LLM(tmp_path, "cpu", quantize_activations=False, cache_size="4MiB").chat(
-        servers.user("Hello"), max_tokens=16, temperature=0
+        servers.user("Hello"), **options
     )
     with servers.Server(tmp_path, "--device=emulated-cdna", "--cache-size=4MiB", "--max-batch=4") as server:
-        answer = server.chat("Hello", max_tokens=16, temperature=0, extra_body={"return_token_ids": True})
+        answer = server.chat("Hello", **options, extra_body={"return_token_ids": True})
     assert answer.choices[0].token_ids == expected.token_ids
     assert len(set(expected.token_ids)) > 4

@@ -213,8 +213,11 @@ def test_large_bodies_leave_threads_for_tokenizing_a_small_one(tiny_bert):
         raise Refusal("tokenized")
 
     def send(text):
-        exchange = mock.Mock(read=mock.AsyncMock(return_value=json.dumps({"input": text}).encode()))
-        return asyncio.create_task(service._serve(prepare, exchange))
+        async def read(on_piece):
+            on_piece(len(body := json.dumps({"input": text}).encode()))
+            return body
+
+        return asyncio.create_task(service._serve(prepare, mock.Mock(read=read)))
 
     async def scene():
         large = [send(LONG * 30) for _ in range(40)]  # more than asyncio has threads

@@ -71,11 +71,12 @@ def generate(
         generation_config=generation_config,
     )
     is_plain = raw or (system is None and not llm._chat.has_template)
+    asked = llm.tokenize(prompt) if is_plain else [*_opening(system), {"role": "user", "content": prompt}]
     if is_plain and not raw:
         note("This model has no chat template, so it continues the text")
     _answer(
         llm,
-        prompt if is_plain else [*_opening(system), {"role": "user", "content": prompt}],
+        asked,
         GenerationOptions(
             max_tokens=(llm._model.max_tokens or 512) if max_tokens is None else max_tokens,
             temperature=temperature,
@@ -176,7 +177,7 @@ def _turns() -> Iterator[str]:
         raise InvalidArgument("standard input is not UTF-8 text") from error
 
 
-def _answer(llm: LLM, prompt: str | list[dict[str, str]], options: GenerationOptions) -> Completion:
+def _answer(llm: LLM, prompt: list[int] | list[dict[str, str]], options: GenerationOptions) -> Completion:
     request = llm._request(prompt, options)
     started = first = time.perf_counter()
     early_tokens = 0
