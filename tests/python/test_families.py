@@ -1,10 +1,13 @@
 """Every family gives what transformers gave in float32, on every device."""
 
+import json
+
 import numpy as np
 import pytest
 import tercel
 import tiny_families
 from conftest import EMULATORS
+from tercel import _native
 from tiny_families import IDS
 
 MODELS = tiny_families.saved()
@@ -41,3 +44,23 @@ def test_decoding_follows_the_logits_of_the_whole_text(tmp_path, name, device):
     expected = logits[range(40), answer.token_ids] - np.log(np.exp(logits).sum(axis=1))
     actual = np.array([each.logprob for each in answer.logprobs])
     assert np.abs(actual - expected).max() < (1e-4 if device == "cpu" else 3e-2)
+
+
+def with_each_value_replaced(settings, replacement):
+    for key, value in settings.items():
+        yield settings | {key: replacement}
+        if isinstance(value, dict) and key != "vision_config":
+            yield from (settings | {key: inner} for inner in with_each_value_replaced(value, replacement))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_bad_value_in_any_key_is_harmless_or_refused(tmp_path, name):
+    refusals = 0
+    for replacement in ("text", -1, [[]]):
+        for config in with_each_value_replaced(MODELS[name]["config"], replacement):
+            (tmp_path / "config.json").write_text(json.dumps(config))
+            try:
+                assert _native.explain(tmp_path, None)["parameters"] > 0
+            except tercel.CheckpointError:
+                refusals += 1
+    assert refusals > 20

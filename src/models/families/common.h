@@ -1,4 +1,7 @@
 // What several families read alike.
+//
+// A family reads its settings before it builds a layer, never within the layer's braces: if a read throws
+// there, GCC 12 destroys the nested members that it has already built twice.
 #pragma once
 
 #include <functional>

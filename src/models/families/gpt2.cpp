@@ -32,6 +32,7 @@ void describe_gpt2(const Settings& config, ModelSpec& model) {
   model.is_language_model |= model.saved_class == "GPT2Model";
 
   const float scale = config["scale_attn_weights"].flag(true) ? usual_scale(heads) : 1;
+  const Activation activation = read_activation(config["activation_function"], "gelu_new");
   const bool scales_by_layer = config["scale_attn_by_inverse_layer_idx"].flag(false);
   for (int32_t i = 0; i < layers; ++i) {
     const std::string layer = fmt::format("h.{}.", i);
@@ -44,7 +45,7 @@ void describe_gpt2(const Settings& config, ModelSpec& model) {
                       .output = {{{layer + "attn.c_proj", width}}, width, true}},
         .mlp_norms = {.input = model.final_norm.named(layer + "ln_2")},
         .mlp = {.input = {{{layer + "mlp.c_fc", hidden}}, width, true},
-                .activation = read_activation(config["activation_function"], "gelu_new"),
+                .activation = activation,
                 .output = {{{layer + "mlp.c_proj", width}}, hidden, true}},
     });
   }

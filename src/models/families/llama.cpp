@@ -36,8 +36,9 @@ AttentionSpec attention_in(size_t layer, const HeadShape& heads, const LlamaVari
 MlpSpec mlp_in(size_t layer, const Settings& config, const LlamaVariant& variant, int32_t width) {
   const std::string name = in_layer(layer, "mlp.");
   const int32_t hidden = read_size(config["intermediate_size"]);
+  const Activation activation = read_activation(config[variant.activation_key], variant.activation);
   return {.input = {{{name + "gate_proj", hidden}, {name + "up_proj", hidden}}, width, variant.mlp_bias},
-          .activation = read_activation(config[variant.activation_key], variant.activation),
+          .activation = activation,
           .is_gated = true,
           .output = {{{name + "down_proj", width}}, hidden, variant.mlp_bias}};
 }
@@ -73,11 +74,12 @@ void describe_like_llama(const Settings& config, const LlamaVariant& variant, Mo
   if (!variant.window && !config["layer_types"]) refuse_stray_window(config, model);
   for (const bool slides : read_sliding_layers(config, layers, window > 0, variant.slides)) {
     const size_t i = model.layers.size();
+    MlpSpec mlp = mlp_in(i, config, variant, model.width);
     model.layers.push_back({
         .attention_norms = {.input = model.final_norm.named(in_layer(i, "input_layernorm"))},
         .attention = attention_in(i, heads, variant, model),
         .mlp_norms = {.input = model.final_norm.named(in_layer(i, "post_attention_layernorm"))},
-        .mlp = mlp_in(i, config, variant, model.width),
+        .mlp = std::move(mlp),
     });
     model.layers[i].attention.window = causal(slides ? window : 0);
   }

@@ -11,6 +11,7 @@ LayerSpec modernbert_layer(const Settings& config, const HeadShape& heads, const
   const std::string layer = fmt::format("layers.{}.", model.layers.size());
   const int64_t width = model.width;
   const int64_t hidden = read_size(config["intermediate_size"]);
+  const Activation activation = read_activation(config["hidden_activation"], "gelu");
   const bool attention_bias = config["attention_bias"].flag(false);
   const bool mlp_bias = config["mlp_bias"].flag(false);
   // The embedding's norm serves as the first layer's.
@@ -22,7 +23,7 @@ LayerSpec modernbert_layer(const Settings& config, const HeadShape& heads, const
                     .output = {{{layer + "attn.Wo", width}}, width, attention_bias}},
       .mlp_norms = {.input = model.final_norm.named(layer + "mlp_norm")},
       .mlp = {.input = {{{layer + "mlp.Wi", 2 * hidden}}, width, mlp_bias},
-              .activation = read_activation(config["hidden_activation"], "gelu"),
+              .activation = activation,
               .is_gated = true,
               .output = {{{layer + "mlp.Wo", width}}, hidden, mlp_bias}}};
 }

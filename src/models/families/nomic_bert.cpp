@@ -47,6 +47,7 @@ void describe_nomic_bert(const Settings& config, ModelSpec& model) {
   model.sequence_classifier = {.hidden = model.pooler, .activation = Activation::tanh};
   model.spare_parts = {"classifier", "cls", "pooler"};
 
+  const Activation activation = read_activation(config["hidden_act"], "silu");
   for (int32_t i = 0; i < read_size(config["num_hidden_layers"] | config["n_layer"], {}, kMaxLayers); ++i) {
     const std::string layer = fmt::format("encoder.layers.{}.", i);
     model.layers.push_back({
@@ -58,7 +59,7 @@ void describe_nomic_bert(const Settings& config, ModelSpec& model) {
                       .output = {{{layer + "attn.out_proj", width}}, width}},
         .mlp_norms = {.sum = model.embedding_norm.named(layer + "norm2")},
         .mlp = {.input = {{{layer + "mlp.fc12", hidden}, {layer + "mlp.fc11", hidden}}, width},
-                .activation = read_activation(config["hidden_act"], "silu"),
+                .activation = activation,
                 .is_gated = true,
                 .output = {{{layer + "mlp.fc2", width}}, hidden}},
     });
