@@ -142,7 +142,11 @@ RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t head_s
   const Settings own = config["rope_parameters"][keys.layer_type];
   const bool is_replaced = keys.is_scaled && !config["rope_scaling"].is_empty();
   const Settings rope = is_replaced ? config["rope_scaling"] : own;
-  if (is_replaced) own["rope_type"].expect("default", "the config also has a rope_scaling");
+  if (is_replaced) {
+    own["rope_type"].expect("default", "the config also has a rope_scaling");
+    if (!rope["rope_type"])
+      rope["rope_type"].refuse("the kind of scaling: here transformers ignores a plain type");
+  }
   const double theta = (rope["rope_theta"] | own["rope_theta"] | config[keys.theta_key]).positive(keys.theta);
   return read_scaled(config, rope, head_size, positions, {.theta = theta});
 }

@@ -13,8 +13,9 @@ void describe_ministral(const Settings& config, ModelSpec& model) { describe_mis
 
 void describe_ministral3(const Settings& config, ModelSpec& model) {
   const Settings rope = rope_parameters_of(config);
-  model.query_growth = {rope["llama_4_scaling_beta"].number(),
-                        read_size(rope["original_max_position_embeddings"], {}, kMaxPositions)};
+  const Settings trained =
+      config["original_max_position_embeddings"] | rope["original_max_position_embeddings"];
+  model.query_growth = {rope["llama_4_scaling_beta"].number(), read_size(trained, {}, kMaxPositions)};
   config["layer_types"].expect("null", "all of this family's layers are alike");
   describe_like_llama(config,
                       {.kv_heads = 8,

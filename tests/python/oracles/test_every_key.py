@@ -25,7 +25,17 @@ ENCODER = SHAPE | {"intermediate_size": 24}
 LLAMA = ENCODER | {"num_key_value_heads": 2, "head_dim": 8}
 QWEN = LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+MIXED = LLAMA | TOKENS | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
+    "gemma2": MIXED,
+    "gemma3_text": MIXED,
+    "granite": LLAMA,
+    "ministral3": LLAMA | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+    "olmo2": LLAMA | TOKENS,
+    "olmo3": MIXED,
+    "phi3": LLAMA | TOKENS,
+    "smollm3": LLAMA | TOKENS | {"no_rope_layer_interval": 2},
     "llama": LLAMA | {"rope_parameters": YARN},
     "mistral": LLAMA | {"sliding_window": 5},
     "ministral": LLAMA | {"sliding_window": 5},
@@ -38,6 +48,9 @@ ENCODERS = {
     "roberta": ENCODER,
     "xlm-roberta": ENCODER,
     "distilbert": SHAPE | {"hidden_dim": 24},
+    "modernbert": ENCODER | TOKENS | {"local_attention": 6, "cls_token_id": 0, "sep_token_id": 2},
+    "mpnet": ENCODER,
+    "nomic_bert": ENCODER,
 }
 
 # Keys that transformers' shared code reads, or that one family reads and another must not.
@@ -139,7 +152,8 @@ def test_each_key_of_the_config(tmp_path, family):
         return tercel.Encoder(tmp_path, "reference").hidden_states([IDS])[0]
 
     def theirs():
-        model, loading = kind.from_pretrained(tmp_path, dtype=torch.float32, output_loading_info=True)
+        options = {"dtype": torch.float32, "attn_implementation": "eager"}  # only that applies a soft cap
+        model, loading = kind.from_pretrained(tmp_path, output_loading_info=True, **options)
         assert not loading["missing_keys"]  # which it would fill with random numbers
         return model(torch.tensor([IDS]), use_cache=False, return_dict=True)[0][0].numpy()
 
@@ -154,9 +168,10 @@ def test_each_key_of_the_config(tmp_path, family):
         try:
             actual = ours()
         except tercel.CheckpointError as error:
-            # Sizes that do not fit the weights are refused by the tensor's name.
+            # Sizes that do not fit the weights are refused by the tensor's name, and an encoder as such.
             said = str(error).replace(str(tmp_path), "")
-            assert key in said or "the tensor" in said or theirs_or_none(theirs) is None, (key, value, said)
+            is_named = any(cause in said for cause in (key, "the tensor", "it is an encoder"))
+            assert is_named or theirs_or_none(theirs) is None, (key, value, said)
             continue
         if (expected := theirs_or_none(theirs)) is not None:
             assert np.abs(actual - expected).max() < 1e-3, (key, value)
