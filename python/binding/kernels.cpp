@@ -106,7 +106,7 @@ void Kernels::linear(uintptr_t stream, std::string_view kernel, const Weight& we
   backend_->linear(context, op);
 }
 
-std::optional<std::string> Kernels::probe_lanes(std::string_view dtype) {
+std::optional<std::string> Kernels::probe_lanes(std::string_view dtype) const {
   auto* probe = dynamic_cast<LaneProbe*>(&backend());
   return probe ? std::optional(probe->probe_lanes(parse_dtype(dtype))) : std::nullopt;
 }

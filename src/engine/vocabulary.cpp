@@ -79,30 +79,38 @@ std::string spelling_of(const Settings& token) {
   return token.is_text() ? token.text() : token["content"].text("");
 }
 
-/// The tokens that the files beside tokenizer.json add, in the order in which transformers adds them.
-std::vector<Vocabulary::AddedToken> read_added_tokens(const std::filesystem::path& folder) {
-  const Settings config = Settings::read_if_present(folder / "tokenizer_config.json");
-  Settings older;  // transformers reads the two older files only if the config has no list
+/// The tokens that the files beside tokenizer.json list with their ids, in that order.
+std::vector<Vocabulary::AddedToken> read_numbered_tokens(const std::filesystem::path& folder,
+                                                         const Settings& config) {
   std::map<int64_t, Vocabulary::AddedToken> declared;
-  const bool has_list = config.has("added_tokens_decoder");
-  if (has_list) {
-    for (const auto& [key, token] : config["added_tokens_decoder"].members()) {
-      int64_t id = 0;
-      if (std::from_chars(key.data(), key.data() + key.size(), id).ec != std::errc()) {
-        config["added_tokens_decoder"].refuse("tokens by their ids");
-      }
-      declared[id] = {.text = spelling_of(token), .special = token.is_text() || token["special"].flag(false)};
+  for (const auto& [key, token] : config["added_tokens_decoder"].members()) {
+    int64_t id = 0;
+    if (std::from_chars(key.data(), key.data() + key.size(), id).ec != std::errc()) {
+      config["added_tokens_decoder"].refuse("tokens by their ids");
     }
-  } else {
-    older = Settings::read_if_present(folder / "special_tokens_map.json");
+    declared[id] = {.text = spelling_of(token), .special = token.is_text() || token["special"].flag(false)};
+  }
+  if (!config.has("added_tokens_decoder")) {
     for (const auto& [text, id] : Settings::read_if_present(folder / "added_tokens.json").members()) {
       declared[id.integer(0, kMaxTokens)] = {.text = text, .only_if_new = true};
     }
   }
 
-  std::vector<Vocabulary::AddedToken> added;
-  added.reserve(declared.size());
-  for (const auto& [id, token] : declared) added.push_back(token);
+  std::vector<Vocabulary::AddedToken> numbered;
+  numbered.reserve(declared.size());
+  for (const auto& [id, token] : declared) numbered.push_back(token);
+  return numbered;
+}
+
+/// All the tokens that those files add, in the order in which transformers adds them.
+std::vector<Vocabulary::AddedToken> read_added_tokens(const std::filesystem::path& folder) {
+  const Settings config = Settings::read_if_present(folder / "tokenizer_config.json");
+  // transformers reads the two older files only if the config has no list.
+  const bool has_list = config.has("added_tokens_decoder");
+  const Settings older =
+      has_list ? Settings() : Settings::read_if_present(folder / "special_tokens_map.json");
+
+  std::vector<Vocabulary::AddedToken> added = read_numbered_tokens(folder, config);
   for (const char* role :
        {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
     added.push_back({.text = spelling_of(older[role] | config[role]), .special = true});

@@ -1,4 +1,6 @@
 // Reads the stages of a sentence-transformers model. Any key of theirs that is not known here is refused.
+#include <algorithm>
+
 #include "core/check.h"
 #include "models/readout.h"
 
