@@ -16,7 +16,7 @@ def explain(
     max_context: Annotated[int | None, Option(min=1, max=1 << 24, help="Tokens in a sequence.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
-    """Say from its config whether a model runs, and in how much memory."""
+    """Say whether a model runs, and in how much memory."""
     facts = _native.explain(models.find(model, weights=False, check=_native.is_encoder), max_context)
     write("".join(f"{line}\n" for line in ([json.dumps(facts)] if as_json else _lines(facts))))
 
