@@ -46,7 +46,6 @@ class EncoderService(Service):
         super().__init__(names, encoder.max_length, _LARGE_BODY_BYTES)
         self._encoder = encoder
         self._too_long = too_long
-        # Large bodies take seconds to tokenize, so they take turns here and small ones never wait for them.
 
     def routes(self) -> dict[str, Route]:
         rerank = Route("POST", partial(self._serve, self._prepare_ranking))

@@ -61,7 +61,7 @@ struct Pass {
   /// Optional: sees each of the layers' GEMMs before it is queued, in the order of `LayerSpec::projections`.
   std::function<void(const Linear&)> observe;
 
-  /// A GEMM as this pass queues it. Only passes over whole sequences gain from fetching the `next` weight
+  /// A GEMM as this pass queues it. Only a pass over whole sequences asks to fetch the `next` weight
   /// ahead: a decode step's kernels overlap, and fetch their own.
   Linear prepare(Linear op, const Weight* next) const {
     if (!cache) op.next_weight = next;
