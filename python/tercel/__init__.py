@@ -32,12 +32,12 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tercel import flash_attn, onnxruntime
-    from tercel.completion import Completion, Stream, TokenLogprobs
-    from tercel.encoder import Encoder
-    from tercel.int4 import Int4Linear
-    from tercel.llm import LLM
-    from tercel.options import GenerationOptions
-    from tercel.scores import Classification, Ranked
+    from tercel.api.completion import Completion, Stream, TokenLogprobs
+    from tercel.api.encoder import Encoder
+    from tercel.api.int4 import Int4Linear
+    from tercel.api.llm import LLM
+    from tercel.api.options import GenerationOptions
+    from tercel.api.scores import Classification, Ranked
 else:
     # These load on first use, so that the command can take charge of Ctrl-C before any slow import.
     _MODULES = {
@@ -59,7 +59,7 @@ else:
             return importlib.import_module(f"tercel.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'tercel' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"tercel.{_MODULES[name]}"), name)
+        return getattr(importlib.import_module(f"tercel.api.{_MODULES[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

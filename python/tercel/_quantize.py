@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tercel import _native
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.files import read_json
+from tercel.hub.files import read_json
 
 _PARTIAL = ".tercel-partial-"
 _WRITTEN = ["model.safetensors", "config.json", "quantize_config.json"]

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tercel import _native, random_checkpoint
+from tercel.api.encoder import Encoder
+from tercel.api.int4 import Int4Linear
+from tercel.api.llm import LLM
 from tercel.arrays import kernels_on
-from tercel.encoder import Encoder
-from tercel.int4 import Int4Linear
-from tercel.llm import LLM
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 2e-2}
 MODEL_SLACK = 10  # a model rounds its activations many times

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import servers
 import tercel
-from tercel import _native, hub
+from tercel import _native
 from tercel.cli.models import DEFAULT_MODEL
+from tercel.hub import folders
 
 ROOT = Path(__file__).parents[2]
 os.environ.setdefault("TERCEL_MODULES", str(ROOT / "build/test/lib"))
@@ -86,7 +87,7 @@ def real_model():
 
     def find(name=DEFAULT_MODEL):
         try:
-            return hub.resolve(name, lambda folder: None)
+            return folders.resolve(name, lambda folder: None)
         except tercel.CheckpointError as error:
             pytest.skip(str(error))
 

@@ -12,7 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from conftest import TINY_CONFIG
-from tercel import CheckpointError, InvalidArgument, hub
+from tercel import CheckpointError, InvalidArgument
+from tercel.hub import folders
 
 
 def empty(*names):
@@ -93,7 +94,7 @@ def site(tmp_path):
 def files_of(site, name, **settings):
     """Or the error."""
     result = site.run(
-        f"from tercel import hub; folder = hub.resolve({name!r}, str)\n"
+        f"from tercel.hub import folders; folder = folders.resolve({name!r}, str)\n"
         "print(*sorted(str(path.relative_to(folder)) for path in folder.rglob('*.*')))",
         **settings,
     )
@@ -200,12 +201,12 @@ def test_a_model_is_refused_before_its_weights_are_fetched(site):
 @pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", "~nobody-here/x", "a/b@", "a/b@../c", __file__])
 def test_what_is_not_a_model_is_refused_without_asking_the_hub(name):
     with pytest.raises(CheckpointError, match="neither a folder nor a Hub id"):
-        hub.resolve(name, print)
+        folders.resolve(name, print)
 
 
 def test_other_mistakes_are_named(tmp_path):
     (tmp_path / "model.gguf").touch()
     with pytest.raises(CheckpointError, match="does not read GGUF"):
-        hub.resolve(tmp_path / "model.gguf", print)
+        folders.resolve(tmp_path / "model.gguf", print)
     with pytest.raises(InvalidArgument, match="not NoneType"):
-        hub.resolve(None, print)
+        folders.resolve(None, print)

@@ -12,7 +12,8 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from tercel import LLM, CheckpointError, Int4Linear, _native, _quantize, files
+from tercel import LLM, CheckpointError, Int4Linear, _native, _quantize
+from tercel.hub import files
 from test_cli import tercel
 
 PROSE = " ".join(" ".join(topics[name].split()) for name in ("execmodel", "objects", "exceptions"))

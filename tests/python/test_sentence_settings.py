@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tercel
 from servers import Server
+from tercel.api.scores import Labels
 from tercel.prompts.text_reader import Reading
-from tercel.scores import Labels
 from test_cli import tercel as run_tercel
 from test_tokenizer_settings import write
 

@@ -64,7 +64,7 @@ def small_pipe():
 
 @pytest.mark.parametrize(
     ("stuck_in", "number"),
-    [("tercel.hub.resolve", signal.SIGINT), ("tercel._native.write_random_weights", signal.SIGTERM)],
+    [("tercel.hub.folders.resolve", signal.SIGINT), ("tercel._native.write_random_weights", signal.SIGTERM)],
 )
 def test_it_answers_503_and_stops_while_it_loads(byte_model, tmp_path, stuck_in, number):
     settings = {"stderr": subprocess.PIPE, "env": os.environ | {"TMPDIR": str(tmp_path)}}

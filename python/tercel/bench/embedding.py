@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tercel import _native
+from tercel.api.encoder import Encoder
 from tercel.bench.report import Report, Row
 from tercel.bench.timing import Call, has, take_turns
-from tercel.encoder import Encoder
 from tercel.errors import Error, InvalidArgument
 
 WORDS = ["the", "a", "river", "city", "light", "old", "walks", "under", "seven", "green", "house", "of"]

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from tercel import _native
+from tercel.api.completion import outputs
+from tercel.api.llm import LLM
 from tercel.bench.hardware import memory_bandwidth
 from tercel.bench.llama_cpp_peer import LlamaCppPeer
 from tercel.bench.report import Report, Row
 from tercel.bench.timing import has, timer_for
-from tercel.completion import outputs
 from tercel.errors import InvalidArgument
-from tercel.llm import LLM
 
 Prompts = list[list[int]]
 Speeds = tuple[float, float]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tercel.bench.timing import has
 from tercel.errors import Error
-from tercel.files import read_json
+from tercel.hub.files import read_json
 
 PROGRAMS = ["llama-batched-bench", "llama-quantize"]
 

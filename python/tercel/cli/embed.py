@@ -8,10 +8,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tercel import _native
+from tercel.api.encoder import Encoder, shorten
 from tercel.cli import models
 from tercel.cli.lines import Line, Lines
 from tercel.cli.terminal import note, progress
-from tercel.encoder import Encoder, shorten
 from tercel.errors import InvalidArgument
 from tercel.prompts.text_reader import Inputs, Reading
 

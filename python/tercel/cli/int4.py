@@ -7,11 +7,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tercel import _native, _quantize
+from tercel.api.options import assign
 from tercel.cli import models
 from tercel.cli.lines import read_whole
 from tercel.cli.terminal import note, progress, write
 from tercel.errors import InvalidArgument
-from tercel.options import assign
 from tercel.prompts.tokenizer import Tokenizer
 
 _FEW_TOKENS = 1024

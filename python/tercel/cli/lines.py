@@ -14,7 +14,7 @@ import msgspec
 
 from tercel.cli import tables
 from tercel.errors import InvalidArgument, first_line
-from tercel.files import MAX_BYTES, decode
+from tercel.hub.files import MAX_BYTES, decode
 
 MAX_LINE_CHARACTERS = 1 << 24
 STANDARD_INPUT = Path("-")

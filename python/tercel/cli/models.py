@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from tercel import _native, hub, random_checkpoint
+from tercel import _native, random_checkpoint
+from tercel.api.encoder import Encoder
+from tercel.api.llm import LLM
 from tercel.cli.terminal import note, progress
-from tercel.encoder import Encoder
-from tercel.llm import LLM
+from tercel.hub import folders
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,7 +41,7 @@ class TooLong(str, enum.Enum):
 
 
 def find(model: str | None, *, weights: bool = True, check: Check = _native.check_decoder_config) -> Path:
-    return hub.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
+    return folders.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
 
 
 @contextlib.contextmanager

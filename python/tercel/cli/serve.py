@@ -12,7 +12,7 @@ from tercel.cli import models
 from tercel.cli.service_process import service_process
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument
-from tercel.files import read_text
+from tercel.hub.files import read_text
 
 
 def serve(

@@ -8,13 +8,13 @@ from typing import Annotated
 
 from typer import Option
 
+from tercel.api.completion import Completion, Stream
+from tercel.api.llm import LLM
+from tercel.api.options import GenerationOptions
 from tercel.cli import models
 from tercel.cli.lines import STANDARD_INPUT, Lines, read_whole
 from tercel.cli.terminal import note, write
-from tercel.completion import Completion, Stream
 from tercel.errors import InvalidArgument
-from tercel.llm import LLM
-from tercel.options import GenerationOptions
 
 _CHAT_HELP = "/clear forgets the conversation, Ctrl-C stops an answer, and /exit or Ctrl-D ends."
 

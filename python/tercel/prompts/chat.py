@@ -11,7 +11,7 @@ import msgspec
 from tercel.caching import cached_property
 from tercel.confinement import Overrun, Workers
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.files import read_json, read_text
+from tercel.hub.files import read_json, read_text
 from tercel.prompts import long_texts
 from tercel.prompts.conversation import Conversation, Rendering
 from tercel.prompts.tokenizer import Tokenizer

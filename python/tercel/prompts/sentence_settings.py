@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.files import read_json, read_json_list
+from tercel.hub.files import read_json, read_json_list
 
 _ARCHITECTURES = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"]
 MODULE_CONFIGS = [f"sentence_{name}_config.json" for name in _ARCHITECTURES]

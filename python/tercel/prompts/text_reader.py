@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tercel import _native
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.files import read_json
+from tercel.hub.files import read_json
 from tercel.prompts import long_texts
 from tercel.prompts.codec import Frame
 from tercel.prompts.long_texts import SparseText

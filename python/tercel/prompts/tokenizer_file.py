@@ -7,7 +7,7 @@ from typing import Any
 
 from tercel.caching import cached_property
 from tercel.errors import CheckpointError
-from tercel.files import parse_json
+from tercel.hub.files import parse_json
 from tercel.prompts.tokenizer_settings import AddedToken
 
 _VOCABULARY = '"vocab":'

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tercel.errors import CheckpointError
-from tercel.files import read_json
+from tercel.hub.files import read_json
 
 ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ["special", "normalized", "single_word", "lstrip", "rstrip"]

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from tercel.errors import CheckpointError, first_line
-from tercel.files import read_json, read_text
+from tercel.hub.files import read_json, read_text
 from tercel.prompts import tokenizer_classes, wordpiece
 from tercel.prompts.tokenizer_classes import AS_WRITTEN, BERT, TokenizerClass
 from tercel.prompts.tokenizer_file import TokenizerFile

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from tercel import _native
-from tercel.encoder import Encoder, Floats, finite, shorten
+from tercel.api.encoder import Encoder, Floats, finite, shorten
 from tercel.errors import Error, InvalidArgument
 from tercel.prompts.text_reader import Inputs, Reading, Text
 from tercel.server import encoder_forms

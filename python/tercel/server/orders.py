@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 
 from tercel import _native
-from tercel.llm import LLM
-from tercel.options import assign, make_request
+from tercel.api.llm import LLM
+from tercel.api.options import assign, make_request
 from tercel.prompts import history
 from tercel.prompts.dialects import Reply, tags_of
 from tercel.server import bodies, conversations, guides

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tercel.llm import LLM
+from tercel.api.llm import LLM
 from tercel.prompts import long_texts
 from tercel.prompts.conversation import Conversation, Rendering
 from tercel.server import bodies

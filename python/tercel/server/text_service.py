@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import resources
 
-from tercel.llm import LLM
+from tercel.api.llm import LLM
 from tercel.prompts.conversation import Rendering
 from tercel.server import bodies, conversations
 from tercel.server.answers import Answer, ChatAnswer, CompletionAnswer

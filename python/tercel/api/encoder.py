@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tercel import _native, hub, scores
+from tercel import _native
 from tercel._native import Encoding, OutputHead
+from tercel.api.options import assign, assign_loading, plain
+from tercel.api.scores import Labels, Ranked
 from tercel.errors import Error, InvalidArgument, TruncationWarning
-from tercel.options import assign, assign_loading, plain
+from tercel.hub import folders
 from tercel.prompts.text_reader import Reading, Text, TextReader
-from tercel.scores import Ranked
 
 if TYPE_CHECKING:
     import numpy as np
@@ -58,13 +59,13 @@ class Encoder:
         options = _native.EncoderOptions()
         assign_loading(options, device, dtype, quantize, threads, on_progress)
         assign(options, batch_tokens=batch_tokens)
-        folder = hub.resolve(model, _native.check_encoder_config, encodes=True)
+        folder = folders.resolve(model, _native.check_encoder_config, encodes=True)
         self._native = _native.Encoder(folder, options)
         self._model = self._native.model
         self._reader = TextReader(folder, self._model, max_length)
         self._cuts = too_long == "cut"
         has_labels = self._model.head in (OutputHead.sequence_labels, OutputHead.token_labels)
-        self._labels = scores.Labels(folder, self._model.logits_width if has_labels else 0)
+        self._labels = Labels(folder, self._model.logits_width if has_labels else 0)
         self._prepare_first_call()
 
     def __repr__(self) -> str:

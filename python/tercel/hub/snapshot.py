@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from tercel.caching import cached_property
 from tercel.errors import CheckpointError, first_line
-from tercel.files import read_json
+from tercel.hub.files import read_json
 
 
 class _Unreachable(Exception):

@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Number
 from typing import TYPE_CHECKING, Any, overload
 
-from tercel import _native, hub
+from tercel import _native
+from tercel.api.completion import Completion, Stream, complete
+from tercel.api.options import GenerationOptions, assign, assign_loading, make_request, parse_size, plain
 from tercel.caching import cached_property
-from tercel.completion import Completion, Stream, complete
 from tercel.errors import InvalidArgument
-from tercel.options import GenerationOptions, assign, assign_loading, make_request, parse_size, plain
+from tercel.hub import folders
 from tercel.prompts.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class LLM:
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
         assign(options, quantize_activations=quantize_activations, generation_config=generation_config)
-        folder = hub.resolve(model, _native.check_decoder_config)
+        folder = folders.resolve(model, _native.check_decoder_config)
         self._folder = folder
         self._tokenizer = Tokenizer(folder)
         self._engine = _native.Engine(folder, options)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tercel.errors import CheckpointError
-from tercel.files import read_json
+from tercel.hub.files import read_json
 from tercel.prompts.sentence_settings import read_model_settings
 
 _RELEVANT = re.compile(

@@ -8,9 +8,9 @@ from pathlib import Path, PurePosixPath
 
 from tercel import _native
 from tercel.errors import CheckpointError, Error, InvalidArgument
-from tercel.files import read_json
+from tercel.hub.files import read_json
+from tercel.hub.snapshot import Snapshot
 from tercel.prompts.sentence_settings import MODULE_CONFIGS, read_modules, takes_messages
-from tercel.snapshot import Snapshot
 
 _PART = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"{_PART}(/{_PART})?(@{_PART}(/{_PART})*)?", re.ASCII)

@@ -1,0 +1,1 @@
+"""The classes of the Python API, which the `tercel` package exports."""

@@ -1,0 +1,1 @@
+"""A model's files: finding them on disk or on the Hugging Face Hub, and reading them."""
