@@ -6,7 +6,7 @@
 #include "binding.h"
 #include "core/check.h"
 #include "engine/loaded_model.h"
-#include "models/encoder_model.h"
+#include "models/checkpoint_spec.h"
 #include "models/footprint.h"
 
 namespace tercel::python {
@@ -23,9 +23,9 @@ void explain_cache(const ModelSpec& model, int32_t context, nb::dict& facts) {
 
 nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max_context) {
   const Settings config = Settings::read(folder / "config.json");
-  const bool generates = ModelSpec::read(config).other_purpose(folder).empty();
-  const ModelSpec model =
-      generates ? ModelSpec::read_decoder(folder, config) : EncoderSpec::read(folder, config).transformer;
+  const CheckpointSpec checkpoint = CheckpointSpec::read(folder, config);
+  const bool generates = !checkpoint.is_encoder();
+  const ModelSpec& model = checkpoint.transformer();
   const auto quantization = QuantizationConfig::read(config, folder);
   const int32_t longest = model.positions - model.first_position();
   check_range("max_context", max_context, longest);

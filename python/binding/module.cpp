@@ -8,7 +8,7 @@
 #include "binding.h"
 #include "checkpoint/quantization.h"
 #include "core/host.h"
-#include "models/encoder_model.h"
+#include "models/checkpoint_spec.h"
 #include "models/random_checkpoint.h"
 #include "shutdown.h"
 #include "tercel/backend.h"
@@ -71,15 +71,7 @@ void bind_checkpoints(nb::module_& module) {
   module.def("check_encoder_config",
              [](const std::filesystem::path& folder) { EncoderSpec::read(folder, read_config(folder)); });
   module.def("is_encoder", [](const std::filesystem::path& folder) {
-    const Settings config = read_config(folder);
-    const ModelSpec model = ModelSpec::read(config);
-    const bool is_encoder = !model.other_purpose(folder).empty();
-    if (is_encoder) {
-      EncoderSpec::read(folder, config);
-    } else {
-      ModelSpec::read_decoder(folder, config);
-    }
-    return is_encoder;
+    return CheckpointSpec::read(folder, read_config(folder)).is_encoder();
   });
   module.def("vocabulary_size", [](const std::filesystem::path& folder) {
     return ModelSpec::read(read_config(folder)).vocabulary;

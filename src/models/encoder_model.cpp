@@ -7,7 +7,11 @@ namespace tercel {
 
 EncoderSpec EncoderSpec::read(const std::filesystem::path& folder, const Settings& config) {
   refuse_adapter(folder);
-  const ModelSpec model = ModelSpec::read(config);
+  return of(ModelSpec::read(config), folder, config);
+}
+
+EncoderSpec EncoderSpec::of(const ModelSpec& model, const std::filesystem::path& folder,
+                            const Settings& config) {
   EncoderSpec encoder{model, Readout::for_embeddings(folder, model),
                       Readout::for_logits(folder, config, model)};
   encoder.transformer.has_head = encoder.head() == OutputHead::next_token;

@@ -22,6 +22,8 @@ struct WholeBatch {
 struct EncoderSpec {
   /// Throws `CheckpointError` for a model that we do not run so.
   static EncoderSpec read(const std::filesystem::path& folder, const Settings& config);
+  /// The same, for a caller that has already read `model` from the config.
+  static EncoderSpec of(const ModelSpec& model, const std::filesystem::path& folder, const Settings& config);
 
   int32_t max_length() const { return transformer.positions - transformer.first_position(); }
   OutputHead head() const;

@@ -1,0 +1,12 @@
+#include "models/checkpoint_spec.h"
+
+namespace tercel {
+
+CheckpointSpec CheckpointSpec::read(const std::filesystem::path& folder, const Settings& config) {
+  refuse_adapter(folder);
+  ModelSpec model = ModelSpec::read(config);
+  if (model.other_purpose(folder).empty()) return {std::move(model)};
+  return {EncoderSpec::of(model, folder, config)};
+}
+
+}  // namespace tercel
