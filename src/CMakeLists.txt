@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp backends/*.cpp backends/reference/*.cpp checkpoint/*.cpp
-     cache/*.cpp models/*.cpp models/blocks/*.cpp models/families/*.cpp quantizer/*.cpp engine/*.cpp replies/*.cpp)
+     cache/*.cpp models/*.cpp models/blocks/*.cpp models/families/*.cpp quantizer/*.cpp engine/*.cpp text/*.cpp)
 add_library(tercel SHARED ${sources})
 tercel_unity(tercel ${sources})
 add_library(tercel::tercel ALIAS tercel)

@@ -16,6 +16,9 @@
 
 namespace tercel {
 
+struct Pool;
+struct Sample;
+
 /// Memory from a back end, which must outlive it.
 class Buffer {
  public:
@@ -74,11 +77,18 @@ struct WorkspaceLimits {
   int64_t vocabulary = 0;
 };
 
+/// What a device is, and what it can do. The defaults are a CPU's.
 struct DeviceInfo {
   std::string backend;      ///< such as "cpu" or "cuda"
   std::string description;  ///< the hardware
-  bool is_host = true;      ///< ops finish before they return, and memory is committed only when touched
   double bandwidth = 0;     ///< of its memory, in bytes a second, as rated; 0 if that is unknown
+
+  bool runs_ahead = false;         ///< ops return before they finish, and `Stream::record` makes a graph
+  bool shares_host_memory = true;  ///< its memory is the process's own, and is committed only when touched
+  bool has_float32 = true;         ///< activations are float32, and weights keep the type that they came in
+  bool survives_fork = true;       ///< a forked child can go on using it
+  int32_t step_tokens = 512;       ///< a decoder's step needs about so many tokens to keep it busy
+  int32_t batch_tokens = 512;      ///< the same for an encoder, whose layers are smaller
 };
 
 /// One device, and the kernels for it. Invalid ops are refused with `InvalidArgument` before they start.

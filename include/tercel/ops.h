@@ -13,6 +13,7 @@
 namespace tercel {
 
 class Weight;
+struct Sampled;
 
 /// Packed activations: one row for each token.
 struct Matrix {
@@ -93,57 +94,6 @@ struct Dequantize {
   Matrix weights;
 };
 
-/// What the sampler chose for one row. Logprobs are those of the logits as the model gave them.
-struct Sampled {
-  static constexpr int32_t kMaxAlternatives = 20;
-  static constexpr int32_t kNoToken = -1;  ///< the logits held NaN or infinity, or the mask allowed nothing
-
-  int32_t token;
-  float logprob;
-  int32_t top_tokens[kMaxAlternatives];
-  float top_logprobs[kMaxAlternatives];
-};
-
-/// A token whose logit is changed: first by a bias, and then by the penalties if it has been seen.
-struct AdjustedToken {
-  static constexpr int32_t kUnseen = -1;
-
-  int32_t token;
-  int32_t generated;  ///< how often it was generated; 0 if it is only in the prompt; or `kUnseen`
-  float bias = 0;
-};
-
-/// How to choose a token, in the order in which the settings apply.
-struct Sampling {
-  static constexpr float kGreedyBelow = 1e-5F;
-
-  float repetition_penalty = 1;  ///< divides the logit of a token in the prompt or the output
-  float frequency_penalty = 0;   ///< is subtracted for each time that a token was generated
-  float presence_penalty = 0;    ///< is subtracted once if it was generated
-  float temperature = 1;         ///< 0 takes the most likely token
-  int32_t top_k = 0;             ///< 0 keeps all; ties with the last stay
-  float top_p = 1;               ///< keeps a token while the likelier ones sum to less than this
-  float min_p = 0;               ///< keeps tokens at least this share as likely as the best
-};
-
-struct SampleRow {
-  Sampling sampling;
-  uint64_t seed = 0;  ///< the draw depends on the seed and the position, and on nothing else
-  int32_t position = 0;
-  int32_t logprobs = -1;           ///< alternatives to report, up to 20; negative for no logprobs at all
-  const uint32_t* mask = nullptr;  ///< optional: token t is allowed if bit t % 32 of word t / 32 is set
-  const AdjustedToken* adjusted = nullptr;  ///< distinct tokens
-  int32_t adjusted_count = 0;
-  const Sampled* latest = nullptr;    ///< optional: a generated token that `adjusted` does not count yet
-  Sampled* result = nullptr;          ///< null to skip the row
-  int32_t given = Sampled::kNoToken;  ///< optional: report on this token, rather than choose one
-};
-
-struct Sample {
-  Matrix logits;  ///< float32
-  const SampleRow* rows = nullptr;
-};
-
 /// output[i] = norm(scale * table[tokens[i]] + position_table[positions[i]] + type_table[types[i]])
 struct Embed {
   const Weight* table = nullptr;    ///< dense
@@ -156,23 +106,6 @@ struct Embed {
   Norm norm;
   Matrix output;
   float scale = 1;
-};
-
-enum class Pooling : uint8_t {
-  first,
-  last,
-  max,
-  mean,
-  sum_over_root,  ///< the sum, over the square root of the length
-  weighted_mean   ///< a sequence's rows count once, twice, and so on
-};
-
-/// output[i] stands for the input's rows from starts[i] up to starts[i + 1]. If there are none, it is zeros.
-struct Pool {
-  Matrix input;
-  const int32_t* starts = nullptr;
-  Pooling pooling = Pooling::mean;
-  Matrix output;
 };
 
 }  // namespace tercel

@@ -8,11 +8,22 @@
 #include <utility>
 #include <vector>
 
-#include "tercel/ops.h"
-
 namespace tercel {
 
 using RequestId = uint64_t;
+
+/// How to choose a token, in the order in which the settings apply.
+struct Sampling {
+  static constexpr float kGreedyBelow = 1e-5F;
+
+  float repetition_penalty = 1;  ///< divides the logit of a token in the prompt or the output
+  float frequency_penalty = 0;   ///< is subtracted for each time that a token was generated
+  float presence_penalty = 0;    ///< is subtracted once if it was generated
+  float temperature = 1;         ///< 0 takes the most likely token
+  int32_t top_k = 0;             ///< 0 keeps all; ties with the last stay
+  float top_p = 1;               ///< keeps a token while the likelier ones sum to less than this
+  float min_p = 0;               ///< keeps tokens at least this share as likely as the best
+};
 
 struct Request {
   static constexpr size_t kMaxStops = 64;

@@ -20,7 +20,9 @@ size_t block_size(size_t bytes) {
 }  // namespace
 
 Device::Device(std::string_view name)
-    : backend_(open_backend(name)), is_host_(backend_->info().is_host), stream_(backend_->create_stream()) {}
+    : backend_(open_backend(name)),
+      is_host_(backend_->info().shares_host_memory),
+      stream_(backend_->create_stream()) {}
 
 Context Device::context(const WorkspaceLimits& limits) {
   if (const size_t bytes = backend_->workspace_bytes(limits); bytes > workspace_.size()) {

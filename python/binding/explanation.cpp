@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
+#include "backends/gpu/device.h"
 #include "binding.h"
 #include "core/check.h"
 #include "engine/loaded_model.h"
@@ -18,7 +19,7 @@ void explain_cache(const ModelSpec& model, int32_t context, nb::dict& facts) {
   facts["sliding_layers"] = std::ssize(shapes) - std::ranges::count(shapes, 0, &LayerCacheShape::window);
   facts["window"] = std::ranges::max(shapes, {}, &LayerCacheShape::window).window;
   facts["token_bytes"] = layout.page_bytes() * layout.bundles() / layout.page_size();
-  facts["sequence_bytes"] = layout.page_bytes() * layout.peak_pages(context, kDeviceStepTokens);
+  facts["sequence_bytes"] = layout.page_bytes() * layout.peak_pages(context, gpu::kStepTokens);
 }
 
 nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max_context) {

@@ -41,11 +41,11 @@ size_t bytes_in(const std::vector<Size>& shape, std::string_view dtype) {
 
 Kernels::Kernels(std::string_view device)
     : backend_(open_backend(device)),
-      is_host_(backend_->info().is_host),
+      device_(backend_->info()),
       status_(backend_->allocate_staging(sizeof(Status))) {}
 
 Backend& Kernels::backend() const {
-  if (!is_host_) birthplace_.require_here("the GPU was used", kSpawnInstead);
+  if (!device_.survives_fork) birthplace_.require_here("the GPU was used", kSpawnInstead);
   return *backend_;
 }
 
@@ -75,7 +75,7 @@ void Kernels::attention(uintptr_t stream, std::string_view kernel, const nb::dic
   validate(call.attention);
 
   Status own = Status::ok;
-  Status* status = call.attention.status = is_host_ ? &own : status_.data<Status>();
+  Status* status = call.attention.status = device_.runs_ahead ? status_.data<Status>() : &own;
   const nb::gil_scoped_release release;
   for (RotaryAppend& append : call.appends) {
     append.status = status;
@@ -102,7 +102,7 @@ void Kernels::linear(uintptr_t stream, std::string_view kernel, const Weight& we
   const nb::gil_scoped_release release;
   // On the host, the callers of all threads share one workspace.
   const std::unique_lock lock =
-      is_host_ ? std::unique_lock(host_workspace_) : std::unique_lock<ForkSafeMutex>();
+      device_.runs_ahead ? std::unique_lock<ForkSafeMutex>() : std::unique_lock(host_workspace_);
   backend_->linear(context, op);
 }
 

@@ -50,7 +50,7 @@ class Kernels {
   };
 
   std::shared_ptr<Backend> backend_;
-  bool is_host_;
+  DeviceInfo device_;
   Buffer status_;
   ForkSafeMutex host_workspace_;
   Birthplace birthplace_;

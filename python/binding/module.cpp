@@ -45,7 +45,8 @@ void bind_devices(nb::module_& module) {
   nb::class_<DeviceInfo>(module, "DeviceInfo")
       .def_ro("backend", &DeviceInfo::backend)
       .def_ro("description", &DeviceInfo::description)
-      .def_ro("is_host", &DeviceInfo::is_host)
+      .def_ro("shares_host_memory", &DeviceInfo::shares_host_memory)
+      .def_ro("has_float32", &DeviceInfo::has_float32)
       .def_ro("bandwidth", &DeviceInfo::bandwidth);
   nb::class_<Backend>(module, "Backend")
       .def_prop_ro("info", &Backend::info)

@@ -4,7 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
-#include "replies/reply_parser.h"
+#include "text/reply_parser.h"
 
 namespace tercel::python {
 

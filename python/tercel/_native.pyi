@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 class DeviceInfo:
     backend: str
     description: str
-    is_host: bool
+    shares_host_memory: bool
+    has_float32: bool
     bandwidth: float
 
 class Backend:

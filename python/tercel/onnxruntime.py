@@ -19,7 +19,7 @@ def session(model: str | os.PathLike[str] | bytes, device: str = "cpu", options:
     """
     onnxruntime = _import()
     options = options or onnxruntime.SessionOptions()
-    if _native.open_backend(device).info.is_host:
+    if _native.open_backend(device).info.shares_host_memory:
         _shorten_spinning(options)
     options.add_provider_for_devices([_register(device)], {})
     return onnxruntime.InferenceSession(model, options, enable_fallback=False)
@@ -28,7 +28,7 @@ def session(model: str | os.PathLike[str] | bytes, device: str = "cpu", options:
 def to_device(array: Any, device: str = "cpu") -> Any:
     """A copy of a NumPy array as an `onnxruntime.OrtValue` on the device, for a session's I/O binding."""
     onnxruntime = _import()
-    if device == "cpu" or _native.open_backend(device).info.is_host:
+    if device == "cpu" or _native.open_backend(device).info.shares_host_memory:
         return onnxruntime.OrtValue.ortvalue_from_numpy(array.copy())
     memory = _register(device).memory_info(onnxruntime.OrtDeviceMemoryType.DEFAULT)
     return onnxruntime.OrtValue.ortvalue_from_numpy(

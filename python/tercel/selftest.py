@@ -42,7 +42,7 @@ class Check:
 def checks(device: str) -> Iterator[Check]:
     """The simplest come first, because a fault there explains the others."""
     kernels = kernels_on(device)
-    dtypes = ["float32"] if _native.open_backend(device).info.is_host else ["float16", "bfloat16"]
+    dtypes = ["float32"] if _native.open_backend(device).info.has_float32 else ["float16", "bfloat16"]
 
     def forced(op: str) -> list[str]:
         return [name for name in kernels.names if name.startswith(op) and "dense" not in name] or [""]

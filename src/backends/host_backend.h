@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/host.h"
+#include "core/model_ops.h"
 #include "tercel/backend.h"
 
 namespace tercel {

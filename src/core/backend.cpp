@@ -5,6 +5,7 @@
 
 #include "core/attention_checks.h"
 #include "core/check.h"
+#include "core/model_ops.h"
 
 namespace tercel {
 namespace {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "core/model_ops.h"
 #include "core/portable.h"
 #include "tercel/ops.h"
 

@@ -14,10 +14,6 @@
 namespace tercel {
 namespace {
 
-// On the host a long pass only delays the other callers. A GPU needs many rows to be busy.
-constexpr int32_t kHostBatchTokens = 512;
-constexpr int32_t kDeviceBatchTokens = 16384;
-
 // A GPU runs a smaller batch than this faster than the host can launch its kernels, so it replays a graph.
 constexpr int32_t kMostRecordedTokens = 2048;
 constexpr size_t kMostGraphs = 256;
@@ -61,11 +57,10 @@ EncoderInfo describe(const EncoderSpec& spec, const DeviceInfo& device, const En
   require(options.quantize != Quantization::int4_all,
           "an encoder takes only int4: int4-all is for a decoder's output layer");
   const ModelSpec& model = spec.transformer;
-  const int32_t tokens =
-      options.batch_tokens.value_or(device.is_host ? kHostBatchTokens : kDeviceBatchTokens);
+  const int32_t tokens = options.batch_tokens.value_or(device.batch_tokens);
   return {.family = model.family,
           .device = device,
-          .dtype = device.is_host ? DType::float32 : choose_dtype(options.dtype, model, device),
+          .dtype = device.has_float32 ? DType::float32 : choose_dtype(options.dtype, model, device),
           .vocabulary = model.vocabulary,
           .token_types = model.token_types,
           .max_length = spec.max_length(),
@@ -161,7 +156,7 @@ class Encoder::Impl {
 
   /// The fork may have come in the middle of another thread's pass.
   void recover_from_fork() {
-    if (!info_.device.is_host) birthplace_.require_here("the model was loaded on a GPU", kSpawnInstead);
+    if (!info_.device.survives_fork) birthplace_.require_here("the model was loaded on a GPU", kSpawnInstead);
     arena_ = StepArena(*backend_, arena_.capacity());
     birthplace_ = {};
   }
@@ -211,7 +206,7 @@ class Encoder::Impl {
 
   Matrix run(std::span<const EncoderInput> inputs, const BatchSize& size, Encoding encoding) {
     const Context context{stream_.get(), workspace_.bytes()};
-    if (info_.device.is_host || size.tokens > kMostRecordedTokens)
+    if (!info_.device.runs_ahead || size.tokens > kMostRecordedTokens)
       return model_.forward(context, send(inputs, size), encoding);
 
     const WholeBatch batch = send(inputs, size.rounded());

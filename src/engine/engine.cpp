@@ -131,7 +131,7 @@ class Engine::Impl {
     std::optional<StepRunner::Launched> launched;
     if (!step.empty()) launched = model_.runner->launch(std::move(step));
     // On the host the step is done already, and running ahead would only delay its tokens.
-    if (!model_.info.device.is_host) launched.swap(in_flight_);
+    if (model_.info.device.runs_ahead) launched.swap(in_flight_);
     if (launched) retire(*launched);
     return launched || in_flight_;
   }

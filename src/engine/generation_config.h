@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "checkpoint/settings.h"
-#include "engine/vocabulary.h"
 #include "tercel/ops.h"
+#include "text/vocabulary.h"
 
 namespace tercel {
 

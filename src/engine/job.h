@@ -4,10 +4,10 @@
 #include <optional>
 #include <span>
 
-#include "engine/detokenizer.h"
 #include "engine/generation_config.h"
 #include "engine/sequence.h"
 #include "tercel/engine.h"
+#include "text/detokenizer.h"
 
 namespace tercel {
 

@@ -37,7 +37,7 @@ int32_t choose_context(const Backend& backend, const EngineOptions& options, con
 int32_t choose_pages(const Backend& backend, const EngineOptions& options, const CacheLayout& layout,
                      int32_t step_tokens, int32_t context) {
   const auto free = static_cast<int64_t>(backend.free_memory());
-  const double share = backend.info().is_host ? kHostCacheShare : kDeviceCacheShare;
+  const double share = backend.info().shares_host_memory ? kHostCacheShare : kDeviceCacheShare;
   const int64_t bytes = options.cache_bytes.value_or(static_cast<int64_t>(share * static_cast<double>(free)));
   require<OutOfMemory>(bytes <= free,
                        "out of memory: a cache of {} does not fit in the {} left beside the weights",
@@ -57,7 +57,7 @@ int32_t choose_pages(const Backend& backend, const EngineOptions& options, const
 int32_t choose_kept_pages(const EngineOptions& options, const DeviceInfo& device, int32_t pages,
                           int64_t page_bytes) {
   if (!options.prefix_cache) return 0;
-  if (!device.is_host || options.cache_bytes) return pages;
+  if (!device.shares_host_memory || options.cache_bytes) return pages;
   return static_cast<int32_t>(std::min<int64_t>(pages, ceil_div(kHostKeptBytes, page_bytes)));
 }
 
@@ -103,13 +103,12 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   Backend& backend = *loaded.backend;
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options.dtype, model, device);
-  const int32_t step_tokens =
-      options.step_tokens.value_or(device.is_host ? kHostStepTokens : kDeviceStepTokens);
+  const int32_t step_tokens = options.step_tokens.value_or(device.step_tokens);
   const CacheLayout layout(cache_shapes(model, wanted_context), dtype, options.page_size);
   const int32_t context = choose_context(backend, options, layout, step_tokens, wanted_context);
   loaded.decoder = std::make_unique<Decoder>(
       backend, checkpoint, model,
-      LoadOptions{device.is_host ? DType::float32 : dtype, options.quantize, options.on_progress},
+      LoadOptions{device.has_float32 ? DType::float32 : dtype, options.quantize, options.on_progress},
       BatchLimits{std::max(step_tokens, options.max_batch), options.max_batch, context});
   loaded.vocabulary = vocabulary.get();
   loaded.generation = generation;

@@ -6,15 +6,10 @@
 #include "engine/generation_config.h"
 #include "engine/scheduler.h"
 #include "engine/step_runner.h"
-#include "engine/vocabulary.h"
 #include "tercel/engine.h"
+#include "text/vocabulary.h"
 
 namespace tercel {
-
-// The defaults of `step_tokens`. On the host a long step only delays the other requests. A GPU needs many
-// rows to be busy.
-constexpr int32_t kHostStepTokens = 512;
-constexpr int32_t kDeviceStepTokens = 2048;
 
 /// A checkpoint on a device, ready to run steps, with every default in `EngineOptions` settled.
 struct LoadedModel {

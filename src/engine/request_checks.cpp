@@ -1,6 +1,7 @@
 #include "engine/request_checks.h"
 
 #include "core/check.h"
+#include "core/model_ops.h"
 
 namespace tercel {
 namespace {

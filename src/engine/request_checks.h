@@ -1,7 +1,7 @@
 #pragma once
 
-#include "engine/vocabulary.h"
 #include "tercel/engine.h"
+#include "text/vocabulary.h"
 
 namespace tercel {
 

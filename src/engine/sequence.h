@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cache/sequence_cache.h"
+#include "core/model_ops.h"
 #include "tercel/request.h"
 
 namespace tercel {

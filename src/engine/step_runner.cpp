@@ -32,7 +32,7 @@ StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& 
       decoder_(decoder),
       cache_(cache),
       sampled_vocabulary_(sampled_vocabulary),
-      uses_graphs_(!backend.info().is_host),
+      uses_graphs_(backend.info().runs_ahead),
       stream_(backend.create_stream()),
       workspace_(std::move(workspace)),
       arena_(backend, kFirstArenaBytes),

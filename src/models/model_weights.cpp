@@ -71,7 +71,8 @@ class Loader {
   void load_all() {
     require_memory();
     // Arranging a layer takes far longer than sending it to a GPU, so other threads work ahead.
-    const size_t lead = backend_.info().is_host ? 0 : std::min(available_processors(), kMostThreads);
+    const size_t lead =
+        backend_.info().shares_host_memory ? 0 : std::min(available_processors(), kMostThreads);
     std::deque<std::future<Matrices>> coming;
     auto next = model_.layers.begin();
     const auto work_ahead = [&] {
@@ -155,7 +156,7 @@ class Loader {
 
   /// Refuses early. On the host, running out would end the process with no message at all.
   void require_memory() const {
-    const bool keeps_type = backend_.info().is_host;
+    const bool keeps_type = backend_.info().has_float32;
     double needed = 0;
     const auto count = [&](const std::string& layer, bool quantized) {
       if (const StoredTensor* codes = find_codes(tensors_, layer)) needed += static_cast<double>(codes->size);
@@ -284,7 +285,8 @@ ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkp
 
 DType choose_dtype(std::optional<DType> wanted, const ModelSpec& model, const DeviceInfo& device) {
   // The host sums in float32 and only stores in this type, so float16's extra bits cost it nothing.
-  if (device.is_host) return wanted.value_or(model.dtype == DType::float32 ? DType::float32 : DType::float16);
+  if (device.has_float32)
+    return wanted.value_or(model.dtype == DType::float32 ? DType::float32 : DType::float16);
   require(wanted != DType::float32, "{} computes in float16 or bfloat16: float32 needs the cpu",
           device.backend);
   const bool needs_range = model.dtype == DType::bfloat16 || model.overflows_float16;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/settings.h"
+#include "core/model_ops.h"
 #include "models/rotary.h"
 #include "tercel/attention.h"
 

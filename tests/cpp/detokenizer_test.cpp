@@ -1,4 +1,4 @@
-#include "engine/detokenizer.h"
+#include "text/detokenizer.h"
 
 #include <gmock/gmock.h>
 

@@ -3,13 +3,13 @@
 #include <algorithm>
 
 #include "engine/generation_config.h"
-#include "engine/vocabulary.h"
 #include "fuzzer.h"
 #include "json_mutator.h"
 #include "models/encoder_model.h"
 #include "models/random_checkpoint.h"
 #include "support/files.h"
 #include "tercel/engine.h"
+#include "text/vocabulary.h"
 
 namespace tercel::testing {
 namespace {

@@ -79,7 +79,9 @@ def run(device: str, names: list[str], *, peers: bool, say: Callable[[str], None
 
     gains: dict[str, list[float]] = {}
     for name in names or [
-        name for name, s in SHAPES.items() if not info.is_host or s.operations < _MOST_HOST_OPERATIONS
+        name
+        for name, s in SHAPES.items()
+        if not info.shares_host_memory or s.operations < _MOST_HOST_OPERATIONS
     ]:
         say(f"Timing {name}")
         shape = SHAPES[name]

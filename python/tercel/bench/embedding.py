@@ -29,7 +29,7 @@ def run(
 ) -> Report:
     threads = threads or _native.available_processors()
     encoder = Encoder(folder, device, threads=threads)
-    is_host = encoder._model.device.is_host
+    is_host = encoder._model.device.shares_host_memory
     if length is None:
         work = f"embeddings of {count} texts of mixed length"
         calls = _on_texts(folder, encoder, count, threads if peers else None)
@@ -67,7 +67,7 @@ def _on_texts(folder: Path, encoder: Encoder, count: int, peer_threads: int | No
         from sentence_transformers import SentenceTransformer
 
         torch.set_num_threads(peer_threads)
-        device = "cpu" if encoder._model.device.is_host else "cuda"
+        device = "cpu" if encoder._model.device.shares_host_memory else "cuda"
         dtype = getattr(torch, encoder._model.dtype)
         peer: Any = SentenceTransformer(str(folder), device=device).to(dtype)
         for batch in PEER_BATCHES[device]:

@@ -65,7 +65,7 @@ def run(
         model = MODELS[name]
         shapes = [
             (batch, length)
-            for batch in batches or ([1] if info.is_host else BATCHES)
+            for batch in batches or ([1] if info.shares_host_memory else BATCHES)
             for length in lengths or model.lengths
         ]
         with random_checkpoint.of(model.config) as folder:

@@ -67,7 +67,7 @@ def run(
     report.setting["MB of weights read for a token"] = round(model.weight_bytes / 1e6)
     engines: Engines = {"Tercel": partial(_time, llm)}
     with tempfile.TemporaryDirectory(prefix="tercel-") as scratch:
-        if peers and model.device.is_host and model.int4 and LlamaCppPeer.can_run(folder):
+        if peers and model.device.shares_host_memory and model.int4 and LlamaCppPeer.can_run(folder):
             say("Writing a GGUF file of the same shape")
             llama = LlamaCppPeer(folder, Path(scratch), options["threads"] or _native.available_processors())
             engines[llama.name] = llama.time
@@ -75,7 +75,7 @@ def run(
             peers = False  # transformers has no int4 kernels, and would only come a slow third
         say(f"Timing {' and '.join(engines)}")
         report.rows += workload.measure(engines, model.vocabulary)
-    if not model.device.is_host:
+    if not model.device.shares_host_memory:
         report.setting["GB of device memory besides the cache"] = round(
             (free_memory - backend.free_memory - model.cache_bytes) / 1e9, 2
         )

@@ -21,7 +21,7 @@ Product = Callable[[int], list[Call]]
 def run(device: str, counts: list[int], *, peers: bool, say: Callable[[str], None]) -> Report:
     info = _native.open_backend(device).info
     timer = timer_for(info.backend, peers=peers)
-    counts = counts or ([1, 16] if info.is_host else [1, 16, 64, 256, 2048])
+    counts = counts or ([1, 16] if info.shares_host_memory else [1, 16, 64, 256, 2048])
     times: dict[int, dict[str, float]] = {rows: {} for rows in counts}
     for name, (inputs, outputs) in PRODUCTS.items():
         say(f"Timing {name}")

@@ -24,7 +24,7 @@ def run(device: str, *, say: Callable[[str], None]) -> Report:
     if not has("onnx", "onnxruntime"):
         raise Error("this benchmark needs ONNX Runtime: pip install onnx onnxruntime")
     info = _native.open_backend(device).info
-    dtype = "float32" if info.is_host else "float16"
+    dtype = "float32" if info.has_float32 else "float16"
     report = Report({"device": info.description, "dtype": dtype, "times": "microseconds"})
     for tokens, total in (512, 512), (1, 2048):
         name = f"GroupQueryAttention, {tokens} of {total} tokens"

@@ -14,8 +14,10 @@ class TransformersPeer:
     """The same architecture with random dense weights: transformers has no int4 kernels of its own."""
 
     def __init__(self, folder: Path, ours: _native.EngineInfo, threads: int | None) -> None:
-        self._device = "cpu" if ours.device.is_host else "cuda"
-        dtype = "float32" if ours.device.is_host else ours.dtype  # most processors are far slower in 16 bits
+        self._device = "cpu" if ours.device.shares_host_memory else "cuda"
+        dtype = (
+            "float32" if ours.device.has_float32 else ours.dtype
+        )  # most processors are far slower in 16 bits
         self.name = f"transformers {transformers.__version__}, {dtype} weights"
         torch.set_num_threads(threads or _native.available_processors())
         transformers.logging.set_verbosity_error()

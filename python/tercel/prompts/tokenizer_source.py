@@ -105,7 +105,7 @@ def _numbered(
 ) -> dict[str, AddedToken]:
     """A token has its id in the vocabulary, or else the next free one, whatever id the settings give it.
 
-    The engine numbers them in the same way, in src/engine/vocabulary.cpp.
+    The engine numbers them in the same way, in src/text/vocabulary.cpp.
     """
     ids = {token.content: token.id for token in written}
     if ids.keys() != {token.content for token in tokens}:

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backends/cpu/thread_pool.h"
+#include "core/model_ops.h"
 #include "tercel/backend.h"
 
 namespace tercel::cpu {

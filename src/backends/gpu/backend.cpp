@@ -72,7 +72,17 @@ class GpuBackend final : public Backend, public LaneProbe {
   GpuBackend() : device_(open_device()), packing_stream_(create_device_stream()) {}
 
  private:
-  DeviceInfo info() const override { return {device_.backend, device_.name, false, device_.bandwidth}; }
+  DeviceInfo info() const override {
+    return {.backend = device_.backend,
+            .description = device_.name,
+            .bandwidth = device_.bandwidth,
+            .runs_ahead = true,
+            .shares_host_memory = false,
+            .has_float32 = false,
+            .survives_fork = false,
+            .step_tokens = kStepTokens,
+            .batch_tokens = kBatchTokens};
+  }
   size_t free_memory() const override { return free_device_memory(); }
   std::vector<std::string> kernels() const override {
     return {kernel_names(device_).begin(), kernel_names(device_).end()};

@@ -18,6 +18,10 @@ constexpr int64_t portable_shared_bytes(Family family) {
 constexpr int64_t kBlockOverheadBytes = 1024;
 constexpr int64_t kHopperSharedBytes = int64_t{228} * 1024;
 
+// The tokens that keep a GPU busy in a decoder's step, and in an encoder's batch.
+constexpr int32_t kStepTokens = 2048;
+constexpr int32_t kBatchTokens = 16384;
+
 struct Device {
   std::string backend;
   std::string name;

@@ -3,6 +3,7 @@
 
 #include "backends/gpu/layouts.h"
 #include "backends/gpu/plan.h"
+#include "core/model_ops.h"
 #include "tercel/backend.h"
 
 namespace tercel::gpu {

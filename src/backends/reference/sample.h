@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "tercel/ops.h"
+#include "core/model_ops.h"
 
 namespace tercel::reference {
 

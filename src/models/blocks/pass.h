@@ -7,6 +7,7 @@
 
 #include "cache/kv_cache.h"
 #include "core/arithmetic.h"
+#include "core/model_ops.h"
 #include "tercel/backend.h"
 
 namespace tercel {

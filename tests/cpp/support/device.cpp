@@ -34,7 +34,7 @@ std::vector<Target> targets(std::string_view op) {
   for (const std::string& name : device_names()) {
     const auto backend = open_backend(name);
     for (const DType dtype : {DType::float32, DType::float16, DType::bfloat16}) {
-      if (dtype == DType::float32 && !backend->info().is_host) continue;
+      if (dtype == DType::float32 && !backend->info().has_float32) continue;
       all.push_back({name, dtype});
       for (const std::string& kernel : backend->kernels()) {
         if (kernel == op || (kernel.starts_with(op) && kernel != "linear/dense-tiles"))

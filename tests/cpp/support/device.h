@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/model_ops.h"
 #include "support/numbers.h"
 #include "tercel/backend.h"
 

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "replies/reply_parser.h"
+#include "text/reply_parser.h"
 
 namespace tercel::testing {
 

@@ -1,4 +1,4 @@
-#include "replies/call_reader.h"
+#include "text/call_reader.h"
 
 #include <nlohmann/json.hpp>
 #include <utility>

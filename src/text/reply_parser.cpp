@@ -1,4 +1,4 @@
-#include "replies/reply_parser.h"
+#include "text/reply_parser.h"
 
 #include <algorithm>
 #include <cctype>

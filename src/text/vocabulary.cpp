@@ -1,4 +1,4 @@
-#include "engine/vocabulary.h"
+#include "text/vocabulary.h"
 
 #include <array>
 #include <charconv>

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "replies/call_reader.h"
+#include "text/call_reader.h"
 
 namespace tercel {
 

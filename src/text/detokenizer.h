@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/vocabulary.h"
 #include "tercel/request.h"
+#include "text/vocabulary.h"
 
 namespace tercel {
 
