@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "tercel/backend.h"
+#include "tercel/constraint.h"
 #include "tercel/request.h"
 
 namespace tercel {
@@ -83,6 +84,8 @@ class Engine {
   void check(const Request& request) const;
   /// Queues a request, or throws `InvalidArgument`. During `~Engine`, it throws `Error` to a listener.
   RequestId submit(const Request& request, Listener listener);
+  /// The same for a request whose masks come from a constraint of its own, and not from `set_mask`.
+  RequestId submit(const Request& request, Listener listener, std::shared_ptr<TokenConstraint> constraint);
   /// Ends a request. One that has already ended is left alone.
   void cancel(RequestId id);
   /// A paused request gets at most one more token. Its slot in the batch and its pages go to any request
@@ -90,6 +93,8 @@ class Engine {
   void set_paused(RequestId id, bool paused);
   /// Gives a masked request the tokens allowed next: bit t % 32 of word t / 32, for the whole vocabulary.
   void set_mask(RequestId id, std::vector<uint32_t> mask);
+  /// Says that a constraint's mask has become ready, in case the engine has gone to sleep waiting for it.
+  void wake();
 
   /// Submits a request and waits for the whole answer.
   Output generate(const Request& request);

@@ -85,7 +85,7 @@ struct Output {
 };
 
 /// Receives a request's pieces in order, on the engine's thread. The last has a finish reason.
-/// It must be quick, and may call the engine's `submit`, `cancel`, `set_paused` and `set_mask`.
+/// It must be quick, and may call the engine's `submit`, `cancel`, `set_paused`, `set_mask` and `wake`.
 using Listener = std::function<void(const Output& piece)>;
 
 }  // namespace tercel

@@ -13,6 +13,7 @@ void bind_int4(nb::module_& module);
 void bind_kernels(nb::module_& module);
 void bind_explanation(nb::module_& module);
 void bind_passes(nb::module_& module);
+void bind_constraints(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_encoder(nb::module_& module);
 void bind_replies(nb::module_& module);

@@ -8,9 +8,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
-
-#include "core/arithmetic.h"
+#include "constraints.h"
 #include "loading.h"
 #include "outbox.h"
 
@@ -44,7 +42,6 @@ void bind_requests(nb::module_& module) {
       .def_rw("starts_text", &Request::starts_text)
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("scores_prompt", &Request::scores_prompt)
-      .def_rw("masked", &Request::masked)
       .def_rw("cache_salt", &Request::cache_salt);
 }
 
@@ -121,11 +118,10 @@ nb::bytes spelling(const Engine& engine, int32_t token) {
   return nb::bytes(bytes.data(), bytes.size());
 }
 
-/// The tokens that the bits do not reach are not allowed.
-void set_mask(Engine& engine, RequestId id, const nb::bytes& bits) {
-  std::vector<uint32_t> mask(ceil_div(engine.info().vocabulary, 32));
-  std::memcpy(mask.data(), bits.data(), std::min(bits.size(), mask.size() * sizeof(uint32_t)));
-  engine.set_mask(id, std::move(mask));
+RequestId submit(Engine& engine, const Request& request, const Outbox& outbox, bool streams,
+                 const Constraint* constraint) {
+  return constraint ? engine.submit(request, outbox.listener(streams), constraint->shared)
+                    : engine.submit(request, outbox.listener(streams));
 }
 
 }  // namespace
@@ -141,9 +137,7 @@ void bind_engine(nb::module_& module) {
       .def("spelling", spelling)
       .def("check", &Engine::check)
       .def("set_paused", &Engine::set_paused)
-      .def("set_mask", set_mask)
-      .def("submit", [](Engine& engine, const Request& request, const Outbox& outbox,
-                        bool streams) { return engine.submit(request, outbox.listener(streams)); })
+      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg("constraint").none() = nb::none())
       .def("cancel", &Engine::cancel)
       .def("logits", logits);
 }

@@ -93,6 +93,7 @@ NB_MODULE(_native, module) {
   tercel::python::bind_arrays(module);
   tercel::python::bind_int4(module);
   tercel::python::bind_kernels(module);
+  tercel::python::bind_constraints(module);
   tercel::python::bind_engine(module);
   tercel::python::bind_encoder(module);
   tercel::python::bind_passes(module);

@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -53,6 +53,23 @@ class Worker:
         if isinstance(result, Exception):
             raise result
         return result
+
+    def hand_over(self, method: str, descriptors: Sequence[int], *arguments: object) -> socket.socket:
+        """Gives the worker to a method for the rest of its life, and returns a socket that leads there.
+
+        The method gets the other end, copies of the `descriptors`, and the `arguments`. It must call
+        `limit_time` itself. The socket closes when the worker ends.
+        """
+        with self._connection:
+            self._connection.send((None, method, (len(descriptors), *arguments)))
+            link = socket.socket(fileno=os.dup(self._connection.fileno()))
+        socket.send_fds(link, [b"!"], descriptors)
+        return link
+
+
+def limit_time(seconds: float | None) -> None:
+    """Ends this worker once it has used so much more CPU time. `None` lifts the limit."""
+    signal.setitimer(signal.ITIMER_PROF, seconds or 0)
 
 
 class Workers:
@@ -171,14 +188,18 @@ def _work(target: object, connection: Connection) -> NoReturn:
         connection.send(target if isinstance(target, Exception) else None)
         while True:
             seconds, method, arguments = connection.recv()
-            signal.setitimer(signal.ITIMER_PROF, seconds)
+            if seconds is None:
+                link = socket.socket(fileno=connection.fileno())
+                getattr(target, method)(link, socket.recv_fds(link, 1, arguments[0])[1], *arguments[1:])
+                break
+            limit_time(seconds)
             try:
                 result = getattr(target, method)(*arguments)
             except MemoryError:
                 break
             except Exception as error:
                 result = error
-            signal.setitimer(signal.ITIMER_PROF, 0)
+            limit_time(None)
             connection.send(result)
     finally:
         os._exit(0)

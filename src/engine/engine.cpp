@@ -1,6 +1,7 @@
 // One thread owns the scheduler, the jobs and the device. Other threads leave it commands.
 #include "tercel/engine.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <future>
 #include <mutex>
@@ -13,6 +14,7 @@
 #include "core/fork.h"
 #include "engine/job.h"
 #include "engine/loaded_model.h"
+#include "engine/mask_collector.h"
 #include "engine/request_checks.h"
 
 namespace tercel {
@@ -82,8 +84,12 @@ class Engine::Impl {
 
   void set_mask(RequestId id, std::vector<uint32_t> mask) {
     post([this, id, mask = std::move(mask)]() mutable {
-      if (const Job* job = find(id)) job->sequence()->controls.mask = std::move(mask);
+      if (Job* job = find(id)) job->given_mask = std::move(mask);
     });
+  }
+
+  void wake() {
+    post([] {});
   }
 
  private:
@@ -126,25 +132,100 @@ class Engine::Impl {
   /// Launches the next step, and then retires the last, so that a GPU never waits for the host. Returns false
   /// if there was nothing to do.
   bool advance() {
+    std::erase_if(sitting_out_, [this](RequestId id) { return rejoins(id); });
     Step step = stopping_ ? Step() : scheduler_.schedule();
     publish_stats();
     std::optional<StepRunner::Launched> launched;
     if (!step.empty()) launched = model_.runner->launch(std::move(step));
+    const bool is_busy = launched || in_flight_;
+    if (in_flight_) retire(*in_flight_);
+    in_flight_ = std::move(launched);
+    if (in_flight_ && in_flight_->masks > 0) {
+      collect_masks(in_flight_->step);
+      model_.runner->sample(*in_flight_);
+    }
     // On the host the step is done already, and running ahead would only delay its tokens.
-    if (model_.info.device.runs_ahead) launched.swap(in_flight_);
-    if (launched) retire(*launched);
-    return launched || in_flight_;
+    if (in_flight_ && !model_.info.device.runs_ahead) retire(*std::exchange(in_flight_, std::nullopt));
+    return is_busy;
   }
 
+  /// The constraints hear of the tokens before the listeners do, because the next step waits for their masks.
   void retire(const StepRunner::Launched& launched) {
     launched.wait();
     std::span<const Sampled> results = launched.results;
+    std::vector<std::pair<Job*, Output>> news;
+    news.reserve(launched.step.size());
     for (const Piece& piece : launched.step) {
       if (Job* job = find(piece.sequence->request.id)) {  // gone if it ended after this step was launched
-        if (const auto output = job->accept(piece, results.first(piece.outputs))) deliver(*job, *output);
+        if (auto output = job->accept(piece, results.first(piece.outputs)))
+          news.emplace_back(job, std::move(*output));
       }
       results = results.subspan(piece.outputs);
     }
+    for (auto& [job, output] : news) job->advance_constraint(output);
+    for (auto& [job, output] : news) job->request_mask(output);
+    for (const auto& [job, output] : news) deliver(*job, output);
+  }
+
+  /// Polls rather than sleeps while the device works, as waiting for a GPU does, since a late wake-up would
+  /// leave it idle. A row whose mask is overdue is computed again in a later step.
+  void collect_masks(Step& step) {
+    MaskCollector collector(*model_.runner, step);
+    for (bool sleeps = false;;) {
+      obey_commands(sleeps);
+      collector.poll([this](const MaskCollector::Row& row) { return settle(row); });
+      if (collector.missing().empty()) return;
+      sleeps = collector.is_overdue();
+      if (stopping_ || (sleeps && holds_up_others(collector))) break;
+      std::this_thread::yield();
+    }
+    for (const MaskCollector::Row& row : collector.missing()) {
+      StepRunner::skip(*row.piece);
+      scheduler_.take_back(*row.piece);
+      Sequence& sequence = *row.piece->sequence;
+      ++sequence.controls.missed_steps;
+      if (sequence.controls.sits_out()) sitting_out_.push_back(sequence.request.id);
+    }
+  }
+
+  /// Gives a row its mask if that is ready. Returns false if the row must still wait.
+  bool settle(const MaskCollector::Row& row) {
+    const RequestId id = row.piece->sequence->request.id;
+    const std::span<const uint32_t> mask = mask_of(id);
+    Job* job = find(id);
+    if (!job || mask.empty()) return !job;
+    row.fill(mask);
+    job->given_mask.clear();
+    job->sequence()->controls.missed_steps = 0;
+    return true;
+  }
+
+  /// Lets a sequence that sits out be scheduled again if its mask is ready. Returns false if it must still
+  /// wait.
+  bool rejoins(RequestId id) {
+    if (mask_of(id).empty()) return !find(id);
+    find(id)->sequence()->controls.missed_steps = 0;
+    return true;
+  }
+
+  /// It is empty if it is not ready, or if the job has ended, as it does when its constraint throws.
+  std::span<const uint32_t> mask_of(RequestId id) {
+    Job* job = find(id);
+    if (!job) return {};
+    Output ending;
+    const std::span<const uint32_t> mask = job->mask(ending);
+    if (ending.finish_reason != FinishReason::none) deliver(*job, ending);
+    return mask;
+  }
+
+  /// Whether any job could go on without the masks that are missing.
+  bool holds_up_others(const MaskCollector& collector) {
+    std::erase_if(sitting_out_, [this](RequestId id) { return rejoins(id); });
+    return collector.has_other_rows() || std::ranges::any_of(jobs_, [&](const auto& entry) {
+             const Sequence& sequence = *entry.second.sequence();
+             return !sequence.controls.paused && !sequence.controls.sits_out() &&
+                    !collector.is_missing(sequence);
+           });
   }
 
   void deliver(Job& job, const Output& piece) {
@@ -194,6 +275,7 @@ class Engine::Impl {
   // The engine thread's own.
   Scheduler scheduler_;
   std::unordered_map<RequestId, Job> jobs_;
+  std::vector<RequestId> sitting_out_;  ///< the jobs that are left out of the steps until their masks come
   std::optional<StepRunner::Launched> in_flight_;
   std::optional<std::string> failure_;
   bool stopping_ = false;
@@ -224,6 +306,17 @@ RequestId Engine::submit(const Request& request, Listener listener) {
   return impl_->start(impl_->job_for(request), std::move(listener));
 }
 
+RequestId Engine::submit(const Request& request, Listener listener,
+                         std::shared_ptr<TokenConstraint> constraint) {
+  require(listener != nullptr, "the listener is empty");
+  require(constraint != nullptr, "the constraint is empty");
+  Request masked = request;
+  masked.masked = true;
+  Job job = impl_->job_for(masked);
+  job.constraint = std::move(constraint);
+  return impl_->start(std::move(job), std::move(listener));
+}
+
 void Engine::cancel(RequestId id) { impl_->cancel(id); }
 
 void Engine::set_paused(RequestId id, bool paused) { impl_->set_paused(id, paused); }
@@ -233,6 +326,8 @@ void Engine::set_mask(RequestId id, std::vector<uint32_t> mask) {
   require(std::ssize(mask) == words, "the mask has {} words, expected {}", mask.size(), words);
   impl_->set_mask(id, std::move(mask));
 }
+
+void Engine::wake() { impl_->wake(); }
 
 Output Engine::generate(const Request& request) {
   require(!request.masked, "a masked request needs submit, so that its masks can be set");

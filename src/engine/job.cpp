@@ -97,6 +97,7 @@ std::optional<Output> Job::accept(const Piece& piece, std::span<const Sampled> r
       prompt_logprobs_.push_back(logprobs_of(scored, sequence.request.logprobs));
     }
   }
+  if (piece.skipped) return std::nullopt;
   if (piece.samples) return accept_token(piece.end(), results.back());
   return is_only_prompt ? std::optional(end(FinishReason::length)) : std::nullopt;
 }
@@ -132,6 +133,34 @@ Output Job::end(FinishReason reason, std::string error) {
   piece.stop = detokenizer_.stop();
   piece.error = std::move(error);
   return piece;
+}
+
+/// One caller's fault must not reach the others.
+template <class Call>
+void Job::call_constraint(Output& piece, const Call& call) {
+  if (!constraint || piece.finish_reason != FinishReason::none) return;
+  try {
+    call();
+  } catch (const std::exception& error) {
+    piece.append(end(FinishReason::error, error.what()));
+  } catch (...) {
+    piece.append(end(FinishReason::error, "the constraint failed"));
+  }
+}
+
+void Job::advance_constraint(Output& piece) {
+  call_constraint(piece, [&] { constraint->advance(piece.token_ids.back()); });
+}
+
+void Job::request_mask(Output& piece) {
+  call_constraint(piece, [&] { constraint->request_mask(); });
+}
+
+std::span<const uint32_t> Job::mask(Output& piece) {
+  if (!constraint) return given_mask;
+  std::span<const uint32_t> allowed;
+  call_constraint(piece, [&] { allowed = constraint->mask(); });
+  return allowed;
 }
 
 Output Job::next_piece() {

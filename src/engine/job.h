@@ -26,12 +26,24 @@ class Job {
   /// The last piece of an answer that ends early.
   Output end(FinishReason reason, std::string error = {});
 
+  // If the constraint throws in one of these, `piece` becomes the last of the answer.
+
+  /// Tells any constraint of the token in a piece from `accept`, unless the answer ends there.
+  void advance_constraint(Output& piece);
+  void request_mask(Output& piece);
+  /// The tokens allowed next, or nothing if that is not known yet.
+  std::span<const uint32_t> mask(Output& piece);
+
   Listener listener;
+  std::shared_ptr<TokenConstraint> constraint;
+  std::vector<uint32_t> given_mask;  ///< without a constraint: from `Engine::set_mask`, until a step takes it
 
  private:
   void adjust_logits(const Request& request, const GenerationConfig& generation);
   Output accept_token(int32_t position, const Sampled& sampled);
   Output next_piece();
+  template <class Call>
+  void call_constraint(Output& piece, const Call& call);
 
   std::shared_ptr<Sequence> sequence_;
   std::vector<int32_t> end_tokens_;  ///< the model's, unless they are ignored

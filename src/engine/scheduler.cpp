@@ -13,7 +13,7 @@ int32_t ready_tokens(const Sequence& sequence) {
   const int32_t gap = sequence.length() - sequence.progress.computed;
   if (sequence.request.max_length == sequence.request.prompt_length) return gap;  // it samples nothing
   if (sequence.length() >= sequence.request.max_length) return 0;  // its last token is on the way
-  return sequence.request.masked && sequence.controls.mask.empty() ? gap - 1 : gap;
+  return sequence.controls.sits_out() ? gap - 1 : gap;
 }
 
 }  // namespace
@@ -68,6 +68,8 @@ Step Scheduler::schedule() {
   }
   return step;
 }
+
+void Scheduler::take_back(const Piece& piece) { piece.sequence->progress.computed = piece.end() - 1; }
 
 /// Attention costs more deep in a long prefill, so its chunks shrink there. The sequences that decode in the
 /// same steps then keep their pace.

@@ -39,6 +39,9 @@ class Scheduler {
   /// The next step, whose tokens then count as computed. It is empty if nothing can be done yet.
   /// The step before it must have been launched.
   Step schedule();
+  /// Has the last token of a piece of the latest step computed again. That step is not committed yet, so the
+  /// sequence still owns every block that the token needs.
+  void take_back(const Piece& piece);
 
   /// A paused sequence counts as running until another takes its slot.
   int64_t running() const { return std::min<int64_t>(std::ssize(running_), limits_.batch); }

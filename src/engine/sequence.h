@@ -64,7 +64,7 @@ struct SequenceRequest {
   Sampling sampling;
   uint64_t seed = 0;
   int32_t logprobs = -1;  ///< the alternatives to report, or -1 for no logprobs at all
-  bool masked = false;    ///< each token waits for a mask of those that are allowed
+  bool masked = false;    ///< each token is sampled with a mask of those that are allowed
   bool scoring = false;   ///< wants an output for every token of the prompt
 
   bool has_penalties() const {
@@ -73,10 +73,14 @@ struct SequenceRequest {
   }
 };
 
-/// What the caller may change while the sequence runs, through the engine's commands.
+/// What keeps a sequence out of the steps. Only the engine writes this.
 struct SequenceControls {
   bool paused = false;
-  std::vector<uint32_t> mask;  ///< for the next token; empty until it is given, and once a step has taken it
+  int32_t missed_steps = 0;  ///< those that sampled nothing for it, because its next mask was not ready
+
+  /// A mask that just missed one step is likely to be in time for the next, so the sequence gets a second
+  /// try.
+  bool sits_out() const { return missed_steps >= 2; }
 };
 
 /// How far the sequence has been computed. Only the scheduler writes this.
@@ -118,8 +122,10 @@ struct Piece {
   int32_t count = 0;
   int32_t outputs = 0;   ///< so many of its last tokens get logits
   bool samples = false;  ///< it reaches the sequence's end, and its last output chooses the next token
+  bool skipped = false;  ///< its mask came too late, so the token that it chooses is void
 
   int32_t end() const { return first + count; }
+  bool needs_mask() const { return samples && sequence->request.masked; }
   /// Pieces of one token go to the decode attention kernel, and the others to the prefill kernel.
   bool is_single() const { return count == 1; }
 };

@@ -1,6 +1,7 @@
 #include "engine/step_runner.h"
 
 #include <algorithm>
+#include <atomic>
 #include <functional>
 #include <utility>
 
@@ -37,7 +38,12 @@ StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& 
       workspace_(std::move(workspace)),
       arena_(backend, kFirstArenaBytes),
       results_(backend.allocate(2 * decoder.limits().outputs * sizeof(Sampled))),
-      host_results_(backend.allocate_staging(results_.size())) {}
+      host_results_(backend.allocate_staging(results_.size())),
+      mask_words_(ceil_div(sampled_vocabulary, 32)),
+      masks_(backend.allocate(decoder.limits().outputs * mask_words_ * sizeof(uint32_t))),
+      host_masks_(backend.allocate_staging(masks_.size())),
+      zero_(backend.allocate(sizeof(int32_t))),
+      host_is_running_(backend.allocate_staging(sizeof(int32_t))) {}
 
 StepRunner::Launched StepRunner::launch(Step step) {
   std::stable_partition(step.begin(), step.end(), std::mem_fn(&Piece::is_single));
@@ -48,20 +54,54 @@ StepRunner::Launched StepRunner::launch(Step step) {
   make_room(step);
   Inputs inputs = stage(step, replays ? bucket_of(outputs, decoder_.limits().outputs) - outputs : 0);
   arena_.send(*stream_);
+  Launched launched{.step = std::move(step), .masks = inputs.masks, .sampling = inputs.sampling};
   replays ? replay(std::move(inputs)) : compute(inputs);
+  if (launched.masks == 0) fetch_results(launched);
+  return launched;
+}
 
+std::span<uint32_t> StepRunner::staged_mask(int64_t nth) const {
+  return {host_masks_.data<uint32_t>() + nth * mask_words_, static_cast<size_t>(mask_words_)};
+}
+
+/// A stream's marks can only be waited for, and the engine must go on collecting masks meanwhile.
+void StepRunner::watch_forward_pass() {
+  *host_is_running_.data<int32_t>() = 1;
+  stream_->copy(host_is_running_.data(), zero_.data(), sizeof(int32_t));
+}
+
+bool StepRunner::has_finished_forward_pass() const {
+  return std::atomic_ref(*host_is_running_.data<int32_t>()).load() == 0;
+}
+
+void StepRunner::sample(Launched& launched) {
+  stream_->copy(masks_.data(), host_masks_.data(), launched.masks * mask_words_ * sizeof(uint32_t));
+  backend_.sample(context(), launched.sampling);
+  fetch_results(launched);
+}
+
+/// The row is on the device already. It is sampled with whatever mask was staged before, and nothing reads
+/// the result.
+void StepRunner::skip(Piece& piece) {
+  piece.skipped = true;
+  piece.sequence->output.tokens.pop_back();
+}
+
+void StepRunner::fetch_results(Launched& launched) {
+  const int64_t outputs = total(launched.step, &Piece::outputs);
   const std::span results(host_results_.data<Sampled>() + first_result_, outputs);
   stream_->copy(results.data(), results_.data<Sampled>() + first_result_, results.size_bytes());
   const Matrix logits = decoder_.logits(outputs);
   const auto* row = static_cast<const float*>(logits.data);
-  for (const Piece& piece : step) {
+  for (const Piece& piece : launched.step) {
     if (!piece.sequence->output.logits.empty()) {
       stream_->copy(piece.sequence->output.logits.data() + (piece.end() - piece.outputs) * logits.columns,
                     row, piece.outputs * logits.columns * sizeof(float));
     }
     row += piece.outputs * logits.stride;
   }
-  return {std::move(step), results, stream_->mark()};
+  launched.results = results;
+  launched.wait = stream_->mark();
 }
 
 void StepRunner::make_room(const Step& step) {
@@ -70,8 +110,7 @@ void StepRunner::make_room(const Step& step) {
   const size_t needed =
       (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
       table_bytes(cache_.layout(), step, limits.tokens, limits.outputs) + total(step, [](const Piece& piece) {
-        const Sequence& s = *piece.sequence;
-        return (std::ssize(s.controls.mask) + 3 * std::ssize(s.output.adjustments.all()) + 32) * 4;
+        return (3 * std::ssize(piece.sequence->output.adjustments.all()) + 32) * 4;
       });
   if (needed <= arena_.capacity()) return;
   stream_->synchronize();
@@ -107,6 +146,7 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
 
   int32_t row = 0;
   int32_t output = 0;
+  int64_t masks = 0;
   for (size_t i = 0; i < step.size(); ++i) {
     const Piece& piece = step[i];
     Sequence& sequence = *piece.sequence;
@@ -124,8 +164,12 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
                                          : stage_scoring(sequence, position + 1, first_result_ + output);
       output_rows.host[output++] = row;
     }
+    if (piece.needs_mask())
+      sample_rows.host[output - 1].mask = masks_.data<uint32_t>() + masks++ * mask_words_;
   }
-  return {std::move(batch), sample_rows.device};
+  Matrix logits = decoder_.logits(outputs);
+  logits.columns = sampled_vocabulary_;
+  return {std::move(batch), {logits, sample_rows.device}, masks};
 }
 
 /// Asks for the logprob of the prompt's token at `position`, if it has one there and wants that.
@@ -142,7 +186,6 @@ SampleRow StepRunner::stage_sampling(Sequence& sequence, int64_t result) {
   SampleRow row{sequence.request.sampling, sequence.request.seed, sequence.length(),
                 sequence.request.logprobs};
   row.result = results + result;
-  if (sequence.request.masked) row.mask = arena_.copy_of(std::exchange(sequence.controls.mask, {})).device;
   const auto adjusted = arena_.copy_of(sequence.output.adjustments.all());
   row.adjusted = adjusted.device;
   row.adjusted_count = static_cast<int32_t>(adjusted.host.size());
@@ -154,15 +197,12 @@ SampleRow StepRunner::stage_sampling(Sequence& sequence, int64_t result) {
 }
 
 void StepRunner::compute(const Inputs& inputs) const {
-  const Context context{stream_.get(), workspace_.bytes()};
-  decoder_.forward(context, inputs.batch, cache_);
-  Matrix logits = decoder_.logits(inputs.batch.outputs);
-  logits.columns = sampled_vocabulary_;
-  backend_.sample(context, {logits, inputs.rows});
+  decoder_.forward(context(), inputs.batch, cache_);
+  if (inputs.masks == 0) backend_.sample(context(), inputs.sampling);
 }
 
 void StepRunner::replay(Inputs inputs) {
-  Stream::Task& graph = graphs_[inputs.batch.size];
+  Stream::Task& graph = graphs_[{inputs.batch.size, inputs.masks > 0}];
   if (!graph) {
     widen_for_replay(inputs.batch.tables, cache_.layout(), static_cast<int32_t>(decoder_.limits().positions));
     graph = stream_->record([this, inputs] { compute(inputs); });

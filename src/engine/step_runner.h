@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <utility>
 
 #include "engine/sequence.h"
 #include "engine/step_arena.h"
@@ -13,12 +14,17 @@ namespace tercel {
 /// Turns the scheduler's steps into work on the device. A step may be launched while the one before it still
 /// runs: a token that is being sampled stays on the device, and its sequence holds a reference to it
 /// meanwhile.
+///
+/// A step with masked rows is launched in two parts, so that its masks can be computed during its forward
+/// pass.
 class StepRunner {
  public:
   struct Launched {
     Step step;
     std::span<const Sampled> results;  ///< one for each output of each piece, in order
     Stream::Task wait;                 ///< until the results are there
+    int64_t masks = 0;                 ///< if there are any, the step is incomplete until `sample`
+    Sample sampling;
   };
 
   /// Tokens from `sampled_vocabulary` on are only padding, and are never chosen.
@@ -28,18 +34,33 @@ class StepRunner {
   /// The step before the last must have been waited for.
   Launched launch(Step step);
 
+  // These are for the latest step if it has masks, once the step before it has been waited for.
+
+  /// Where to write the mask of the step's nth piece that needs one.
+  std::span<uint32_t> staged_mask(int64_t nth) const;
+  /// Lets `has_finished_forward_pass` be polled.
+  void watch_forward_pass();
+  bool has_finished_forward_pass() const;
+  /// Sends the staged masks, and launches the rest of the step.
+  void sample(Launched& launched);
+  /// Voids a piece's token before that, and removes its placeholder.
+  static void skip(Piece& piece);
+
  private:
   struct Inputs {
     Batch batch;
-    const SampleRow* rows = nullptr;
+    Sample sampling;
+    int64_t masks = 0;
   };
 
   void make_room(const Step& step);
   Inputs stage(const Step& step, int64_t padding);
   SampleRow stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const;
   SampleRow stage_sampling(Sequence& sequence, int64_t result);
+  Context context() const { return {stream_.get(), workspace_.bytes()}; }
   void compute(const Inputs& inputs) const;
   void replay(Inputs inputs);
+  void fetch_results(Launched& launched);
 
   Backend& backend_;
   const Decoder& decoder_;
@@ -52,7 +73,13 @@ class StepRunner {
   Buffer results_;  ///< two steps' worth, used in turn
   Buffer host_results_;
   int64_t first_result_ = 0;
-  std::map<int64_t, Stream::Task> graphs_;  ///< of decode steps, by their number of rows
+  int64_t mask_words_;
+  Buffer masks_;  ///< one step's worth, since a step's masks are staged only after the last step has ended
+  Buffer host_masks_;
+  Buffer zero_;
+  Buffer host_is_running_;  ///< a flag that a copy of `zero_` clears when the stream reaches it
+  /// Of decode steps, by their number of rows and whether they stop before the sampler.
+  std::map<std::pair<int64_t, bool>, Stream::Task> graphs_;
 };
 
 }  // namespace tercel

@@ -67,15 +67,20 @@ TEST(SchedulerTest, PreemptsTheLatestAndRecomputesIt) {
   EXPECT_EQ(scheduler.preemptions(), 1);
 }
 
-TEST(SchedulerTest, ARowWithoutItsMaskSitsOut) {
-  Scheduler scheduler({.step_tokens = 64, .batch = 4, .pages = 10, .page_size = 4});
-  const auto masked = add(scheduler, 1, 3, 9);
-  masked->request.masked = true;
+TEST(SchedulerTest, ARowWithoutItsMaskTriesAgainAndThenSitsOut) {
+  Scheduler scheduler({.step_tokens = 64, .batch = 4, .pages = 10, .page_size = 4, .kept_pages = 10});
+  const auto masked = add(scheduler, 1, 4, 9);
+  for (const int32_t first : {0, 3}) {
+    const Step step = scheduler.schedule();
+    ASSERT_EQ(step.size(), 1);
+    EXPECT_EQ(step[0].first, first);
+    scheduler.take_back(step[0]);
+    ++masked->controls.missed_steps;
+  }
   add(scheduler, 2, 1, 9);
-  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 2}, Work{2, 0, 1}));
-  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 1, 1}));
-  masked->controls.mask = {1};
-  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 2, 1}, Work{2, 2, 1}));
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 0, 1}));
+  masked->controls.missed_steps = 0;
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 3, 1}, Work{2, 1, 1}));
 }
 
 TEST(SchedulerTest, APausedSequenceSitsOut) {

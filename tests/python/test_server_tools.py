@@ -5,7 +5,6 @@ import re
 
 import msgspec
 import pytest
-import tercel
 from servers import (
     BEGIN,
     END,
@@ -256,10 +255,8 @@ def test_the_grammar_for_strict_tools_takes_text_and_only_valid_calls(tmp_path, 
     def is_allowed(text, spelled=False):
         pieces = text if spelled else [text]
         tokens = [token for piece in pieces for token in tokenizer.encode(piece, add_special_tokens=False)]
-        try:
-            return bool(matchers.open(0, msgspec.json.encode(constraint), tokens)[END // 8] >> END % 8 & 1)
-        except tercel.InvalidArgument:
-            return False
+        matcher = matchers.compile(msgspec.json.encode(constraint))
+        return matcher.consume_tokens(tokens) and bool(matcher.compute_bitmask()[END // 8] >> END % 8 & 1)
 
     good, free, bad = (
         dialect.write(call) for call in [("look_up", {"id": 42}), ("ring", {"a": 1}), ("look_up", {"id": 7})]

@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from tercel import _native
 from tercel.server.gate import queue_is_full
-from tercel.server.guides import Guide
 from tercel.server.metrics import Metrics
 from tercel.server.orders import Order
 from tercel.server.refusal import Refusal
@@ -19,11 +17,12 @@ _UNFINISHED = _native.FinishReason.none
 class Choice:
     """One of a request's answers."""
 
-    def __init__(self, generation: "Generation", index: int, request_id: int) -> None:
+    def __init__(self, generation: "Generation", index: int) -> None:
         self.generation = generation
         self.index = index
-        self.id = request_id
-        self.guide: Guide | None = None
+        self.id = 0
+        self.held = contextlib.ExitStack()
+        """What its constraint holds until it ends."""
         self.whole = _native.Output()
         self.tokens = 0
         self.first_time = self.last_time = 0.0
@@ -100,20 +99,20 @@ class Dispatcher:
         generation = Generation(self._engine, order, started)
         try:
             for index, request in enumerate(order.requests):
-                choice = Choice(generation, index, self._engine.submit(request, self._outbox, True))
+                choice = Choice(generation, index)
                 generation.choices.append(choice)
-                self._choices[choice.id] = choice
+                constraint = None
                 if order.guidance:
-                    self._engine.set_mask(choice.id, order.guidance.first_mask)
-                    choice.guide = order.guidance.new_guide()
+                    constraint = choice.held.enter_context(order.guidance.follow(generation.fail))
+                choice.id = self._engine.submit(request, self._outbox, True, constraint)
+                self._choices[choice.id] = choice
             yield generation
         finally:
             for choice in generation.choices:
-                if choice.guide:
-                    choice.guide.close()
                 if self._choices.pop(choice.id, None):
                     self._engine.cancel(choice.id)
                     self._metrics.ended(time.perf_counter() - started, choice.tokens, "abort")
+                choice.held.close()
             generation.choices = []  # they point back to it, and should not wait for the collector
 
     def abandon(self, why: Refusal) -> None:
@@ -144,12 +143,4 @@ class Dispatcher:
         if reason is not _UNFINISHED:
             del self._choices[choice.id]
             self._metrics.ended(now - generation.started, choice.tokens, reason.name)
-        elif choice.guide:
-            choice.guide.advance(tokens, partial(self._steer, choice))
-
-    def _steer(self, choice: Choice, mask: bytes | Refusal) -> None:
-        """In any thread. The engine goes on with the other requests until the mask is there."""
-        if isinstance(mask, Refusal):
-            self._loop.call_soon_threadsafe(choice.generation.fail, mask)
-        else:
-            self._engine.set_mask(choice.id, mask)
+            choice.held.close()

@@ -1,54 +1,41 @@
 """Gives constrained replies their masks, from worker processes that a grammar may overrun without harm.
 
-A new grammar is first tried out in a worker of its own. One that passes then runs in a *lane*: a worker that
-holds many replies, and the thread that talks to it. If a grammar ends a lane's worker even so, its request
-fails, and the other replies are replayed in a new worker.
+A new grammar is first tried out in a worker of its own. One that passes then runs in a lane, among others.
 """
 
 import asyncio
 import contextlib
 import hashlib
-import itertools
 import time
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from functools import partial
 
 import msgspec
 
 from tercel import _native
-from tercel.confinement import Overrun, Worker, Workers
+from tercel.confinement import Workers
 from tercel.errors import Error, InvalidArgument
 from tercel.prompts.tokenizer import Tokenizer
 from tercel.server.constraints import Constraint
+from tercel.server.lane_messages import MAX_BYTES, MAX_SECONDS
+from tercel.server.lanes import Lanes, TriedGrammar, refusal_of
 from tercel.server.refusal import Refusal
 
 MAX_CONSTRAINT_BYTES = 1 << 20
-MAX_SECONDS = 0.5
-"""Of CPU time, to compile a grammar or to compute one mask."""
 MAX_WAIT_SECONDS = 1
-MAX_BYTES = 256 << 20
-_LANE_BYTES = 2 * MAX_BYTES
 _MOST_TRIALS = 2
-_MOST_LANES = 4
 _KEPT_TRIALS = 256
-
-
-class Guide(Protocol):
-    def advance(self, tokens: Sequence[int], then: Callable[[bytes | Refusal], None]) -> None:
-        """Takes the tokens generated since the last time. It may call `then` later, in another thread."""
-
-    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Guidance:
     """A constraint that is known to work."""
 
-    first_mask: bytes
-    new_guide: Callable[[], Guide]
+    follow: Callable[[Callable[[Refusal], None]], contextlib.AbstractContextManager[_native.Constraint]]
+    """Sets up the masks of one reply, given what to call if its grammar fails on the way."""
     end_tokens: Sequence[int] = ()
     """For a model that has none, those that llguidance chose."""
 
@@ -57,27 +44,17 @@ def allowing(tokens: Sequence[int]) -> Guidance:
     mask = bytearray(max(tokens) // 8 + 1)
     for token in set(tokens):
         mask[token // 8] |= 1 << token % 8
-    guide = _FixedGuide(bytes(mask))
-    return Guidance(guide.mask, lambda: guide)
-
-
-@dataclass
-class _FixedGuide:
-    mask: bytes
-
-    def advance(self, tokens: Sequence[int], then: Callable[[bytes | Refusal], None]) -> None:
-        then(self.mask)
-
-    def close(self) -> None:
-        pass
+    constraint = _native.Constraint.fixed(bytes(mask))
+    return Guidance(lambda _: contextlib.nullcontext(constraint))
 
 
 class Guides:
-    def __init__(self, tokenizer: Tokenizer, model: _native.EngineInfo) -> None:
+    def __init__(self, tokenizer: Tokenizer, engine: _native.Engine, capacity: int) -> None:
         """The workers' set-up takes a second or so, and goes on while the server starts."""
         self._workers: Workers | None = None
         if (source := tokenizer.source()) is None:
             return
+        model = engine.model
         size = max([model.known_tokens, *(token.id + 1 for token in tokenizer.added_tokens)])
         self._workers = workers = Workers("tercel.server.matchers:Matchers", source, size, model.end_tokens)
         workers.start()
@@ -85,14 +62,12 @@ class Guides:
         self._trials = ThreadPoolExecutor(min(_MOST_TRIALS, spare_processors), "grammar-trials")
         self._passed: OrderedDict[bytes, tuple[bytes, list[int]]] = OrderedDict()
         self._set_up = float("inf")
-        self._lanes = itertools.cycle(
-            [_Lane(workers) for _ in range(min(_MOST_LANES, _native.available_processors()))]
-        )
+        self._lanes = Lanes(workers, engine, size, capacity)
 
     async def prepare(self, constraint: Constraint) -> Guidance:
         """Refuses a constraint that cannot be enforced."""
         field, encoded = constraint.field, msgspec.json.encode(constraint)
-        with _naming(field):
+        try:
             if self._workers is None:
                 raise InvalidArgument("the model has no tokenizer.json")
             if len(encoded) > MAX_CONSTRAINT_BYTES:
@@ -102,11 +77,13 @@ class Guides:
             if trial is None:
                 trying = self._trials.submit(self._try_out, self._workers, encoded, key, time.monotonic())
                 trial = await asyncio.wrap_future(trying)
+        except Error as error:
+            raise refusal_of(field, error) from error
         self._passed[key] = trial
         first_mask, end_tokens = trial
         if len(self._passed) > _KEPT_TRIALS:
             self._passed.popitem(last=False)
-        return Guidance(first_mask, lambda: _GrammarGuide(next(self._lanes), field, encoded), end_tokens)
+        return Guidance(partial(self._lanes.follow, TriedGrammar(field, encoded, first_mask)), end_tokens)
 
     def _try_out(
         self, workers: Workers, constraint: bytes, key: bytes, asked: float
@@ -121,93 +98,3 @@ class Guides:
             self._set_up = min(self._set_up, time.monotonic())
             result: tuple[bytes, list[int]] = worker.call(MAX_SECONDS, "try_out", constraint)
         return result
-
-
-_Then = Callable[[bytes | Refusal], None]
-
-
-class _Lane:
-    def __init__(self, workers: Workers) -> None:
-        self.thread = ThreadPoolExecutor(1, "masks")
-        self._workers = workers
-        self._worker: Worker | None = None
-        self._waiting: deque[tuple[_GrammarGuide, Sequence[int], _Then]] = deque()
-
-    def worker(self) -> Worker:
-        if self._worker is None or not self._worker.is_alive:
-            self._worker = self._workers.spawn(_LANE_BYTES)
-        return self._worker
-
-    def advance(self, guide: "_GrammarGuide", tokens: Sequence[int], then: _Then) -> None:
-        self._waiting.append((guide, tokens, then))
-        if len(self._waiting) == 1:
-            self.thread.submit(self._advance_all)
-
-    def _advance_all(self) -> None:
-        """A step's replies share one call, since a round trip to the worker takes longer than most masks."""
-        while batch := [self._waiting.popleft() for _ in range(len(self._waiting))]:
-            hosted = {id(guide): tokens for guide, tokens, _ in batch if guide.is_hosted}
-            masks: dict[int, bytes] = {}
-            if self._worker and len(hosted) > 1:
-                with contextlib.suppress(Overrun):  # each is then replayed by itself, which finds the culprit
-                    masks = self._worker.call(MAX_SECONDS, "advance_all", hosted)
-            for guide, tokens, then in batch:
-                guide.tokens += tokens
-                if not guide.is_closed:
-                    then(masks.get(id(guide)) or guide.mask_after([] if id(guide) in masks else tokens))
-
-
-class _GrammarGuide:
-    """All but `advance` and `close` runs in the lane's thread."""
-
-    def __init__(self, lane: _Lane, field: str, constraint: bytes) -> None:
-        self.tokens: list[int] = []
-        self.is_closed = False
-        self._lane = lane
-        self._field = field
-        self._constraint = constraint
-        self._host: Worker | None = None
-
-    @property
-    def is_hosted(self) -> bool:
-        return self._host is not None and self._host.is_alive and not self.is_closed
-
-    def advance(self, tokens: Sequence[int], then: _Then) -> None:
-        self._lane.advance(self, tokens, then)
-
-    def close(self) -> None:
-        self.is_closed = True
-        self._lane.thread.submit(self._close)
-
-    def mask_after(self, latest: Sequence[int]) -> bytes | Refusal:
-        """`latest` are the last of its tokens, which its worker has not seen."""
-        try:
-            with _naming(self._field):
-                if self._host and self._host.is_alive:
-                    return bytes(self._host.call(MAX_SECONDS, "advance", id(self), latest))
-                self._host = self._lane.worker()
-                return bytes(
-                    self._host.call(2 * MAX_SECONDS, "open", id(self), self._constraint, self.tokens)
-                )
-        except Refusal as refusal:
-            return refusal
-
-    def _close(self) -> None:
-        if self._host and self._host.is_alive:
-            with contextlib.suppress(Overrun):
-                self._host.call(MAX_SECONDS, "close", id(self))
-
-
-@contextlib.contextmanager
-def _naming(field: str) -> Iterator[None]:
-    try:
-        yield
-    except Overrun:
-        limits = f"{MAX_SECONDS} s, {MAX_BYTES >> 20} MiB or its stack"
-        raise Refusal(
-            f"{field} is too complex: its grammar passed the limit of {limits}", param=field
-        ) from None
-    except InvalidArgument as error:
-        raise Refusal(f"{field} cannot be enforced: {error}", param=field) from error
-    except Error as error:
-        raise Refusal(f"{field} cannot be enforced now: {error}", status=503) from error

@@ -1,8 +1,8 @@
 """Follows replies through their grammars. It runs in a worker, as a grammar can take any time or stack."""
 
-import contextlib
 import re
-from collections.abc import Mapping, Sequence
+import socket
+from collections.abc import Sequence
 from functools import lru_cache
 
 import llguidance
@@ -11,6 +11,7 @@ import msgspec
 from tercel.errors import InvalidArgument, first_line
 from tercel.server.constraints import Constraint
 from tercel.server.grammars import Grammar
+from tercel.server.lane_worker import LaneWorker, check_matcher
 
 _FORCED_TOKENS = 64
 _KEPT_GRAMMARS = 16
@@ -31,12 +32,10 @@ class Matchers:
             if self._tokenizer.is_special_token(token.id)
         ]
         self._special_spelling = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        self._matchers: dict[int, llguidance.LLMatcher] = {}
-        self._compiled = lru_cache(_KEPT_GRAMMARS)(self._compile)
 
     def try_out(self, constraint: bytes) -> tuple[bytes, list[int]]:
         """The first mask, and any end tokens that the model lacks. It also tries any forced tokens."""
-        matcher = self._compile(constraint)
+        matcher = self.compile(constraint)
         first = mask = _mask_after(matcher, [])
         for _ in range(_FORCED_TOKENS):
             allowed = int.from_bytes(mask, "little")
@@ -45,25 +44,11 @@ class Matchers:
             mask = _mask_after(matcher, [allowed.bit_length() - 1])
         return first, self._own_end_tokens
 
-    def open(self, reply: int, constraint: bytes, tokens: Sequence[int]) -> bytes:
-        self._matchers[reply] = self._compiled(constraint).deep_copy()
-        return self.advance(reply, tokens)
+    def serve_lane(self, link: socket.socket, descriptors: list[int], slots: int, mask_bytes: int) -> None:
+        compiled = lru_cache(_KEPT_GRAMMARS)(self.compile)
+        LaneWorker(lambda encoded: compiled(encoded).deep_copy(), link, descriptors, slots, mask_bytes).run()
 
-    def advance(self, reply: int, tokens: Sequence[int]) -> bytes:
-        return _mask_after(self._matchers[reply], tokens)
-
-    def advance_all(self, replies: Mapping[int, Sequence[int]]) -> dict[int, bytes]:
-        """A reply whose grammar has failed gets an empty mask, and `advance` then raises its error."""
-        masks = dict.fromkeys(replies, b"")
-        for reply, tokens in replies.items():
-            with contextlib.suppress(InvalidArgument):
-                masks[reply] = self.advance(reply, tokens)
-        return masks
-
-    def close(self, reply: int) -> None:
-        self._matchers.pop(reply, None)
-
-    def _compile(self, encoded: bytes) -> llguidance.LLMatcher:
+    def compile(self, encoded: bytes) -> llguidance.LLMatcher:
         try:
             constraint = msgspec.json.decode(encoded, type=Constraint)
             grammar = str(Grammar(constraint, self._tokenizer, forces=not self._spells_special(constraint)))
@@ -90,6 +75,5 @@ class _Source(msgspec.Struct):
 def _mask_after(matcher: llguidance.LLMatcher, tokens: Sequence[int]) -> bytes:
     matcher.consume_tokens(list(tokens))
     mask = matcher.compute_bitmask()
-    if matcher.is_error():
-        raise InvalidArgument(matcher.get_error().removesuffix("\n<non-verbose/>")[:1000])
+    check_matcher(matcher)
     return mask

@@ -147,7 +147,6 @@ class Orders:
             return
         if form.min_tokens:
             raise Refusal(f"min_tokens cannot be used with {name or 'allowed_token_ids'}", param="min_tokens")
-        common.masked = True
 
     def _request(self, form: GenerationForm, tenant: str) -> _native.Request:
         usual_temperature = self._model.sampling.temperature or 1  # OpenAI's API is not greedy by default

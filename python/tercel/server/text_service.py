@@ -36,7 +36,7 @@ class TextService(Service):
         super().__init__(names, llm.max_context, large_body_bytes=1 << 18)
         self._llm = llm
         self._capacity = capacity
-        self._guides = Guides(llm._tokenizer, llm._model)
+        self._guides = Guides(llm._tokenizer, llm._engine, capacity)
         llm._chat.start()
         self._prompts = Prompts(llm)
         self._orders = Orders(llm)

@@ -1,0 +1,184 @@
+// The server's constraints. Once Python has set one up, its tokens and masks pass between the engine's thread
+// and a worker process through a `MaskBoard`, without the GIL.
+#include "constraints.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "binding.h"
+#include "mask_board.h"
+#include "tercel/engine.h"
+
+namespace tercel::python {
+namespace {
+
+std::vector<uint32_t> words_of(const nb::bytes& mask) {
+  require(mask.size() > 0, "the mask is empty");
+  std::vector<uint32_t> words(ceil_div(mask.size(), sizeof(uint32_t)));
+  std::memcpy(words.data(), mask.data(), mask.size());
+  return words;
+}
+
+class FixedConstraint final : public TokenConstraint {
+ public:
+  explicit FixedConstraint(std::vector<uint32_t> mask) : mask_(std::move(mask)) {}
+
+  void advance(int32_t /*token*/) override {}
+  std::span<const uint32_t> mask() override { return mask_; }
+
+ private:
+  std::vector<uint32_t> mask_;
+};
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {
+    require<Error>(number >= 0, "the process has too many open files");
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() { close(number_); }
+
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+int sized(const Descriptor& file, size_t bytes) {
+  require<OutOfMemory>(ftruncate(file.number(), static_cast<off_t>(bytes)) == 0,
+                       "out of memory while reserving {} for masks", format_bytes(bytes));
+  return file.number();
+}
+
+/// A board, and a bell in each direction. It outlives a worker, so a new one finds the open questions there.
+struct WorkerLink {
+  WorkerLink(size_t slots, size_t mask_bytes)
+      : board(sized(memory, MaskBoard::bytes_for(slots, mask_bytes)), slots, mask_bytes) {}
+
+  Descriptor memory{memfd_create("tercel-masks", MFD_CLOEXEC)};
+  Descriptor questions{eventfd(0, EFD_CLOEXEC)};
+  Descriptor answers{eventfd(0, EFD_CLOEXEC)};
+  MaskBoard board;
+  bool has_news =
+      false;  ///< a question was posted since the bell last rang; only the engine's thread uses it
+};
+
+class WorkerConstraint final : public TokenConstraint {
+ public:
+  WorkerConstraint(std::shared_ptr<WorkerLink> link, size_t slot, uint32_t reply,
+                   std::vector<uint32_t> first_mask)
+      : link_(std::move(link)),
+        slot_(link_->board.slot(slot)),
+        mask_(link_->board.mask(slot)),
+        first_mask_(std::move(first_mask)),
+        wanted_{reply, 0} {}
+
+  void advance(int32_t token) override {
+    const std::scoped_lock lock(mutex_);
+    tokens_.push_back(token);
+    ++wanted_.length;
+    slot_.token = token;
+    slot_.asked = wanted_;
+    link_->has_news = true;
+  }
+
+  void request_mask() override {
+    if (std::exchange(link_->has_news, false)) eventfd_write(link_->questions.number(), 1);
+  }
+
+  std::span<const uint32_t> mask() override {
+    if (wanted_.length == 0) return first_mask_;
+    return slot_.answered.load() == wanted_ ? mask_ : std::span<const uint32_t>();
+  }
+
+  /// The reply so far, for a new worker to replay. Any thread may call this.
+  std::vector<int32_t> tokens() const {
+    const std::scoped_lock lock(mutex_);
+    return tokens_;
+  }
+
+ private:
+  std::shared_ptr<WorkerLink> link_;
+  MaskBoard::Slot& slot_;
+  std::span<const uint32_t> mask_;
+  std::vector<uint32_t> first_mask_;
+  MaskBoard::Stamp wanted_;
+  mutable std::mutex mutex_;
+  std::vector<int32_t> tokens_;
+};
+
+/// The server's end of a link. A busy engine sees the answers on the board by itself, and this wakes one that
+/// has gone to sleep.
+class MaskChannel {
+ public:
+  MaskChannel(Engine& engine, size_t slots, size_t mask_bytes)
+      : link_(std::make_shared<WorkerLink>(slots, mask_bytes)), waker_([this, &engine] {
+          for (eventfd_t rings = 0; !closing_; engine.wake()) eventfd_read(link_->answers.number(), &rings);
+        }) {}
+
+  ~MaskChannel() {
+    closing_ = true;
+    eventfd_write(link_->answers.number(), 1);
+    waker_.join();
+  }
+
+  std::vector<int> descriptors() const {
+    return {link_->memory.number(), link_->questions.number(), link_->answers.number()};
+  }
+  size_t size() const { return link_->board.bytes(); }
+  uint32_t take_suspect() const { return link_->board.working_on().exchange(0); }
+
+  Constraint constraint(size_t slot, uint32_t reply, const nb::bytes& first_mask) const {
+    return {std::make_shared<WorkerConstraint>(link_, slot, reply, words_of(first_mask))};
+  }
+
+ private:
+  std::shared_ptr<WorkerLink> link_;
+  std::atomic<bool> closing_ = false;
+  std::thread waker_;
+};
+
+/// The token that has followed the first `length` of a reply, if the engine has posted it.
+std::optional<int32_t> token_after(const MaskBoard& board, size_t slot, uint32_t reply, uint32_t length) {
+  if (board.slot(slot).asked.load() != MaskBoard::Stamp{reply, length + 1}) return std::nullopt;
+  return board.slot(slot).token.load();
+}
+
+}  // namespace
+
+void bind_constraints(nb::module_& module) {
+  nb::class_<Constraint>(module, "Constraint").def_static("fixed", [](const nb::bytes& mask) {
+    return Constraint{std::make_shared<FixedConstraint>(words_of(mask))};
+  });
+  nb::class_<MaskChannel>(module, "MaskChannel")
+      .def(nb::init<Engine&, size_t, size_t>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("descriptors", &MaskChannel::descriptors)
+      .def_prop_ro("size", &MaskChannel::size)
+      .def("take_suspect", &MaskChannel::take_suspect)
+      .def("constraint", &MaskChannel::constraint)
+      .def_static("tokens_of", [](const Constraint& constraint) {
+        return dynamic_cast<const WorkerConstraint&>(*constraint.shared).tokens();
+      });
+  // The worker's end.
+  nb::class_<MaskBoard>(module, "MaskBoard")
+      .def(nb::init<int, size_t, size_t>())
+      .def("work_on", [](const MaskBoard& board, uint32_t reply) { board.working_on() = reply; })
+      .def("token_after", token_after)
+      .def("mask_address", [](const MaskBoard& board,
+                              size_t slot) { return reinterpret_cast<uintptr_t>(board.mask(slot).data()); })
+      .def("answer", [](const MaskBoard& board, size_t slot, uint32_t reply, uint32_t length) {
+        board.slot(slot).answered = MaskBoard::Stamp{reply, length};
+      });
+}
+
+}  // namespace tercel::python

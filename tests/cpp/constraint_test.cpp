@@ -1,0 +1,212 @@
+#include <atomic>
+#include <future>
+#include <limits>
+#include <stdexcept>
+
+#include "support/device.h"
+#include "support/tiny_model.h"
+#include "tercel/engine.h"
+
+namespace tercel::testing {
+namespace {
+
+/// Allows a third of the tokens, depending on the last. Its masks are ready only as the test releases them.
+class Thirds final : public TokenConstraint {
+ public:
+  static constexpr int32_t kAll = std::numeric_limits<int32_t>::max();
+
+  static bool allows(int32_t last, int32_t token) { return token % 3 == (last + 1) % 3; }
+
+  explicit Thirds(int32_t released) : released(released) { advance(0); }
+
+  void advance(int32_t last) override {
+    ++number_;
+    mask_.assign((TinyModel::kVocabulary + 31) / 32, 0);
+    for (int32_t token = 0; token < TinyModel::kVocabulary; ++token)
+      mask_[token / 32] |= (allows(last, token) ? 1U : 0U) << token % 32;
+  }
+
+  std::span<const uint32_t> mask() override {
+    if (number_ <= released) return mask_;
+    awaited = number_;
+    awaited.notify_all();
+    return {};
+  }
+
+  void wait_until_awaited(int32_t number) const {
+    for (int32_t seen = awaited; seen < number; seen = awaited) awaited.wait(seen);
+  }
+
+  std::atomic<int32_t> released;     ///< so many masks are ready
+  std::atomic<int32_t> awaited = 0;  ///< the latest, from 1, that the engine has found missing
+
+ private:
+  int32_t number_ = 0;
+  std::vector<uint32_t> mask_;
+};
+
+/// A request in progress, with a constraint or without.
+struct Running {
+  Running(Engine& engine, const Request& request, const std::shared_ptr<TokenConstraint>& constraint,
+          const Listener& on_piece = {}) {
+    const auto promise = std::make_shared<std::promise<Output>>();
+    answer = promise->get_future();
+    const Listener listener = [=, whole = Output()](const Output& piece) mutable {
+      whole.append(piece);
+      if (on_piece) on_piece(piece);
+      if (piece.finish_reason != FinishReason::none) promise->set_value(whole);
+    };
+    id = constraint ? engine.submit(request, listener, constraint) : engine.submit(request, listener);
+  }
+
+  RequestId id = 0;
+  std::future<Output> answer;
+};
+
+class ConstraintTest : public ::testing::TestWithParam<std::string> {
+ protected:
+  /// Its answer crosses the edges of a page and of the window, where a token is hardest to take back.
+  static Request sampled(int32_t max_tokens, uint64_t seed = 1) {
+    return {.prompt = Ints(16, static_cast<int32_t>(seed)),
+            .sampling = {.frequency_penalty = 1},
+            .seed = seed,
+            .max_tokens = max_tokens,
+            .logprobs = 0};
+  }
+
+  static Output with_prompt_masks(Engine& engine, const Request& request) {
+    return Running(engine, request, std::make_shared<Thirds>(Thirds::kAll)).answer.get();
+  }
+
+  TinyModel model{R"({"model_type": "mistral", "sliding_window": 17, "num_hidden_layers": 1,
+                      "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32})"};
+  EngineOptions options{
+      .device = GetParam(), .threads = 1, .cache_bytes = 1 << 20, .max_batch = 32, .page_size = 16};
+};
+
+TEST_P(ConstraintTest, LateMasksChangeNoToken) {
+  Engine engine(model.path(), options);
+  Request request = sampled(19);
+  request.scores_prompt = true;
+  const Output expected = with_prompt_masks(engine, request);
+  ASSERT_EQ(expected.token_ids.size(), 19);
+  for (int32_t last = 0; const int32_t token : expected.token_ids)
+    EXPECT_TRUE(Thirds::allows(std::exchange(last, token), token));
+
+  for (const int32_t steps_a_mask : {2, 3, 6}) {
+    const auto constraint = std::make_shared<Thirds>(0);
+    Running late(engine, request, constraint);
+    Running clock(engine, sampled(20 * steps_a_mask), nullptr, [&, steps = 0](const Output&) mutable {
+      constraint->released = ++steps / steps_a_mask;
+      engine.wake();
+    });
+    const Output output = late.answer.get();
+    EXPECT_EQ(output.token_ids, expected.token_ids) << steps_a_mask;
+    EXPECT_EQ(output.prompt_logprobs.size(), 15);
+    EXPECT_EQ(clock.answer.get().token_ids.size(), 20 * steps_a_mask);
+  }
+  EXPECT_EQ(engine.stats().free_pages, engine.stats().total_pages);
+}
+
+TEST_P(ConstraintTest, AMaskFromAListenerIsInTimeForEveryStep) {
+  Engine engine(model.path(), options);
+  std::string order;
+  std::optional<Running> masked;
+  std::optional<Running> plain;
+  const std::vector<uint32_t> everything((TinyModel::kVocabulary + 31) / 32, ~0U);
+  // The engine's own thread submits both, so they start in the same step.
+  Running(engine, sampled(1), nullptr, [&](const Output&) {
+    Request request = sampled(5);
+    plain.emplace(engine, request, nullptr, [&](const Output&) { order += 'p'; });
+    request.masked = true;
+    masked.emplace(engine, request, nullptr, [&](const Output& piece) {
+      order += 'm';
+      engine.set_mask(piece.id, everything);
+    });
+    engine.set_mask(masked->id, everything);
+  }).answer.wait();
+  EXPECT_EQ(masked->answer.get().token_ids, plain->answer.get().token_ids);
+  EXPECT_EQ(order, "pmpmpmpmpm");
+}
+
+TEST_P(ConstraintTest, OthersComeAndGoWhileAMaskIsAwaited) {
+  Engine engine(model.path(), options);
+  const Output expected = with_prompt_masks(engine, sampled(8));
+  const auto constraint = std::make_shared<Thirds>(2);
+  Running waiting(engine, sampled(8), constraint);
+  constraint->wait_until_awaited(3);
+  EXPECT_EQ(engine.generate(sampled(6, 2)).token_ids.size(), 6);
+
+  engine.set_paused(waiting.id, true);
+  constraint->released = Thirds::kAll;
+  engine.wake();
+  EXPECT_EQ(engine.generate(sampled(12, 3)).token_ids.size(), 12);
+  EXPECT_EQ(waiting.answer.wait_for(std::chrono::seconds(0)), std::future_status::timeout);
+  engine.set_paused(waiting.id, false);
+  EXPECT_EQ(waiting.answer.get().token_ids, expected.token_ids);
+}
+
+TEST_P(ConstraintTest, CancellingAndShutdownEndTheWait) {
+  std::optional<Engine> engine(std::in_place, model.path(), options);
+  for (const bool shuts_down : {false, true}) {
+    const auto constraint = std::make_shared<Thirds>(2);
+    Running waiting(*engine, sampled(8), constraint);
+    constraint->wait_until_awaited(3);
+    shuts_down ? engine.reset() : engine->cancel(waiting.id);
+    const Output output = waiting.answer.get();
+    EXPECT_EQ(output.finish_reason, FinishReason::cancelled);
+    EXPECT_EQ(output.token_ids.size(), 2);
+    EXPECT_TRUE(shuts_down || engine->stats().free_pages == engine->stats().total_pages);
+  }
+}
+
+TEST_P(ConstraintTest, APreemptedSequenceResumesWhenItsMaskComes) {
+  options.cache_bytes = 2 * 16 * (GetParam() == "cpu" ? 4 : 2) * 16 * 3;
+  Engine engine(model.path(), options);
+  const Output expected = with_prompt_masks(engine, sampled(8));
+  const auto first_constraint = std::make_shared<Thirds>(0);
+  const auto second_constraint = std::make_shared<Thirds>(2);
+  Running first(engine, sampled(4, 2), first_constraint);
+  Running second(engine, sampled(8), second_constraint);
+  second_constraint->wait_until_awaited(3);
+
+  first_constraint->released = Thirds::kAll;  // it now needs one of the second's pages
+  engine.wake();
+  EXPECT_EQ(first.answer.get().token_ids.size(), 4);
+  EXPECT_EQ(engine.stats().preemptions, 1);
+  second_constraint->released = Thirds::kAll;
+  engine.wake();
+  EXPECT_EQ(second.answer.get().token_ids, expected.token_ids);
+}
+
+TEST_P(ConstraintTest, AConstraintThatThrowsEndsOnlyItsOwnRequest) {
+  struct Faulty final : TokenConstraint {
+    void count_down() {
+      if (calls_left-- == 0) throw std::runtime_error("a fault");
+    }
+    void advance(int32_t /*token*/) override { count_down(); }
+    void request_mask() override { count_down(); }
+    std::span<const uint32_t> mask() override {
+      count_down();
+      return {&only_token_5, 1};
+    }
+    int32_t calls_left = 0;
+    uint32_t only_token_5 = 1 << 5;
+  };
+  Engine engine(model.path(), options);
+  for (const int32_t calls : {0, 1, 2, 3}) {
+    const auto constraint = std::make_shared<Faulty>();
+    constraint->calls_left = calls;
+    Running faulty(engine, sampled(8), constraint);
+    EXPECT_EQ(with_prompt_masks(engine, sampled(3)).token_ids.size(), 3);
+    const Output output = faulty.answer.get();
+    EXPECT_EQ(output.error, "a fault");
+    EXPECT_EQ(output.token_ids, Ints(calls > 0 ? 1 : 0, 5));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(On, ConstraintTest, ::testing::ValuesIn(device_names()),
+                         [](const auto& info) { return as_identifier(info.param); });
+
+}  // namespace
+}  // namespace tercel::testing
