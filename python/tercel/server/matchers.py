@@ -16,13 +16,19 @@ from tercel.server.lane_worker import LaneWorker, check_matcher
 _FORCED_TOKENS = 64
 _KEPT_GRAMMARS = 16
 
+# llguidance allows a whole slice of the vocabulary at once if the grammar takes all of it, and tests the
+# other tokens one by one. Its own slices start at 10 characters, so masks near a string's `maxLength` would
+# take longer than a GPU's step. These shorter ones halve that time, and change no mask.
+_SHORT_SLICES = [rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (2, 3, 4, 5, 6, 7, 8, 14)]
+
 
 class Matchers:
     """A mask has a bit for each token that may come next. A failed constraint raises `InvalidArgument`."""
 
     def __init__(self, tokenizer_source: str, size: int, end_tokens: list[int]) -> None:
         try:
-            self._tokenizer = llguidance.LLTokenizer(tokenizer_source, size, end_tokens or None)
+            slices = [*llguidance.LLTokenizer.general_slices(), *_SHORT_SLICES]
+            self._tokenizer = llguidance.LLTokenizer(tokenizer_source, size, end_tokens or None, slices)
         except ValueError as error:
             raise InvalidArgument(first_line(error)) from None
         self._own_end_tokens = [] if end_tokens else self._tokenizer.eos_tokens
