@@ -22,7 +22,8 @@ void bind_replies(nb::module_& module) {
       .value("object", Body::object)
       .value("bare", Body::bare)
       .value("list", Body::list)
-      .value("named", Body::named);
+      .value("named", Body::named)
+      .value("pythonic", Body::pythonic);
   nb::enum_<Kind>(module, "PartKind")
       .value("content", Kind::content)
       .value("reasoning", Kind::reasoning)

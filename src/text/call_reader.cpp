@@ -1,12 +1,14 @@
 #include "text/call_reader.h"
 
+#include <algorithm>
+#include <cctype>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 namespace tercel {
 namespace {
 
-/// What a JSON string stands for. Empty for anything else.
+/// The value of a JSON string literal, or nothing if the item is not one.
 std::string unquoted(const std::string& item) {
   if (!item.starts_with('"')) return {};
   const auto value = nlohmann::json::parse(item, nullptr, false);
@@ -16,6 +18,12 @@ std::string unquoted(const std::string& item) {
 bool names_arguments(std::string_view key) { return key == "arguments" || key == "parameters"; }
 
 }  // namespace
+
+bool is_tool_name(std::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-';
+  });
+}
 
 CallReader::CallReader(std::string name)
     : expects_(Expects::value), key_("arguments"), name_(std::move(name)), is_only_arguments_(true) {}
@@ -42,9 +50,10 @@ CallReader::Status CallReader::push_punctuation(char c) {
 
 CallReader::Status CallReader::push_item(char c) {
   if (!scanner_.in_string()) {
-    if (c == '<') return Status::broken;  // a closing tag, after too few braces
+    if (c == '<') return Status::broken;  // the closing tag has come with a brace still open
     if (scanner_.depth() == 0 && (c == ',' || c == '}' || c == ']' || is_space(c))) {
-      return end_item() == Status::broken ? Status::broken : push(c);  // it was a number or a word
+      return end_item() == Status::broken ? Status::broken
+                                          : push(c);  // this byte ends a number or a constant
     }
   }
   scanner_.push(c);
@@ -65,7 +74,7 @@ CallReader::Status CallReader::end_item() {
   }
   if (key_ == "name" && name_.empty()) name_ = unquoted(item);
   if (is_in_arguments()) {
-    arguments_ += unquoted(item);  // some models quote them, as the API does
+    arguments_ += unquoted(item);  // some models write them as a string, as OpenAI's API does
     has_arguments_ = true;
   }
   expects_ = Expects::comma;

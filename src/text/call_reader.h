@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "core/json_scanner.h"
 
@@ -9,28 +10,31 @@ namespace tercel {
 
 constexpr bool is_space(char c) { return c == ' ' || c == '\n' || c == '\t' || c == '\r'; }
 
+/// Whether the text is made only of the characters that a tool's name may have.
+bool is_tool_name(std::string_view text);
+
 /// Reads a tool call as a model writes it: a JSON object with a "name", and "arguments" or "parameters", in
 /// either order. It takes a byte at a time, so that the arguments can be passed on before they are complete.
 class CallReader {
  public:
   enum class Status : uint8_t {
     reading,
-    complete,  ///< the byte closed the object
-    broken,    ///< the byte cannot be part of it
+    complete,  ///< the byte closed the call
+    broken,    ///< the byte cannot be part of the call
   };
 
   CallReader() = default;
-  /// For a call whose name came apart: it reads only the arguments, and is complete where they end.
+  /// For a call whose name stands outside the JSON. The reader then takes only the arguments.
   explicit CallReader(std::string name);
 
   Status push(char c);
 
-  /// Empty until all of it has been read.
+  /// Empty until the whole name has been read.
   const std::string& name() const { return name_; }
-  /// Whether there was a member that calls do not have.
+  /// Whether the object has had a key that no tool call has.
   bool is_unusual() const { return is_unusual_; }
   bool has_reached_arguments() const { return has_arguments_ || is_in_arguments(); }
-  /// The text of the arguments that is new since the last time.
+  /// The text of the arguments that is new since the last call.
   std::string take_arguments();
 
  private:

@@ -6,7 +6,8 @@
 namespace tercel {
 namespace {
 
-/// How long the character at the start of `bytes` should be, and how much of that is there and well formed.
+/// Measures the UTF-8 character at the start of `bytes`: the `length` that its lead byte announces, and how
+/// many of those bytes are `present` and well formed.
 struct Character {
   explicit Character(std::string_view bytes) {
     const auto lead = static_cast<unsigned char>(bytes[0]);
@@ -21,7 +22,7 @@ struct Character {
     }
   }
 
-  size_t length = 0;  ///< 0 if no character starts so
+  size_t length = 0;  ///< 0 if the first byte cannot start a character
   size_t present = 1;
 };
 
@@ -33,7 +34,8 @@ Detokenizer::Detokenizer(const Vocabulary& vocabulary, const Request& request)
       shows_stop_(request.shows_stop),
       shows_special_tokens_(request.shows_special_tokens),
       shown_tokens_(request.shown_tokens),
-      // After a special token a new text begins. After any other, the space is a real one.
+      // SentencePiece puts a space before a text's first word. A new text begins after a special token, while
+      // after any other token the space is a real one.
       drops_space_(vocabulary.marks_first_word && (request.starts_text || request.prompt.empty() ||
                                                    vocabulary.special.contains(request.prompt.back()))) {}
 

@@ -8,15 +8,16 @@
 
 namespace tercel {
 
-/// Turns tokens into text as they come. It never gives out part of a character, or the start of what may
-/// prove to be a stop string. Bytes that are not UTF-8 become U+FFFD.
+/// Incremental detokenization for one request. It holds back an incomplete UTF-8 character, and text that may
+/// be the start of a stop string. Bytes that are not valid UTF-8 become U+FFFD.
 class Detokenizer {
  public:
   Detokenizer(const Vocabulary& vocabulary, const Request& request);
 
-  /// The text that this token makes certain. Unless it `may_stop`, no stop string that ends in it counts.
+  /// Returns the text that no later token can change. If `may_stop` is false, as it is before `min_tokens`, a
+  /// stop string that ends in this token is ignored.
   std::string push(int32_t token, bool may_stop = true);
-  /// What was held back, now that no more will come.
+  /// Ends the output, and returns the text that was held back.
   std::string flush();
 
   /// The stop string that has appeared, and ended the text. Empty until one does.
@@ -34,8 +35,8 @@ class Detokenizer {
   bool shows_special_tokens_;
   std::vector<int32_t> shown_tokens_;
   bool drops_space_;
-  std::string bytes_;  ///< the start of a character
-  std::string text_;   ///< the start of a stop string
+  std::string bytes_;  ///< an incomplete UTF-8 character
+  std::string text_;   ///< decoded text that may be the start of a stop string
   std::string stop_;
 };
 

@@ -1,7 +1,6 @@
 #include "text/reply_parser.h"
 
 #include <algorithm>
-#include <cctype>
 #include <utility>
 
 namespace tercel {
@@ -13,12 +12,6 @@ std::string_view trimmed(std::string_view text) {
   while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
   while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
   return text;
-}
-
-bool is_name(std::string_view text) {
-  return !text.empty() && std::ranges::all_of(text, [](unsigned char c) {
-    return std::isalnum(c) != 0 || c == '_' || c == '.' || c == '-';
-  });
 }
 
 }  // namespace
@@ -36,7 +29,7 @@ std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
 }
 
 std::vector<ReplyPart> ReplyParser::finish() {
-  if (state_ == State::call && is_announced_) end_call();
+  if ((state_ == State::call || state_ == State::pythonic) && is_announced_) end_call();
   if (state_ == State::reasoning && spaces_ == held_.size()) held_.clear();
   flush(state_ == State::reasoning ? Kind::reasoning : Kind::content);
   return std::exchange(parts_, {});
@@ -51,6 +44,7 @@ void ReplyParser::read(char c) {
     case State::content: return read_content(c);
     case State::name: return read_name(c);
     case State::call: return read_call(c);
+    case State::pythonic: return read_pythonic(c);
     case State::other_json: return read_other_json(c);
     case State::reasoning:
       if (read_until(c, format_.thoughts.close, Kind::reasoning)) enter(State::between);
@@ -65,7 +59,7 @@ void ReplyParser::read_opening(char c) {
   if (!format_.thoughts.open.starts_with(tag)) reread_as(State::between);
 }
 
-/// Drops what closes a call or parts it from the next.
+/// After a call, drops the closing tag and the separators before the next call.
 void ReplyParser::read_between(char c) {
   if (!follows_call_) {
     state_ = State::content;
@@ -75,18 +69,22 @@ void ReplyParser::read_between(char c) {
     is_in_list_ &= c != ']';
     return enter(State::between);
   }
-  if (held_.empty() && is_in_list_ && c == '{') {
+  const bool starts_call = format_.calls.body == Body::pythonic ? is_tool_name({&c, 1}) : c == '{';
+  if (held_.empty() && is_in_list_ && starts_call) {
     begin_call();
     return read(c);
   }
   held_ += c;
-  if (held_ == format_.calls.close) return enter(State::between);
+  if (held_ == format_.calls.close) {
+    is_in_list_ = false;
+    return enter(State::between);
+  }
   if (format_.calls.close.starts_with(held_)) return;
   is_in_list_ = is_in_text_ = false;
   reread_as(State::content);
 }
 
-/// Models often write one brace too many.
+/// A closing brace counts as a separator, because models often write one too many.
 bool ReplyParser::is_separator(char c) const {
   if (c == '}') return true;
   return format_.calls.body == Body::bare ? c == ';' || c == ',' : is_in_list_ && (c == ',' || c == ']');
@@ -107,9 +105,10 @@ void ReplyParser::read_content(char c) {
   }
   begin_call();
   if (calls.body == Body::named) state_ = State::name;
+  is_in_list_ = calls.body == Body::pythonic || (calls.body == Body::list && calls.open.ends_with('['));
 }
 
-/// Some models leave out the mark before the arguments.
+/// Reads a named call's header. It ends at `arguments_mark`, or at a brace, as some models omit the mark.
 void ReplyParser::read_name(char c) {
   const CallSyntax& calls = format_.calls;
   held_ += c;
@@ -120,14 +119,14 @@ void ReplyParser::read_name(char c) {
   header.remove_suffix(is_marked ? calls.arguments_mark.size() : 1);
   const std::string_view name =
       trimmed(calls.id_mark.empty() ? header : header.substr(0, header.find(calls.id_mark)));
-  if (!is_name(name) || (!is_marked && c != '{')) {
+  if (!is_tool_name(name) || (!is_marked && c != '{')) {
     emit(Kind::content, held_.substr(0, spaces_ + calls.open.size()));
     held_.erase(0, spaces_ + calls.open.size());
     return reread_as(State::content);
   }
   call_ = CallReader(std::string(name));
   state_ = State::call;
-  announce_call();
+  announce_call(name);
   if (!is_marked) read(c);
 }
 
@@ -140,7 +139,7 @@ void ReplyParser::read_call(char c) {
   }
   const CallReader::Status status = call_.push(c);
   if (!is_announced_) {
-    // Only its arguments tell a bare call from other JSON, unless it is a whole reply.
+    // Within other text, a bare object counts as a call only once it proves to have arguments.
     const bool is_call = !call_.name().empty() && !is_other_json() &&
                          (format_.calls.body != Body::bare || call_.has_reached_arguments() ||
                           (status == complete && !is_in_text_));
@@ -154,13 +153,35 @@ void ReplyParser::read_call(char c) {
       state_ = status == reading ? State::other_json : State::content;
       return status == broken ? read(c) : emit(Kind::content, {&c, 1});
     }
-    announce_call();
+    announce_call(call_.name());
   }
-  const std::string arguments = call_.take_arguments();
-  has_arguments_ |= !arguments.empty();
-  emit(Kind::arguments, arguments);
+  emit_arguments(call_.take_arguments());
   if (status != reading) end_call();
   if (status == broken) read(c);
+}
+
+/// The call is announced with its first keyword or its closing parenthesis. Until then it may be content.
+void ReplyParser::read_pythonic(char c) {
+  const CallReader::Status status = pythonic_.push(c);
+  const std::string arguments = pythonic_.take_arguments();
+  if (!is_announced_ && status == CallReader::Status::broken) {
+    flush(Kind::content);
+    is_in_list_ = false;
+    state_ = State::content;
+    return read(c);
+  }
+  if (!is_announced_ && arguments.empty()) {
+    held_ += c;
+    return;
+  }
+  if (!is_announced_) announce_call(pythonic_.name());
+  emit_arguments(arguments);
+  if (status != CallReader::Status::reading) end_call();
+  if (status == CallReader::Status::broken) {
+    is_in_list_ = false;  // the rest of the broken call is content, and not another call
+    held_ = pythonic_.leftover() + c;
+    reread_as(State::between);
+  }
 }
 
 bool ReplyParser::is_other_json() const {
@@ -176,8 +197,8 @@ void ReplyParser::read_other_json(char c) {
   status == CallReader::Status::broken ? read(c) : emit(Kind::content, {&c, 1});
 }
 
-/// Passes text on, but for white space and whatever may be the start of the tag. True once it holds all the
-/// tag.
+/// Emits the byte as `kind`, unless it is white space or may belong to `tag`, in which case it is held back.
+/// Returns true once the whole tag has been read.
 bool ReplyParser::read_until(char c, std::string_view tag, Kind kind) {
   const size_t matched = held_.size() - spaces_;
   if (c != tag[matched] && (matched > 0 || !is_space(c))) {
@@ -191,7 +212,7 @@ bool ReplyParser::read_until(char c, std::string_view tag, Kind kind) {
   return held_.size() - spaces_ == tag.size();
 }
 
-/// After a tag: what was held is not text, and nor is the white space to come.
+/// Changes state after a tag. The held bytes are dropped, and so is the white space that follows.
 void ReplyParser::enter(State state) {
   state_ = state;
   held_.clear();
@@ -200,14 +221,20 @@ void ReplyParser::enter(State state) {
 }
 
 void ReplyParser::begin_call() {
-  state_ = State::call;
+  state_ = format_.calls.body == Body::pythonic ? State::pythonic : State::call;
   call_ = {};
+  pythonic_ = {};
   is_announced_ = has_arguments_ = false;
 }
 
-void ReplyParser::announce_call() {
-  emit(Kind::call, call_.name());
+void ReplyParser::announce_call(std::string_view name) {
+  emit(Kind::call, name);
   is_announced_ = true;
+}
+
+void ReplyParser::emit_arguments(std::string_view json) {
+  has_arguments_ |= !json.empty();
+  emit(Kind::arguments, json);
 }
 
 void ReplyParser::end_call() {

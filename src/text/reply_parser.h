@@ -6,10 +6,12 @@
 #include <vector>
 
 #include "text/call_reader.h"
+#include "text/pythonic_reader.h"
 
 namespace tercel {
 
-/// How a model sets its reasoning apart from its answer. No tag may repeat its first character.
+/// How a model sets its reasoning apart from its answer. The parser never backtracks within a tag, so no
+/// tag, here or in `CallSyntax`, may repeat its first character.
 struct ThoughtSyntax {
   enum class Start : uint8_t {
     never,
@@ -26,11 +28,12 @@ struct ThoughtSyntax {
 /// How a model writes its tool calls: `open`, a body, and `close`, which may be empty.
 struct CallSyntax {
   enum class Body : uint8_t {
-    none,    ///< the reply has no calls
-    object,  ///< {"name": ..., "arguments": ...}
-    bare,    ///< the same object, for which `open` is optional
-    list,    ///< a JSON list of such objects
-    named,   ///< the name, perhaps `id_mark` and an id, `arguments_mark`, and the arguments
+    none,      ///< the reply has no calls
+    object,    ///< {"name": ..., "arguments": ...}
+    bare,      ///< the same object, for which `open` is optional
+    list,      ///< a JSON list of such objects, whose opening bracket may be the end of `open`
+    named,     ///< the name, perhaps `id_mark` and an id, `arguments_mark`, and the arguments
+    pythonic,  ///< any number of calls such as f(a=1), on lines of their own or between commas
   };
 
   Body body = Body::none;
@@ -44,7 +47,8 @@ struct ReplyFormat {
   ThoughtSyntax thoughts;
   CallSyntax calls;
   std::vector<std::string> tools;  ///< a bare object that names none of these is only content
-  /// A grammar checks a bare call's arguments from its name on, so an object that has them first is content.
+  /// Set when a grammar constrains bare calls. It recognizes a call by its name, so an object whose
+  /// arguments come before its name was never checked, and is content.
   bool name_comes_first = false;
 };
 
@@ -60,16 +64,16 @@ struct ReplyPart {
   std::string text;
 };
 
-/// Sorts a reply's text into parts as it comes. It works a byte at a time, so the result cannot depend on how
-/// the text was cut. The white space around tags is dropped. What starts like a call but names no tool is
-/// content.
+/// A streaming parser that splits a reply into content, reasoning and tool calls. It works a byte at a time,
+/// so the result cannot depend on how the text was chunked. White space around tags is dropped. Text that
+/// starts like a call, but never names a function, is content.
 class ReplyParser {
  public:
   explicit ReplyParser(ReplyFormat format);
 
-  /// The parts that this text makes certain. Given whole characters, it gives whole characters.
+  /// Returns the parts that no later text can change. If `text` ends on a character boundary, so do they.
   std::vector<ReplyPart> push(std::string_view text);
-  /// What was held back, now that no more will come.
+  /// Ends the reply, and returns the text that was held back.
   std::vector<ReplyPart> finish();
 
  private:
@@ -80,6 +84,7 @@ class ReplyParser {
     content,     ///< ordinary text, in which a call may begin
     name,        ///< after the opening tag of a named call
     call,        ///< inside a call's JSON
+    pythonic,    ///< inside a call that is written as Python
     other_json,  ///< inside a bare object that is no call, whose members are no calls either
   };
   using Body = CallSyntax::Body;
@@ -91,13 +96,15 @@ class ReplyParser {
   void read_content(char c);
   void read_name(char c);
   void read_call(char c);
+  void read_pythonic(char c);
   void read_other_json(char c);
   bool read_until(char c, std::string_view tag, Kind kind);
   bool is_separator(char c) const;
   bool is_other_json() const;
   void enter(State state);
   void begin_call();
-  void announce_call();
+  void announce_call(std::string_view name);
+  void emit_arguments(std::string_view json);
   void end_call();
   void flush(Kind kind);
   void reread_as(State state);
@@ -105,13 +112,14 @@ class ReplyParser {
 
   ReplyFormat format_;
   State state_ = State::between;
-  std::string held_;   ///< what may yet prove to be content
-  size_t spaces_ = 0;  ///< so much of it is white space, and the rest is the start of a tag or a call
+  std::string held_;   ///< bytes that may yet prove to be content, or part of a tag or a call
+  size_t spaces_ = 0;  ///< the length of the white space at the start of `held_`
   bool follows_tag_ = false;
   bool follows_call_ = false;
   bool is_in_text_ = false;  ///< there has been content, so a bare object needs arguments to be a call
   bool is_in_list_ = false;
   CallReader call_;
+  PythonicReader pythonic_;
   bool is_announced_ = false;
   bool has_arguments_ = false;
   std::vector<ReplyPart> parts_;

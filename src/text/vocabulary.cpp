@@ -71,15 +71,15 @@ struct Spelling {
   bool byte_level = false;
   bool byte_fallback = false;
   bool marks_first_word = false;
-  std::string space;  ///< what stands for one
+  std::string space;  ///< the character that tokens have in place of a space
 };
 
-/// A token is given by its spelling, or by an object that has its flags too.
+/// The config files give a token either as a string, or as an object with its `content` and its flags.
 std::string spelling_of(const Settings& token) {
   return token.is_text() ? token.text() : token["content"].text("");
 }
 
-/// The tokens that the files beside tokenizer.json list with their ids, in that order.
+/// The tokens that tokenizer_config.json or added_tokens.json lists with ids, in the order of those ids.
 std::vector<Vocabulary::AddedToken> read_numbered_tokens(const std::filesystem::path& folder,
                                                          const Settings& config) {
   std::map<int64_t, Vocabulary::AddedToken> declared;
@@ -102,7 +102,7 @@ std::vector<Vocabulary::AddedToken> read_numbered_tokens(const std::filesystem::
   return numbered;
 }
 
-/// All the tokens that those files add, in the order in which transformers adds them.
+/// All the tokens that the files beside tokenizer.json add, in the order in which transformers adds them.
 std::vector<Vocabulary::AddedToken> read_added_tokens(const std::filesystem::path& folder) {
   const Settings config = Settings::read_if_present(folder / "tokenizer_config.json");
   // transformers reads the two older files only if the config has no list.

@@ -16,7 +16,7 @@ struct Vocabulary {
   struct AddedToken {
     std::string text;
     bool special = false;
-    bool only_if_new = false;  ///< leaves a token alone that was added before
+    bool only_if_new = false;  ///< if the token has already been added, it keeps its flags
   };
 
   /// From a checkpoint's tokenizer.json, with the tokens that its other files add. Empty if it has none.
@@ -33,8 +33,8 @@ struct Vocabulary {
   }
 
   std::vector<std::string> pieces;
-  std::unordered_set<int32_t> special;  ///< markers, which are not part of a text
-  bool marks_first_word = false;        ///< a text's first token starts with a space that is not part of it
+  std::unordered_set<int32_t> special;  ///< special tokens, which decoded text leaves out by default
+  bool marks_first_word = false;        ///< the tokenizer adds a space before a text, which decoding removes
   std::optional<int32_t> end_token;     ///< the one spelled `end_token_text`
 };
 

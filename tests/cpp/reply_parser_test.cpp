@@ -12,6 +12,7 @@ namespace {
 
 using testing::kCallSyntaxes, testing::thinking;
 using testing::kHermes, testing::kLlama, testing::kMistralList, testing::kMistral, testing::kFunctionTags;
+using testing::kPhi, testing::kFunctools, testing::kOlmo;
 using Start = ThoughtSyntax::Start;
 
 /// All the parts, each run of one kind after a mark such as [call].
@@ -121,6 +122,53 @@ TEST(ReplyParserTest, ReadsFunctionTags) {
                         R"([call]f[arguments]{"a": 1}[call]g[arguments]{}[content]Done)");
 }
 
+TEST(ReplyParserTest, ReadsPhisCalls) {
+  expect_at_every_split(
+      {.calls = kPhi},
+      R"(Sure.<|tool_call|>[{"name": "f", "arguments": {"a": [1]}}, {"name": "g"}]<|/tool_call|>{2})",
+      R"([content]Sure.[call]f[arguments]{"a": [1]}[call]g[arguments]{}[content]{2})");
+  expect_at_every_split({.calls = kFunctools},
+                        R"(functools[{"name": "f", "arguments": {"a": [1]}}, {"name": "g"}] {2})",
+                        R"([call]f[arguments]{"a": [1]}[call]g[arguments]{}[content]{2})");
+  expect_only_content({.calls = kFunctools}, R"(import functools {"name": "f"} functools[0])");
+}
+
+TEST(ReplyParserTest, ReadsOlmosCalls) {
+  const ReplyFormat olmo{.calls = kOlmo};
+  expect_at_every_split(
+      olmo,
+      "So: <function_calls>\nsea.tide(port=\"Brest\", days=2)\ng( ), h(a = -1.5e3,)\n</function_calls> g()",
+      R"([content]So:[call]sea.tide[arguments]{"port": "Brest", "days": 2}[call]g[arguments]{})"
+      R"([call]h[arguments]{"a": -1.5e3}[content]g())");
+  expect_at_every_split(olmo, R"(<function_calls>f(**{"a b": [1]})</function_calls><function_calls>g())",
+                        R"([call]f[arguments]{"a b": [1]}[call]g[arguments]{})");
+}
+
+TEST(ReplyParserTest, TranslatesPythonsLiteralsToJson) {
+  const std::pair<std::string, std::string> kLiterals[] = {
+      {"[True, False, None, true, null]", "[true, false, null, true, null]"},
+      {"(1_000, +1, .5, -.5, 5.,)", "[1000, 1, 0.5, -0.5, 5.0]"},
+      {"{'a': {}, 7: [[], ()], \"\": '',}", R"({"a": {}, "7": [[], []], "": ""})"},
+      {R"('it\'s "你" </function_calls>, b=) ')", R"("it's \"你\" </function_calls>, b=) ")"},
+      {R"("\n\\\"\d\x41\u4f60\U0001F600\0\1012")", R"("\n\\\"\\d\u0041\u4f60\ud83d\ude00\u0000\u00412")"},
+      {"\"\"\"a\"\"\n\\\nb\"\"\"", R"("a\"\"\u000ab")"}};
+  for (const auto& [python, json] : kLiterals)
+    expect_at_every_split({.calls = kOlmo}, "<function_calls>f(a=" + python + ")",
+                          "[call]f[arguments]{\"a\": " + json + "}");
+}
+
+TEST(ReplyParserTest, LosesNothingOfABrokenPythonicCall) {
+  const ReplyFormat olmo{.calls = kOlmo};
+  for (const char* reply : {"Use <function_calls></function_calls> tags", "<function_calls>no call here",
+                            "<function_calls>f('by position')</function_calls>", "<function_calls>f(a"})
+    expect_only_content(olmo, reply);
+  expect_at_every_split(olmo, "<function_calls>f(a=1 + g(b=2))",
+                        R"([call]f[arguments]{"a": 1[content]+ g(b=2)))");
+  expect_at_every_split(olmo, "<function_calls>f(a=[sum(b)])",
+                        R"([call]f[arguments]{"a": [[content]sum(b)]))");
+  expect_at_every_split(olmo, "<function_calls>f(a='cut", R"([call]f[arguments]{"a": "cut)");
+}
+
 TEST(ReplyParserTest, SetsReasoningApart) {
   const ReplyFormat qwen3{thinking(Start::optional), kHermes};
   expect_at_every_split(qwen3, "<think>\nUse <tool_call>?\n\nNo.\n</think>\n\nHi <think>",
@@ -148,6 +196,11 @@ TEST(ReplyParserTest, AnyJumbleGivesTheSameInPiecesAsWhole) {
                                  "<|python_tag|>",
                                  "[TOOL_CALLS]",
                                  "f[ARGS]",
+                                 "functools[",
+                                 "<function_calls>f(",
+                                 "a=",
+                                 "'",
+                                 ")",
                                  "<function=f>",
                                  "{\"name\":",
                                  "\"f\"",

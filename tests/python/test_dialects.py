@@ -16,7 +16,7 @@ PUBLISHED = {
     "llama3": ("generic", None),
     "gemma3": ("generic", None),
     "phi4": ("generic", None),
-    "microsoft-Phi-4-mini-instruct": ("generic", None),
+    "microsoft-Phi-4-mini-instruct": ("phi4-mini", None),
     "Qwen3-Coder": (None, None),
     "qwen3_5_think": (None, "<think>"),
     "qwen3_6": (None, "<think>"),

@@ -28,25 +28,42 @@ class CallDialect:
     """The key of the arguments in a JSON body, or the text before them in a named one."""
     id_mark: str = ""
 
+    @property
+    def opens_list(self) -> bool:
+        """Whether the opening tag ends with the list's own bracket."""
+        return self.open.endswith("[")
+
     def write(self, *calls: tuple[str, object]) -> str:
         """As the model would write these names and arguments. Arguments that are text stay as they are."""
         bodies = [self._body(*call) for call in calls]
         if self.body is CallBody.bare:
             return "\n".join(bodies)
         if self.body is CallBody.list:
-            bodies = [f"[{', '.join(bodies)}]"]
+            bodies = [("" if self.opens_list else "[") + ", ".join(bodies) + "]"]
+        elif self.body is CallBody.pythonic:
+            bodies = ["\n".join(bodies)]
         return "\n".join(self.open + self.padding + body + self.padding + self.close for body in bodies)
 
     def _body(self, name: str, arguments: object) -> str:
-        written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        written = arguments if isinstance(arguments, str) else _as_json(arguments)
+        if self.body is CallBody.pythonic:
+            if isinstance(arguments, dict):
+                written = ", ".join(f"{key}={_as_json(value)}" for key, value in arguments.items())
+            return f"{name}({written})"
         if self.body is CallBody.named:
             return name + self.arguments_mark + written
-        return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_mark}": {written}}}'
+        return f'{{"name": {_as_json(name)}, "{self.arguments_mark}": {written}}}'
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 THOUGHT_DIALECTS = [ThoughtDialect("<think>", "</think>", gap="\n\n"), ThoughtDialect("[THINK]", "[/THINK]")]
 
 HERMES = CallDialect("hermes", CallBody.object, "<tool_call>", "</tool_call>", padding="\n")
+_PHI = CallDialect("phi4-mini", CallBody.list, "<|tool_call|>", "<|/tool_call|>")
+_OLMO = CallDialect("olmo3", CallBody.pythonic, "<function_calls>", "</function_calls>")
 CALL_DIALECTS = [
     HERMES,
     CallDialect("llama3", CallBody.bare, "<|python_tag|>", arguments_mark="parameters"),
@@ -54,7 +71,24 @@ CALL_DIALECTS = [
     CallDialect("mistral-list", CallBody.list, "[TOOL_CALLS]"),
     CallDialect("granite", CallBody.list, "<|tool_call|>"),
     CallDialect("functionary", CallBody.named, "<function=", "</function>", arguments_mark=">"),
+    CallDialect("functools", CallBody.list, "functools["),
+    _PHI,
+    _OLMO,
 ]
+
+
+@dataclass(frozen=True)
+class ToolListing:
+    """Some templates ignore `tools`, and take them as JSON text in a field of the system message."""
+
+    field: str
+    tag: str
+    """What the template writes before that text."""
+    dialect: CallDialect
+    """That of the models which were trained on such a listing."""
+
+
+TOOL_LISTINGS = [ToolListing("tools", "<|tool|>", _PHI), ToolListing("functions", "<functions>", _OLMO)]
 
 GENERIC = HERMES
 """For a template that neither writes calls nor asks for a form. More models have seen this than any other."""

@@ -1,5 +1,6 @@
 """From a conversation to the text of its prompt. This runs in a worker, whose time and memory are limited."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -52,6 +53,9 @@ class Renderers:
             return self._named(name).render(conversation)
         except RecursionError as error:
             raise InvalidArgument("messages are nested too deeply") from error
+
+    def render_all(self, conversations: list[Conversation]) -> list[Rendering]:
+        return list(map(self.render, conversations))
 
     def _named(self, name: str) -> "_Renderer":
         if name not in self._sources:
@@ -139,7 +143,7 @@ class _Renderer:
         return None if is_of_no_use else calls
 
     def _dialect(self, calls: Calls | None) -> CallDialect:
-        return self._traits.requested_dialect if calls is None else calls.dialect or GENERIC
+        return (self._traits.requested_dialect if calls is None else calls.dialect) or GENERIC
 
     def _dialect_to_read(self, conversation: Conversation, calls: Calls | None) -> CallDialect | None:
         if not conversation.may_call:
@@ -197,8 +201,10 @@ class _Renderer:
             messages = list(history.one_call_a_turn(messages))
         if tools and (not traits.lists_tools or (calls is None and conversation.may_call)):
             dialect = self._dialect(calls)
-            unlisted = [] if traits.lists_tools else tools
+            unlisted = [] if traits.lists_tools or traits.listing else tools
             messages = generic_tools.with_instructions(messages, unlisted, dialect, traits.takes_system)
+            if traits.listing:
+                messages[0] |= {traits.listing.field: json.dumps(tools, ensure_ascii=False)}
         return messages
 
     def _thinking_after(self, prompt: str, said: str, is_in_thought: bool) -> ThoughtStart:

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
 
-from tercel._native import PartKind
+from tercel._native import CallBody, PartKind
 from tercel.caching import cached_property
 from tercel.errors import InvalidArgument
 from tercel.prompts.conversation import Json
 from tercel.prompts.dialects import (
     CALL_DIALECTS,
-    GENERIC,
     THOUGHT_DIALECTS,
+    TOOL_LISTINGS,
     CallDialect,
     Reply,
     ThoughtDialect,
+    ToolListing,
 )
 from tercel.prompts.history import CallStyle
 from tercel.prompts.template import Template
@@ -67,10 +68,21 @@ class Traits:
         return _NAME in self._render([_QUESTION], tools=_TOOLS, add_generation_prompt=True)
 
     @cached_property
-    def requested_dialect(self) -> CallDialect:
-        """For a template that writes no calls. Granite 3's still tells the model which tag opens one."""
+    def listing(self) -> ToolListing | None:
+        """For a template that does not list `tools`, but has a place for them in the system message."""
+        for listing in [] if self.lists_tools else TOOL_LISTINGS:
+            system = {"role": "system", "content": _RULE, listing.field: _NAME}
+            if listing.tag + _NAME in self._render([system, _QUESTION], add_generation_prompt=True):
+                return listing
+        return None
+
+    @cached_property
+    def requested_dialect(self) -> CallDialect | None:
+        """The one that the prompt asks for: by naming its tag, as Granite 3's does, or by its listing."""
+        if self.listing:
+            return self.listing.dialect
         prompt = self._render([_QUESTION], tools=_TOOLS, add_generation_prompt=True)
-        return next((dialect for dialect in CALL_DIALECTS if dialect.open in prompt), GENERIC)
+        return next((dialect for dialect in _dialects_for(prompt) if dialect.open in prompt), None)
 
     @cached_property
     def calls(self) -> Calls | None:
@@ -85,10 +97,13 @@ class Traits:
         readable = (
             (style, dialect)
             for style, text in written.items()
-            for dialect in CALL_DIALECTS
+            for dialect in _dialects_for(text)
             if _parses_back(text, dialect)
         )
         style, dialect = next(readable, (next(iter(written)), None))
+        if dialect and dialect.body is CallBody.bare:
+            # vLLM's template for Phi-4-mini asks for a tag, which it then leaves out of past calls.
+            dialect = self.requested_dialect or dialect
         return Calls(style, dialect)
 
     @cached_property
@@ -150,6 +165,11 @@ class Traits:
 
 def _assistant(**fields: Any) -> Json:
     return {"role": "assistant", "content": _ANSWER, **fields}
+
+
+def _dialects_for(text: str) -> list[CallDialect]:
+    """Two dialects may share an opening tag, so those whose closing tag is in the text come first."""
+    return sorted(CALL_DIALECTS, key=lambda dialect: not (dialect.close and dialect.close in text))
 
 
 def _parses_back(text: str, dialect: CallDialect) -> bool:

@@ -13,6 +13,7 @@ from tercel._native import CallBody, ThoughtStart
 from tercel.prompts.conversation import Json
 from tercel.prompts.dialects import CallDialect, Reply
 from tercel.server.constraints import Callee, Calling, Constraint, Shape
+from tercel.server.pythonic_grammar import pythonic_calls
 
 # With a free choice of white space, small models write nothing else.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -84,11 +85,13 @@ class Grammar:
 
     def _after_tag(self, dialect: CallDialect, calling: Calling) -> str:
         """What follows the tag that opens a call."""
+        if dialect.body is CallBody.pythonic:
+            return f"{pythonic_calls(calling, self._json, self._rule)} {self._tag(dialect.close)}"
         form = self._named if dialect.body is CallBody.named else self._object
         body = self._rule(" | ".join(form(dialect, callee) for callee in calling.callees))
         if dialect.body is CallBody.list:
             more = "" if calling.is_single else f'(", " {body})*'
-            body = f'" "? "[" {body} {more} "]"'
+            body = f'{body} {more} "]"' if dialect.opens_list else f'" "? "[" {body} {more} "]"'
         padding = _literal(dialect.padding)
         return f"{padding} {body} {padding} {self._tag(dialect.close)}"
 
