@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tercel.bench.report import format_cell
 
-from benchmarks.results import LIMIT, ROOT, Row, Run, by_engine
+from benchmarks.results import LIMIT, ROOT, Row, Run, by_engine, read_serving_peers
 from benchmarks.steps import Bench, steps_for
 
 PAGE = ROOT / "docs/performance.md"
@@ -80,6 +80,21 @@ class _Sections:
                 "Longest wait behind 8,000 tokens": waits.get(row["clients"]),
             }
             for row in self._run["serve"].rows
+        )
+
+    def workloads(self) -> Iterator[str]:
+        saved = read_serving_peers()
+        for step, weights, asides in ("work", "int4", ["fp8"]), ("work-bf16", "bfloat16", []):
+            rivals = [peer for peer in saved["peers"] if peer["weights"] == weights]
+            others = [peer for peer in saved["peers"] if peer["weights"] in asides]
+            yield self._commands(step)
+            yield _table(_beside_peers(row, weights, rivals, others) for row in self._run[step].rows)
+        versions = dict.fromkeys(
+            f"{peer['name'].partition(',')[0]} {peer['version']}" for peer in saved["peers"]
+        )
+        yield (
+            f"The peers are {' and '.join(versions)}. Their figures come from another run on the same kind "
+            f"of card, {saved['device']}. {saved['notes']}"
         )
 
     def passes(self) -> Iterator[str]:
@@ -162,6 +177,21 @@ def _race(works: Mapping[str, Mapping[str, float]], best: Callable[..., str] = m
             row[LIMIT] = figures[LIMIT]
         rows.append(row)
     return _table(rows)
+
+
+def _beside_peers(ours: Row, weights: str, rivals: Sequence[Row], others: Sequence[Row]) -> Row:
+    """The gain is over the best of the `rivals`, whose weights have as many bits as ours."""
+
+    def figures(peers: Sequence[Row]) -> Row:
+        return {peer["name"]: peer["tokens/s"].get(ours["work"]) for peer in peers}
+
+    best = max(filter(None, figures(rivals).values()), default=None)
+    return (
+        {"Work": f"`{ours['work']}`", f"Tercel, {weights}": ours["tokens/s"]}
+        | figures(rivals)
+        | {"Gain": best and ours["tokens/s"] / best}
+        | figures(others)
+    )
 
 
 def _pair(*figures: object) -> str:

@@ -42,6 +42,11 @@ def write(device: str, run: Run) -> None:
     (FOLDER / f"{device}.json").write_text(json.dumps(saved, indent=1) + "\n")
 
 
+def read_serving_peers() -> dict[str, Any]:
+    """Other servers' figures for `tercel bench serve --work`. No step measures them."""
+    return dict(json.loads((FOLDER / "serving-peers.json").read_text()))
+
+
 def complete_runs() -> dict[str, Run]:
     """By device, with GPUs first."""
     runs = {device: read(device) for device in ("cuda", "rocm", "cpu")}

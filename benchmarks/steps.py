@@ -35,6 +35,7 @@ def steps_for(device: str) -> dict[str, Step]:
 def _on_gpu(device: str) -> dict[str, Step]:
     on = f"--device {device}"
     clients = "--clients 1 --clients 16 --clients 64"
+    works = ["decode_1", "decode_16", "decode_64", "prompt_2048", "prompt_32x2048", "mixed_64"]
     return {
         "c++": Tests(
             f"build/test/tests/tercel_tests --gtest_filter=*/{device.replace('-', '_')}* "
@@ -49,6 +50,8 @@ def _on_gpu(device: str) -> dict[str, Step]:
         "gemma": Bench(f"generate examples/gemma-3-12b --random {on} --no-peers --streams 1 --streams 64"),
         "serve": Bench(f"serve --requests 2 {clients} --clients 256", f"{_QWEN_7B} {on}"),
         "interrupt": Bench(f"serve --requests 1 --interrupt 8000 {clients}", f"{_QWEN_7B} {on}"),
+        "work": Bench("serve --work all", f"{_QWEN_7B} {on}"),
+        "work-bf16": Bench(f"serve --work {' --work '.join(works)}", f"examples/qwen2-7b --random {on}"),
         "int4": Bench(f"int4 {on}"),
         "attention": Bench(f"attention {on}"),
         "encode": Bench(f"encode {on}"),

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import random
 import shutil
 import string
 import tempfile
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from tercel import _native
-from tercel.prompts.tokenizer_settings import TokenizerSettings
+from tercel.hub.files import read_json
+from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings
 
 _SETTINGS = [
     "*config.json",
@@ -22,6 +24,8 @@ _SETTINGS = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
+_SPACE, _NEWLINE = "Ġ", "Ċ"  # as byte-level tokenizers spell them
+_END = "<|endoftext|>"  # grammars need an end token, and llguidance knows this one by its name
 
 
 @contextlib.contextmanager
@@ -41,6 +45,8 @@ def beside(config: Path) -> Iterator[Path]:
             copy = Path(name, settings.relative_to(config.parent))
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(settings, copy)
+        if recipe := _native.reranker_recipe(config.parent):  # the copy has lost the name that said so
+            Path(name, "config.json").write_text(json.dumps(read_json(config) | {recipe.flag: True}))
         if not any(Path(name, file).exists() for file in ("tokenizer.json", "vocab.txt")):
             Path(name, "tokenizer.json").write_text(_stand_in_tokenizer(Path(name)))
         _native.write_random_weights(Path(name), 0)
@@ -48,27 +54,47 @@ def beside(config: Path) -> Iterator[Path]:
 
 
 def _stand_in_tokenizer(folder: Path) -> str:
-    """For a folder that has none. Its tokens are the shortest words, so every one shows as text.
+    """For a folder that has none. It can spell any ASCII text, so that a grammar can be enforced on it.
 
-    The tokens that the settings add are among them, or their ids would lie beyond the model's.
+    The tokens that the settings add are in its vocabulary, or their ids would lie beyond the model's.
     """
     size = _native.vocabulary_size(folder)
     settings = TokenizerSettings(folder, {}, lowers=False)
     added = [*settings.declared.values(), *settings.named_tokens({}).values(), *settings.extras]
-    last = list(dict.fromkeys(token.content for token in added))[: size - 1]
-    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in itertools.count(1))
-    words = ("Ġ" + "".join(word) for word in itertools.chain.from_iterable(spellings))
-    tokens = [*itertools.islice(words, size - len(last)), *last]
+    last = list(dict.fromkeys([_END, *(token.content for token in added)]))[: size - 1]
+    vocabulary: dict[str, int] = {}
+    pieces = (piece for piece in _pieces() if piece not in last)
+    while len(vocabulary) < size - len(last):
+        vocabulary.setdefault(next(pieces), len(vocabulary))
+    vocabulary |= {token: index for index, token in enumerate(last, len(vocabulary))}
     return json.dumps(
         {
-            "added_tokens": [],
-            # tokenizers 1.0 takes a ByteLevel pre-tokenizer only before BPE. This one marks words alike.
-            "pre_tokenizer": {"type": "Metaspace", "replacement": "Ġ", "prepend_scheme": "always"},
+            "added_tokens": [vars(AddedToken(_END, id=vocabulary[_END]))],
+            # tokenizers 1.0 takes a ByteLevel pre-tokenizer only before BPE. This one marks spaces alike.
+            "pre_tokenizer": {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "never"},
             "decoder": {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": False},
             "model": {
-                "type": "WordLevel",
-                "vocab": {text: i for i, text in enumerate(tokens)},
-                "unk_token": "Ġa",
+                "type": "WordPiece",
+                "vocab": vocabulary,
+                "unk_token": "a",
+                "continuing_subword_prefix": "",
+                "max_input_chars_per_word": 100,
             },
         }
     )
+
+
+def _pieces() -> Iterator[str]:
+    """Endless tokens that all show as text. Any word of up to three letters is one token.
+
+    The cost of a grammar's token mask grows with the tokens' lengths. With these lengths, a JSON schema's
+    masks take about as long as they do on Qwen2's vocabulary.
+    """
+    yield from [*string.ascii_letters, *string.digits, *string.punctuation, _SPACE, _NEWLINE]
+    yield from map("".join, itertools.product(_SPACE + string.punctuation, string.punctuation))
+    for length in 1, 2, 3:
+        for word in map("".join, itertools.product(string.ascii_lowercase, repeat=length)):
+            yield from (_SPACE + word, word)
+    draw = random.Random(0)
+    while True:
+        yield draw.choice([_SPACE, ""]) + "".join(draw.choices(string.ascii_lowercase, k=draw.randint(4, 9)))

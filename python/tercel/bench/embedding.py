@@ -13,7 +13,8 @@ from tercel.bench.report import Report, Row
 from tercel.bench.timing import Call, has, take_turns
 from tercel.errors import Error, InvalidArgument
 
-WORDS = ["the", "a", "river", "city", "light", "old", "walks", "under", "seven", "green", "house", "of"]
+# Each is one token, even for the tokenizer that `--random` makes up.
+WORDS = ["the", "a", "sea", "day", "sun", "old", "ran", "by", "six", "red", "inn", "of"]
 PEER_BATCHES = {"cpu": [8, 32], "cuda": [32, 128, 512]}
 
 

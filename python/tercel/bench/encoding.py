@@ -21,6 +21,7 @@ RAGGED_BATCH = 64
 class Model:
     config: dict[str, Any]
     encoding: _native.Encoding
+    is_causal: bool
     lengths: Sequence[int]
     compiled: Sequence[tuple[int, int]]
     """The batches and lengths at which the lean model is timed. Each takes seconds to compile."""
@@ -31,12 +32,14 @@ MODELS = {
         {"model_type": "bert", "vocab_size": 28996, "num_hidden_layers": 12, "num_attention_heads": 12}
         | {"hidden_size": 768, "intermediate_size": 3072},
         _native.Encoding.hidden_states,
+        False,
         [512],
         [(1, 512), (8, 512), (64, 512)],
     ),
     "distilgpt2": Model(
         {"model_type": "gpt2", "vocab_size": 50257, "n_layer": 6, "n_head": 12, "n_embd": 768},
         _native.Encoding.logits,
+        True,
         [8, 16, 32, 64, 128, 256, 512],
         [(1, 8), (1, 512), (32, 128), (32, 512)],
     ),
@@ -83,9 +86,7 @@ class _Race:
         if timer.torch:
             from tercel.bench import torch_encoders
 
-            self._unfused = partial(
-                torch_encoders.unfused_attention, causal=model.config["model_type"] == "gpt2"
-            )
+            self._unfused = partial(torch_encoders.unfused_attention, causal=model.is_causal)
             self._lean = torch_encoders.Lean(folder, timer.torch_device, timer.dtype)
 
     def rows(self, shapes: Sequence[tuple[int, int]]) -> Iterator[Row]:

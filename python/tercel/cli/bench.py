@@ -15,6 +15,7 @@ from tercel import _native
 from tercel.bench.report import Report, Row, format_cell
 from tercel.cli import models
 from tercel.cli.terminal import note, write
+from tercel.errors import InvalidArgument
 
 app = typer.Typer(help="Measure speed, beside peers and the hardware's limit.", no_args_is_help=True)
 
@@ -148,10 +149,15 @@ def onnxruntime(as_json: AsJson = False, device: models.Device = "auto") -> None
 
 @app.command()
 def serve(
+    invocation: typer.Context,
     url: Annotated[str, Argument(help="Of any server with OpenAI's API.")] = "http://127.0.0.1:8000",
     *,
     model: Annotated[str | None, Option(help="Its name there.  [default: the first listed]")] = None,
     api_key: Annotated[str | None, Option(envvar="TERCEL_API_KEY", help="The bearer token.")] = None,
+    work: Annotated[
+        list[str] | None,
+        Option(metavar="NAME|all", help="Time a named workload, such as decode_64. May be repeated."),
+    ] = None,
     chat: Annotated[bool, Option("--chat", help="Use chat completions.")] = False,
     clients: Annotated[
         list[int] | None, Option(min=1, max=4096, help="Requests at once. May be repeated.  [default: 1]")
@@ -166,10 +172,16 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Load a server with streaming requests, and report its throughput and latencies."""
-    from tercel.bench import serving
+    from tercel.bench import client, serving, workloads
 
-    load = serving.Load(clients or [1], requests, prefix, context, tokens, interrupt)
-    _show(serving.run(serving.Target(url, model, api_key, chat), load, say=note), as_json)
+    target = client.Target(url, model, api_key, chat)
+    if not work:
+        load = serving.Load(clients or [1], requests, prefix, context, tokens, interrupt)
+        return _show(serving.run(target, load, say=note), as_json)
+    for name in "chat", "clients", "requests", "context", "prefix", "tokens", "interrupt":
+        if (source := invocation.get_parameter_source(name)) and source.name != "DEFAULT":
+            raise InvalidArgument(f"--{name} does not go with --work, which sets the whole load")
+    return _show(workloads.run(target, work, say=note), as_json)
 
 
 def _show(report: Report, as_json: bool) -> None:
