@@ -16,23 +16,26 @@ class CacheGroup {
 
   BlockTable empty_table() const { return {.bundles = shape_.bundles}; }
 
-  /// The most pages that the sequence must gain on its way to `length` tokens.
+  /// How many more pages the sequence will hold at its peak, while it grows to `length` tokens.
   int64_t pages_to_finish(const SequenceCache& cache, int32_t length, int32_t step_tokens) const;
   /// The pages that `reserve` would take.
   int64_t pages_to_reserve(const SequenceCache& cache, int32_t end, int32_t length) const;
-  /// Makes room for a step that computes the tokens up to `end`, of the `length` that are known.
+  /// Allocates blocks for a step that computes the tokens before `end`, in a sequence that has `length`
+  /// tokens so far.
   void reserve(SequenceCache& cache, int32_t end, int32_t length);
 
-  /// Publishes the sequence's first `blocks`, and frees those that no query from `computed` on can see.
+  /// Enters the sequence's first `blocks` in the prefix cache, and frees those that have slid out of the
+  /// window of every query from position `computed` on.
   void commit(SequenceCache& cache, int32_t blocks, int32_t computed);
 
-  /// The longest prefix, of at most `most` blocks, after which this group could resume. It is never shorter
-  /// than the blocks that the sequence has published.
+  /// The longest prefix cache hit, of at most `most` blocks. Full attention needs every block of the prefix
+  /// to be cached, and a sliding window only those of its last window. The result is at least
+  /// `cache.published`.
   int32_t reusable_blocks(const SequenceCache& cache, int32_t most) const;
-  /// Takes from the prefix cache what is needed to resume after a prefix that `reusable_blocks` allowed.
+  /// Puts the cached blocks of a hit that `reusable_blocks` allowed into the sequence's block table.
   void reuse(SequenceCache& cache, int32_t blocks);
 
-  /// Gives up the block at this place in the sequence, if it is the last that the group holds.
+  /// Releases the sequence's block with this index, if it is the last in this group's block table.
   void release_last(SequenceCache& cache, int32_t block);
 
  private:

@@ -66,7 +66,8 @@ int32_t CacheManager::reuse(SequenceCache& cache, int32_t computed, int32_t most
   return blocks * page_size_;
 }
 
-/// The last blocks go first in every group, and so are evicted first: what remains is still a prefix.
+/// Releases the last blocks first in every group. The LRU then evicts them first, so the blocks that stay
+/// cached are still a prefix.
 void CacheManager::release(SequenceCache& cache) {
   int32_t end = 0;
   for (const BlockTable& table : cache.tables) end = std::max(end, table.end());
@@ -78,7 +79,7 @@ void CacheManager::release(SequenceCache& cache) {
   pool_.trim();
 }
 
-/// Finds the prefix that ends with each new whole block of tokens.
+/// Finds or adds a node of the prefix tree for each whole block of tokens that has none yet.
 void CacheManager::name_prefixes(SequenceCache& cache, std::span<const int32_t> tokens,
                                  const std::string& salt) {
   for (size_t at = cache.prefixes.size() * page_size_; at + page_size_ <= tokens.size(); at += page_size_) {

@@ -8,11 +8,11 @@
 
 namespace tercel {
 
-/// The scheduler's view of the KV cache. It puts each question to every cache group, and all the groups draw
-/// on one pool of pages. It touches no device.
+/// The scheduler's view of the KV cache. It forwards each call to every cache group, and all the groups
+/// allocate from one pool of pages. It only keeps the books, and never touches device memory.
 class CacheManager {
  public:
-  /// With no `kept_pages` there is no prefix cache, and no block is ever shared.
+  /// `kept_pages` bounds the cached blocks that no sequence uses. If it is 0, prefix caching is off.
   CacheManager(const std::vector<GroupShape>& groups, int32_t pages, int32_t page_size, int32_t kept_pages);
   CacheManager(const CacheManager&) = delete;
   CacheManager& operator=(const CacheManager&) = delete;
@@ -20,28 +20,29 @@ class CacheManager {
   const PagePool& pool() const { return pool_; }
   const PrefixTree& prefixes() const { return prefixes_; }
 
-  /// The state of a new sequence, which must go to `close` in the end.
+  /// Returns empty block tables for a new sequence. The caller must pass them to `close` when it finishes.
   SequenceCache open() const;
   void close(SequenceCache& cache);
 
-  /// The most pages that the sequence must gain on its way to `length` tokens.
+  /// How many more pages the sequence will hold at its peak, while it grows to `length` tokens.
   int64_t pages_to_finish(const SequenceCache& cache, int32_t length, int32_t step_tokens) const;
-  /// Makes room for a step that computes the tokens up to `end`, of the `length` that are known. If there are
-  /// too few pages, it takes none and returns false.
+  /// Allocates blocks for a step that computes the tokens before `end`, in a sequence that has `length`
+  /// tokens so far. If there are too few pages, it takes none and returns false.
   bool reserve(SequenceCache& cache, int32_t end, int32_t length);
 
   /// Enters the whole blocks among the `computed` tokens in the prefix cache, and frees the blocks that have
-  /// slid out of their window. A negative token is not known yet.
+  /// slid out of their window. A negative token is a placeholder for one that the device is still sampling.
   ///
   /// The steps that compute those tokens must all have been launched. Otherwise another sequence could read
   /// a block in the step that writes it, and a GPU prefetches old keys before the new ones are stored.
   void commit(SequenceCache& cache, std::span<const int32_t> tokens, const std::string& salt,
               int32_t computed);
-  /// Skips ahead to the longest prefix of at most `most` tokens that every group has cached. It follows a
-  /// `commit` of the same `computed`, and returns what that count now is.
+  /// Looks up the longest prefix of at most `most` tokens that every group has cached, and shares its blocks.
+  /// Returns the new count of computed tokens. Call it after a `commit` with the same `computed`.
   int32_t reuse(SequenceCache& cache, int32_t computed, int32_t most);
 
-  /// Gives up all the sequence's blocks, so that it starts again from its first token.
+  /// Releases all the sequence's blocks, as preemption does. Its prefill then starts again from the first
+  /// token.
   void release(SequenceCache& cache);
 
  private:

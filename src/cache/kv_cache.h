@@ -9,12 +9,13 @@
 
 namespace tercel {
 
-/// Where one bundle of layers finds the sequences of a step. The arrays are on the device.
+/// One step's block tables and slot mapping, for one bundle of layers. The arrays are on the device.
 struct StepTable {
   const int32_t* pages = nullptr;  ///< the block tables of all the sequences, end to end
   const int32_t* slots = nullptr;  ///< where each new token is stored, as in `RotaryAppend::slots`
-  /// For the step's decode batch, and then its prefill batch. Their starts count tokens along `pages`. Under
-  /// a sliding window they leave out old keys, so a key's index is not its position.
+  /// The range of each sequence's keys, for the step's decode batch and then for its prefill batch. Their
+  /// starts count tokens along `pages`. Under a sliding window they leave out old keys, so a key's index is
+  /// not its position.
   std::array<Extents, 2> keys;
 };
 

@@ -23,8 +23,9 @@ CacheLayout::CacheLayout(const std::vector<LayerCacheShape>& layers, DType dtype
     width_ = std::max(width_, int64_t{layers[i].kv_heads} * layers[i].head_size);
   }
 
-  // A size that divides every group leaves no bundle padded with unused layers. Larger bundles would need
-  // fewer block tables, but a table costs only four bytes for each page that it names.
+  // A bundle's size divides the number of layers in every group, so that no bundle is padded with unused
+  // layers. Larger bundles would need fewer block tables, but a table costs only four bytes for each page
+  // that it names.
   for (const auto& [window, members] : by_window)
     bundle_layers_ = std::gcd(bundle_layers_, static_cast<int32_t>(members.size()));
 

@@ -50,11 +50,11 @@ class CacheLayout {
   int32_t page_size() const { return page_size_; }
   int32_t bundles() const { return static_cast<int32_t>(layers_.size()) / bundle_layers_; }
 
-  /// The elements that a page sets aside for one layer's keys. The widest layer decides it for all.
+  /// The number of elements in one layer's keys in a page. Every layer gets as many as the widest one needs.
   int64_t page_stride() const { return width_ * page_size_; }
   int64_t page_bytes() const { return 2 * page_stride() * bundle_layers_ * size_of(dtype_); }
 
-  /// The most pages that a sequence holds on its way to `context` tokens.
+  /// The most pages that a sequence holds at once while it grows to `context` tokens.
   int64_t peak_pages(int32_t context, int32_t step_tokens) const;
   /// The longest context, up to `most`, whose `peak_pages` fit in `pages`. It is 0 if none does.
   int32_t longest_context(int64_t pages, int32_t step_tokens, int32_t most) const;

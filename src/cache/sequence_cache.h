@@ -24,8 +24,8 @@ struct BlockTable {
 /// What one sequence has in the KV cache. Only the `CacheManager` and its groups write it.
 struct SequenceCache {
   std::vector<BlockTable> tables;  ///< one for each group
-  std::vector<Prefix*> prefixes;   ///< the one that ends with each whole block of its known tokens
-  int32_t published = 0;           ///< so many of its first blocks have been offered to the prefix cache
+  std::vector<Prefix*> prefixes;   ///< the prefix tree's node for each whole block of its tokens
+  int32_t published = 0;           ///< how many of its leading blocks have been entered in the prefix cache
 
   int64_t pages() const {
     int64_t count = 0;

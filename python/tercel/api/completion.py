@@ -1,4 +1,4 @@
-"""Answers, and collecting them from the engine."""
+"""The results of generation, and the loops that collect them from the engine."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,11 +18,11 @@ class TokenLogprobs:
 class Completion:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    """With the end token, if one came."""
+    """The generated tokens, including the end-of-sequence token if there was one."""
     finish_reason: str | None = None
-    """`stop`, for an end token or a stop string, or `length`. None while there is more to come."""
+    """`stop`, for an end token or a stop string, or `length`. None until the completion is finished."""
     logprobs: list[TokenLogprobs] = field(default_factory=list)
-    """One for each token, if they were asked for."""
+    """One for each token, if the request set `logprobs`."""
 
 
 def _append(completion: Completion, output: _native.Output) -> None:

@@ -1,4 +1,4 @@
-"""Embedding, classifying and reranking: the work that takes whole sequences."""
+"""Embedding, classifying and reranking, each of which is one forward pass with no KV cache."""
 
 from __future__ import annotations
 
@@ -77,7 +77,7 @@ class Encoder:
 
     @property
     def dimensions(self) -> int:
-        """Of an embedding."""
+        """The width of an embedding."""
         return self._model.embedding_width
 
     @property
@@ -87,8 +87,9 @@ class Encoder:
     def embed(
         self, texts: str | Iterable[str], *, dimensions: int | None = None, prompt_name: str | None = None
     ) -> Floats:
-        """A row for each text, or a vector for one. `dimensions` keeps so many, at a length of 1.
+        """A row for each text, or a vector for one.
 
+        `dimensions` truncates each vector and normalizes it again, as Matryoshka embeddings allow.
         `prompt_name` chooses which of the model's prompts goes before each text, such as `query`.
         """
         self._check_dimensions(dimensions)
@@ -135,7 +136,7 @@ class Encoder:
         *,
         padded: bool = False,
     ) -> Any:
-        """The last layer's, for a batch of ids: a list with [tokens, width] for each sequence.
+        """The last hidden states of a batch of ids: a list with [tokens, width] for each sequence.
 
         Tokens whose `mask` is 0 are never computed. `padded` gives one array, with zeros for them.
         """
@@ -149,13 +150,13 @@ class Encoder:
         *,
         padded: bool = False,
     ) -> Any:
-        """A sequence classifier's are [batch, labels]. Those of tokens come as `hidden_states` do."""
+        """[batch, labels] for a sequence classifier. Per-token logits are laid out as `hidden_states` are."""
         if self._model.head == OutputHead.sequence_labels:
             return self._run(_sequences(*_rows(ids, mask, token_types)), Encoding.logits)
         return self._for_each_token(Encoding.logits, ids, mask, token_types, padded)
 
     def _prepare_first_call(self) -> None:
-        """Imports and cached properties hold locks, which a fork during that call would leave held."""
+        """Does the lazy set-up now. It takes import locks, which a fork meanwhile would leave held."""
         importlib.import_module("numpy")
         texts: list[Text] = ["a", ("a", "a")]
         for text in texts:
@@ -187,7 +188,7 @@ class Encoder:
         return inputs.sequences
 
     def _run(self, sequences: Sequence[_native.EncoderInput], encoding: Encoding) -> Floats:
-        # Any Python code lets Ctrl-C in.
+        # The callback does nothing, but Python handles Ctrl-C only while it runs Python code.
         return finite(self._native.encode(sequences, encoding, lambda _: None))
 
     def _check_dimensions(self, dimensions: int | None) -> None:
@@ -247,7 +248,7 @@ def _is_pair(text: Any) -> bool:
 
 
 def _rows(ids: Any, mask: Any, token_types: Any) -> tuple[list[Any], list[Any], list[Any]]:
-    """Three lists of lists. Those of a missing argument are empty."""
+    """Each argument as a list of rows. The rows of an argument that is None are empty."""
 
     def rows_of(name: str, batch: Any, count: int | None = None) -> list[Any]:
         if batch is None and count is not None:

@@ -1,4 +1,4 @@
-"""One int4 layer, by itself."""
+"""A stand-alone int4 linear layer, for use in other libraries' models."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Int4Linear:
         return out
 
     def dequantize(self) -> NDArray[np.float32]:
-        """W exactly: [in_features, out_features]."""
+        """The exact weights in float32, as [in_features, out_features]."""
         return self._matrix.dequantize()
 
 

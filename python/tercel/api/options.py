@@ -1,4 +1,4 @@
-"""From Python's keyword arguments to the engine's descriptions."""
+"""Checks the API's keyword arguments, and copies them into the engine's options and requests."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _EXPECTED = {
 
 
 def assign(target: object, **values: object) -> None:
-    """Sets a native object's fields, but for those that are None."""
+    """Sets a native object's fields. A value of None leaves the field's default."""
     for name, value in values.items():
         try:
             if value is not None:
@@ -63,11 +63,12 @@ def assign_loading(
         raise InvalidArgument(f"quantize is {quantize!r}, and the choices are int4 and int4-all")
     rounding = _native.Quantization[(quantize or "none").replace("-", "_")]
     assign(options, device=device, dtype=dtype, quantize=rounding, threads=threads)
-    options.on_progress = on_progress or (lambda _: None)  # any Python code lets Ctrl-C in
+    # Python handles Ctrl-C only while it runs Python code, so the loader always gets a callback.
+    options.on_progress = on_progress or (lambda _: None)
 
 
 def plain(value: Any) -> Any:
-    """Arrays, tensors, tuples and ranges as lists."""
+    """Converts an array, a tensor, a tuple or a range to a list, and returns anything else as it is."""
     if isinstance(value, tuple | range):
         return list(value)
     return value.tolist() if hasattr(value, "tolist") else value
@@ -87,7 +88,7 @@ def make_request(
             value = [value]
         elif name == "logit_bias" and isinstance(value, Mapping):
             value = list(value.items())
-        elif name == "logprobs" and isinstance(value, bool):  # as in OpenAI's chats
+        elif name == "logprobs" and isinstance(value, bool):  # OpenAI's chat API has a flag here
             value = 0 if value else None
         elif name == "seed" and isinstance(value, int):
             value %= 2**64

@@ -1,4 +1,4 @@
-"""What an encoder's logits mean."""
+"""Turns the logits of a classifier or a reranker into labels and scores."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ _IRRELEVANT = re.compile(r"neg(ative)?|no|false")
 @dataclass(frozen=True)
 class Classification:
     label: str
-    """The likeliest."""
+    """The label with the highest score."""
     score: float
     scores: dict[str, float]
-    """Of every label, in the model's order."""
+    """The score of every label, in the model's order."""
     logits: list[float]
     token: str | None = None
     """If the model labels tokens: which one, as its vocabulary spells it."""
@@ -34,7 +34,7 @@ class Classification:
 @dataclass(frozen=True)
 class Ranked:
     index: int
-    """Among the documents."""
+    """The document's place in the list that was given."""
     score: float
     """The logit's sigmoid, from 0 to 1; or its tanh, if the model names that activation function."""
     logit: float

@@ -25,9 +25,9 @@ def resolve(
     weights: bool = True,
     encodes: bool = False,
 ) -> Path:
-    """The folder of a path, or of a Hub id with an optional `@revision`. A whole copy in the cache is kept.
+    """The folder of a path, or of a Hub id with an optional `@revision`. Only uncached files are downloaded.
 
-    `check` sees the small files, and may refuse the model before its weights are downloaded.
+    `check` is called with the config and tokenizer files in place, and may refuse the model before its weights are downloaded.
     `encodes` says that the model is to be an encoder, even if it could generate.
     """
     if not isinstance(model, str | os.PathLike):
@@ -67,7 +67,7 @@ def _fetch_tokenizer(snapshot: Snapshot) -> None:
     snapshot.fetch("tokenizer_config.json")
     config = read_json(snapshot.folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
-        # transformers 5 writes `backend`, and neither file.
+        # A config with `backend` is from transformers 5, which writes neither file.
         for file in ("special_tokens_map.json", "added_tokens.json"):
             snapshot.fetch(file, is_rare="backend" in config)
 
@@ -102,7 +102,8 @@ def _fetch_weights(snapshot: Snapshot) -> None:
     elif snapshot.fetch(_WEIGHTS + _INDEX):
         files = [_WEIGHTS + _INDEX]
     else:
-        # Older GPTQ tools name the weights for their settings. The consolidated ones are Mistral's own kind.
+        # Older GPTQ tools put their settings in the file's name. Mistral's repositories hold a second copy
+        # of the weights, in its own format, whose name starts with "consolidated".
         files = [file for file in snapshot.matching("*.safetensors") if not file.startswith("consolidated")]
     for file in files:
         if snapshot.fetch(file) and file.endswith(_INDEX):

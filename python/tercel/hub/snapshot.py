@@ -34,14 +34,14 @@ class Snapshot:
         if config is None:
             raise CheckpointError(f"{name} has no config.json")
         self.folder = config.parent
-        """It is named for the commit, so every file comes from the same one."""
+        """Its name is the commit's hash, by which every later download is pinned."""
         self._cache = self.folder.parent.parent
 
     def fetch(self, file: str, *, is_rare: bool = False) -> bool:
-        """Whether the model has the file, which is then in the folder. Not knowing is an error.
+        """Downloads the file if need be, and returns whether it exists. Raises if that cannot be learned.
 
-        Few models have a rare file, and other tools never ask for it, so their caches say nothing of it.
-        Where no list of the files can be had either, it is taken to be absent.
+        `is_rare` marks a file that few models have. Other tools never ask for it, so a cache that they filled
+        has no record of it. Offline, and with no list of the commit's files, it is taken to be absent.
         """
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"{self._name} names the file {file!r:.80}, which is outside the model")
@@ -127,5 +127,5 @@ class Snapshot:
             raise _Unreachable(error.__cause__) from error
         except errors.EntryNotFoundError:
             return None
-        except Exception as error:  # as above
+        except Exception as error:  # its HTTP library, and so the errors, differ between releases
             raise CheckpointError(f"cannot download {name}: {first_line(error)}") from error
