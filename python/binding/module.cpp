@@ -1,4 +1,5 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -9,6 +10,7 @@
 #include "checkpoint/quantization.h"
 #include "core/host.h"
 #include "models/checkpoint_spec.h"
+#include "models/families/table.h"
 #include "models/random_checkpoint.h"
 #include "shutdown.h"
 #include "tercel/backend.h"
@@ -74,6 +76,19 @@ void bind_checkpoints(nb::module_& module) {
   module.def("is_encoder", [](const std::filesystem::path& folder) {
     return CheckpointSpec::read(folder, read_config(folder)).is_encoder();
   });
+  nb::class_<RerankerRecipe>(module, "RerankerRecipe")
+      .def_ro("flag", &RerankerRecipe::flag)
+      .def_ro("chat_template", &RerankerRecipe::chat_template);
+  module.def("reranker_recipe", [](const std::filesystem::path& folder) {
+    const Settings config = read_config(folder);
+    const ModelSpec model = ModelSpec::read(config);
+    return model.is_reranker(folder, config) ? model.reranker : std::nullopt;
+  });
+  nb::class_<families::TokenizerRules>(module, "TokenizerRules")
+      .def_ro("default_class", &families::TokenizerRules::default_class)
+      .def_ro("forced_class", &families::TokenizerRules::forced_class)
+      .def_ro("has_regex_fix", &families::TokenizerRules::has_regex_fix);
+  module.def("tokenizer_rules", families::tokenizer_rules);
   module.def("vocabulary_size", [](const std::filesystem::path& folder) {
     return ModelSpec::read(read_config(folder)).vocabulary;
   });

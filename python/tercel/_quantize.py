@@ -128,6 +128,8 @@ def _write_settings(source: Path, folder: Path, options: _native.QuantizerOption
     }
     config = read_json(source / "config.json") | {"quantization_config": quantization}
     config.pop("transformers_weights", None)  # it names the source's file
+    if recipe := _native.reranker_recipe(source):
+        config[recipe.flag] = True  # the copy may have another name, and has no model card
     if options.quantizes_head:
         for level in filter(None, [config, config.get("text_config")]):
             level["tie_word_embeddings"] = False

@@ -1,7 +1,9 @@
 #include "checkpoint/checkpoint.h"
 
+#include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
 #include "core/check.h"
+#include "core/float16.h"
 
 namespace tercel {
 namespace {
@@ -34,6 +36,21 @@ HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t
   if (is_int4(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
   if (transposed) return transpose(tensors_.matrix(layer + ".weight", inputs, outputs));
   return tensors_.matrix(layer + ".weight", outputs, inputs);
+}
+
+std::vector<float> Checkpoint::rows(const std::string& layer, int64_t outputs, int64_t inputs,
+                                    std::span<const int32_t> chosen) const {
+  // The int4 formats interleave the outputs, so all of a quantized layer's codes must be read.
+  const auto quantized = is_int4(layer) ? std::optional(matrix(layer, outputs, inputs)) : std::nullopt;
+  std::vector<float> values(chosen.size() * inputs);
+  for (size_t i = 0; i < chosen.size(); ++i) {
+    const OutputSource source{0, chosen[i]};
+    const DenseMatrix row =
+        quantized ? dequantize(std::get<Int4Matrix>(select_outputs({&*quantized, 1}, {&source, 1})))
+                  : tensors_.row(layer + ".weight", outputs, inputs, chosen[i]);
+    widen(row.values.get(), row.dtype, 0, inputs, &values[i * inputs]);
+  }
+  return values;
 }
 
 std::vector<std::string> Checkpoint::tensors_of(const std::string& layer) const {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,11 @@ class Checkpoint {
 
   /// A layer's weight. `transposed` says that a dense one is stored as [inputs, outputs].
   HostMatrix matrix(const std::string& layer, int64_t outputs, int64_t inputs, bool transposed = false) const;
-  /// The names of the tensors that hold that weight, or may.
+  /// The weights of the `chosen` outputs of a layer, as [chosen, inputs]. A dense layer's other rows are not
+  /// read, and a quantized layer's are not dequantized.
+  std::vector<float> rows(const std::string& layer, int64_t outputs, int64_t inputs,
+                          std::span<const int32_t> chosen) const;
+  /// The names of all the tensors that may hold a part of a layer's weight.
   std::vector<std::string> tensors_of(const std::string& layer) const;
 
  private:

@@ -78,8 +78,8 @@ std::shared_ptr<const std::byte> InputFile::read(size_t offset, size_t bytes) co
   const auto values = allocate_shared<std::byte>(bytes);
   madvise(values.get(), bytes, MADV_HUGEPAGE);  // faults on small pages would cost more than the copy
 
-  // One thread copies only a few gigabytes a second, and nothing else can go on while a vocabulary's table
-  // loads.
+  // Several threads share a large read. One thread copies only a few gigabytes a second, and the loader has
+  // no other work to do while it reads an embedding table.
   constexpr size_t kLeastPart = size_t{128} << 20;
   constexpr size_t kMostParts = 8;
   const size_t part = std::max(kLeastPart, ceil_div(bytes, kMostParts));

@@ -13,14 +13,14 @@ class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);
 
-  /// As it was when the file was opened.
+  /// The size that the file had when it was opened.
   size_t size() const;
 
   // Both throw `CheckpointError` if the bytes cannot be read, or if the file has changed since it was opened.
 
   /// The bytes are aligned for any scalar type.
   std::shared_ptr<const std::byte> read(size_t offset, size_t bytes) const;
-  /// Stops at the end of the file.
+  /// Returns fewer bytes if the file ends first.
   std::string text(size_t offset, size_t most_bytes) const;
 
  private:

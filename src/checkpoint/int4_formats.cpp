@@ -17,10 +17,11 @@ constexpr std::array<int, kPerWord> kAwqNibble = {0, 4, 1, 5, 2, 6, 3, 7};
 
 uint32_t nibble(uint32_t word, int64_t index) { return word >> index % kPerWord * 4 & 15; }
 
-/// The ones are subtracted from the whole word, so a zero of 0 borrows from its neighbour.
+/// GPTQ version 1 stores each zero point minus one. It subtracts from the packed word as a whole, so a zero
+/// point of 0 borrows from its neighbour, and only adding to the whole word undoes that.
 uint32_t gptq_offset(int version) { return version == 1 ? 0x11111111 : 0; }
 
-/// A matrix with no codes yet, whose zeros are `zero(group, output)`.
+/// A matrix with no codes yet, whose zero points are `zero(group, output)`.
 template <class Zero>
 Int4Matrix with_zeros(const StoredInt4& stored, const Zero& zero) {
   Int4Matrix matrix{stored.outputs, stored.inputs, stored.group_size};
@@ -31,7 +32,7 @@ Int4Matrix with_zeros(const StoredInt4& stored, const Zero& zero) {
   return matrix;
 }
 
-/// Canonical codes, from `code(input, output)`.
+/// Packs `code(input, output)` for every weight, in the layout of `Int4Matrix::codes`.
 template <class Code>
 std::shared_ptr<const uint32_t> collect_codes(const Int4Matrix& matrix, const Code& code) {
   const auto codes = allocate_shared<uint32_t>(matrix.words() * matrix.outputs);

@@ -20,7 +20,7 @@ LayerNames names_in(QuantizationConfig::Format format, const std::string& layer)
   return {layer + ".qweight", layer + ".scales", layer + ".qzeros", layer + ".g_idx"};
 }
 
-/// Some layers of a checkpoint may have other widths than its settings say.
+/// In a mixed-precision checkpoint, some layers have another bit width than the settings state.
 void require_four_bits(const std::string& layer, const StoredTensor& codes, int64_t weights) {
   for (const int64_t bits : {2, 3, 8}) {
     require<CheckpointError>(static_cast<int64_t>(codes.size) * 8 != bits * weights || weights % 64 != 0,
@@ -28,7 +28,8 @@ void require_four_bits(const std::string& layer, const StoredTensor& codes, int6
   }
 }
 
-/// A symmetric layer's zeros are all 8, so they tell the version even when the label is wrong.
+/// A symmetric layer's zero points are all 8, so their stored value shows the GPTQ version even if the config
+/// names the wrong one.
 int version_of(const QuantizationConfig& settings, std::span<const uint32_t> zeros) {
   const auto all_are = [&](uint32_t word) { return std::ranges::count(zeros, word) == std::ssize(zeros); };
   if (settings.symmetric && all_are(0x77777777)) return 1;

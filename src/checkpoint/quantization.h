@@ -9,7 +9,8 @@
 
 namespace tercel {
 
-/// How a checkpoint's layers are quantized. Where a layer's tensors say otherwise, they have the last word.
+/// How a checkpoint's layers are quantized. If a layer's tensors imply another group size or GPTQ version,
+/// they override these settings.
 struct QuantizationConfig {
   enum class Format : uint8_t { gptq, awq, compressed_tensors };
 
@@ -22,7 +23,7 @@ struct QuantizationConfig {
   std::vector<std::string> tensors_of(const std::string& layer) const;
 
   Format format = Format::gptq;
-  int64_t group_size = 0;  ///< 0 for a whole column
+  int64_t group_size = 0;  ///< 0 for per-channel quantization, with one group for each output
   bool symmetric = true;
   int gptq_version = 1;
 };

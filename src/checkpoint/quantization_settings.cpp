@@ -10,9 +10,10 @@ namespace {
 
 using Format = QuantizationConfig::Format;
 
-/// Of the GPTQ and AWQ formats, whose writers borrow each other's keys.
+/// The keys that do not affect dequantization. GPTQ and AWQ share one list, as their tools use each other's
+/// keys.
 constexpr std::string_view kHarmless[] = {
-    // What each layer's tensors say again: whether it is quantized, and its groups, order and zeros.
+    // What each layer's own tensors also show: whether it is quantized, and its groups, order and zeros.
     "block_name_to_quantize", "desc_act", "group_size", "lm_head", "modules_in_block_to_quantize",
     "modules_to_not_convert", "quant_block_list", "scale_dtype", "static_groups", "sym",
     "to_quant_block_names", "zero_point",
@@ -57,13 +58,14 @@ QuantizationConfig read_awq(const Settings& settings) {
   return {.format = Format::awq};
 }
 
-/// What is left to check of GPTQ's or AWQ's settings, for the whole model or for some of its layers.
+/// Refuses GPTQ or AWQ settings that we cannot honour. They are the whole model's, or an override for some
+/// layers.
 void check_int4(const Settings& settings) {
   (settings["bits"] | settings["w_bit"]).integer(4, 4, 4);
   settings["data_type"].expect("int");
   settings["pack_dtype"].expect("int32");
   settings["act_bits"].integer(16, 32, 16);
-  // A back end is a choice of kernels, but for this one, which has a layout of its own.
+  // `backend` usually only chooses kernels, but llm-awq also packs its weights differently.
   if (const Settings backend = settings["backend"]; lower_case(backend.text("")) == "llm-awq")
     backend.refuse("autoawq");
   // GPTQModel overrides settings for the layers that match a pattern, or with "-:" leaves them in float.
@@ -135,7 +137,8 @@ QuantizationConfig read_method(const Settings& settings) {
 
 std::optional<QuantizationConfig> QuantizationConfig::read(const Settings& config,
                                                            const std::filesystem::path& folder) {
-  // The first copy of the settings counts. Other engines prefer the others, which may say more.
+  // A checkpoint may hold several copies of its settings, and the first decides. All are checked, because
+  // other engines read the later ones, which may have a key that the first lacks.
   std::optional<QuantizationConfig> first;
   for (const Settings& settings : {config["quantization_config"], config["compression_config"],
                                    Settings::read_if_present(folder / "quantize_config.json"),

@@ -8,7 +8,7 @@ namespace tercel {
 /// Throws `CheckpointError` if a weight is not finite.
 Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size, bool symmetric = false);
 
-/// Exactly, in float32, with the inputs in the order of the activations.
+/// Gives the exact weights in float32, with any act-order permutation of the inputs undone.
 DenseMatrix dequantize(const Int4Matrix& matrix);
 
 }  // namespace tercel

@@ -1,4 +1,4 @@
-// Reshaping weights at load, so that one product can do the work of several.
+// Rearranges weights at load time, so that several linear layers can run as one fused GEMM.
 #pragma once
 
 #include <algorithm>
@@ -14,8 +14,8 @@ struct OutputSource {
   int32_t output;
 };
 
-/// A matrix whose outputs come from `sources`. The parts must have the same inputs. Unless all are int4 in
-/// the same groups, the result is dense.
+/// Gathers outputs of the `parts` into one matrix, in the order of `sources`. The parts must have the same
+/// inputs. The result is int4 if all of them are int4 with the same groups, and is otherwise dense.
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources);
 
 template <class T>
@@ -31,7 +31,7 @@ void transpose(const T* from, int64_t rows, int64_t columns, T* to) {
 
 DenseMatrix transpose(const DenseMatrix& matrix);
 
-/// Its size in a checkpoint, with 16-bit scales.
+/// The matrix's size in a checkpoint, counting 16 bits for each scale.
 int64_t stored_bytes(const HostMatrix& matrix);
 
 }  // namespace tercel

@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kLargest = int64_t{1} << 48;
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 
-/// 0 for a type that we do not know. Such a tensor is an error only if it is needed.
+/// Returns 0 for an unknown type, since such a tensor is an error only if the model reads it.
 size_t element_bytes(std::string_view type) {
   static constexpr std::pair<std::string_view, size_t> kSizes[] = {
       {"F64", 8}, {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4},  {"U32", 4},     {"F16", 2},    {"BF16", 2},
@@ -26,7 +26,7 @@ size_t element_bytes(std::string_view type) {
   return found == std::end(kSizes) ? 0 : found->second;
 }
 
-/// In floating point, where a shape from a damaged file cannot wrap round to a small size.
+/// Computes in floating point, so that a damaged file's shape cannot overflow to a small size.
 double bytes_of(std::string_view type, const Shape& shape) {
   auto bytes = static_cast<double>(element_bytes(type));
   for (const int64_t length : shape) bytes *= static_cast<double>(length);

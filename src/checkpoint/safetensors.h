@@ -42,7 +42,7 @@ std::span<T> values_of(std::span<std::byte> bytes) {
   return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
 }
 
-/// Fills the tensors in their order.
+/// Calls each tensor's `fill` in the order given.
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorToWrite> tensors);
 
 }  // namespace tercel

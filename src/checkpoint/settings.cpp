@@ -12,7 +12,7 @@
 namespace tercel {
 namespace {
 
-/// About as many as its lists and objects have members.
+/// Estimates the number of values in JSON text without parsing it.
 int64_t count_values(std::string_view json) {
   JsonScanner scanner;
   return std::ranges::count_if(json, [&](char c) {

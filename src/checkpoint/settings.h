@@ -22,7 +22,7 @@ namespace tercel {
 class Settings {
  public:
   static constexpr size_t kMaxBytes = 100'000'000;
-  static constexpr int64_t kMaxValues = 3'000'000;  ///< each takes far more memory than its text
+  static constexpr int64_t kMaxValues = 3'000'000;  ///< a parsed value takes far more memory than its text
   static constexpr int kMaxDepth = 64;
 
   /// An absent value.
@@ -38,20 +38,20 @@ class Settings {
   bool is_list() const;
   bool is_text() const;
   bool is_empty() const;                 ///< absent, or an empty string, list or object
-  bool has(std::string_view key) const;  ///< even if it is null
+  bool has(std::string_view key) const;  ///< true even if the key's value is null
 
   Settings operator[](std::string_view key) const;
   /// This value, or `other` if this is absent and that is not.
   Settings operator|(const Settings& other) const { return !*this && other ? other : *this; }
 
-  // With no fallback, an absent value is an error.
+  // These return the fallback for an absent value, and throw if there is no fallback.
   int64_t integer(int64_t least, int64_t most, std::optional<int64_t> fallback = {}) const;
   double number(std::optional<double> fallback = {}) const;
   double positive(std::optional<double> fallback = {}) const;
   bool flag(std::optional<bool> fallback = {}) const;
   std::string text(std::optional<std::string_view> fallback = {}) const;
 
-  // An absent value has none.
+  // The items of a list, and the members of an object. Both are empty for an absent value.
   std::vector<Settings> items() const;
   std::vector<std::pair<std::string, Settings>> members() const;
 

@@ -105,6 +105,13 @@ DenseMatrix Tensors::matrix(std::string_view name, int64_t rows, int64_t columns
   return {rows, columns, float_type(tensor, name), tensor.bytes()};
 }
 
+DenseMatrix Tensors::row(std::string_view name, int64_t rows, int64_t columns, int64_t index) const {
+  const StoredTensor& tensor = at(name, {rows, columns});
+  const DType dtype = float_type(tensor, name);
+  const size_t bytes = columns * size_of(dtype);
+  return {1, columns, dtype, tensor.file.read(tensor.offset + index * bytes, bytes)};
+}
+
 std::vector<float> Tensors::floats(std::string_view name, const Shape& shape) const {
   const StoredTensor& tensor = at(name, shape);
   const DType dtype = float_type(tensor, name);

@@ -22,12 +22,15 @@ class Tensors {
   const StoredTensor& at(std::string_view name) const;
 
   DenseMatrix matrix(std::string_view name, int64_t rows, int64_t columns) const;
+  /// Reads only row `index` of such a matrix from its file.
+  DenseMatrix row(std::string_view name, int64_t rows, int64_t columns, int64_t index) const;
   std::vector<float> floats(std::string_view name, const Shape& shape) const;
   std::shared_ptr<const uint32_t> words(std::string_view name, const Shape& shape) const;
 
   /// Whether two tensors have the same type, shape and bytes.
   bool are_equal(std::string_view one, std::string_view other) const;
-  /// Refuses the first tensor that is not accounted for, unless it only adds zeros.
+  /// Refuses the first tensor that the model does not use, unless it is a bias or zero point that is all
+  /// zeros.
   void refuse_unused(const std::function<bool(const std::string&)>& is_accounted_for) const;
 
  private:

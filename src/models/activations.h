@@ -5,7 +5,7 @@
 
 namespace tercel {
 
-/// Room on a device for a row of each token.
+/// A device buffer for activations, with a row for each token.
 class Activations {
  public:
   /// Rows start at multiples of `alignment` values.
@@ -24,13 +24,13 @@ class Activations {
   Buffer memory_;
 };
 
-/// Some columns of a matrix.
+/// A view of `count` columns of a matrix.
 inline Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count) {
   return {static_cast<std::byte*>(matrix.data) + first * size_of(matrix.dtype), matrix.dtype, matrix.rows,
           count, matrix.stride};
 }
 
-/// The same values as the heads of packed tokens.
+/// A view of a matrix of [tokens, heads * head_size] as the heads of packed tokens.
 inline Heads heads_of(const Matrix& matrix, int64_t head_size) {
   return {matrix.data, matrix.dtype, 0, matrix.stride, head_size};
 }

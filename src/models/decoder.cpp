@@ -24,7 +24,7 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
   const Matrix residual = residual_.first(batch.size);
   transformer_.forward({backend_, context, batch, &cache}, weights_, residual);
 
-  // The head's norm has already scaled its input, and divided it by any soft cap.
+  // The logits' scale, and the division by any soft cap, are folded into the weights of `head_norm`.
   const bool is_capped = model_.logit_softcap > 0;
   const Matrix output = logits(batch.outputs);
   backend_.linear(context, {.input = residual,

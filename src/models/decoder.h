@@ -11,7 +11,7 @@ struct BatchLimits {
   int64_t positions = 0;
 };
 
-/// A decoder-only transformer on a device, with room for its activations.
+/// A decoder-only transformer on a device, with its weights and its activation buffers.
 class Decoder {
  public:
   Decoder(Backend& backend, const Checkpoint& checkpoint, ModelSpec model, const LoadOptions& options,
@@ -20,7 +20,7 @@ class Decoder {
   const ModelWeights& weights() const { return weights_; }
   const BatchLimits& limits() const { return limits_; }
 
-  /// For its own ops, and for sampling from its logits.
+  /// Covers the ops of `forward`, and sampling from its logits.
   WorkspaceLimits workspace_limits() const;
 
   /// Queues one pass, which appends the batch to the cache and fills `logits`.

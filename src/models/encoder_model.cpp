@@ -15,12 +15,16 @@ EncoderSpec EncoderSpec::of(const ModelSpec& model, const std::filesystem::path&
   EncoderSpec encoder{model, Readout::for_embeddings(folder, model),
                       Readout::for_logits(folder, config, model)};
   encoder.transformer.has_head = encoder.head() == OutputHead::next_token;
-  require<CheckpointError>(
-      encoder.transformer.has_head || !model.other_purpose(folder).empty(),
+  if (encoder.logits || !model.other_purpose(folder).empty()) return encoder;
+
+  const std::string advice = model.reranker
+                                 ? fmt::format(". If it is a copy of {}, add \"{}\": true to its config.json",
+                                               model.reranker->name, model.reranker->flag)
+                                 : "";
+  fail<CheckpointError>(
       "Tercel only generates text with this {} model: it has no modules.json, and its config's architectures "
-      "names no classifier",
-      model.family);
-  return encoder;
+      "names no classifier{}",
+      model.family, advice);
 }
 
 OutputHead EncoderSpec::head() const {

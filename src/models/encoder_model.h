@@ -6,21 +6,22 @@
 
 namespace tercel {
 
-/// Whole sequences, packed. The arrays are on the device.
+/// A batch of whole sequences, packed end to end with no padding. The arrays are on the device.
 struct WholeBatch {
-  int64_t size = 0;  ///< any tokens after the last sequence affect nothing
+  int64_t size = 0;  ///< in tokens; any that follow the last sequence affect no result
   const int32_t* tokens = nullptr;
   const int32_t* positions = nullptr;
   const int32_t* types = nullptr;
   int32_t sequences = 0;
-  const int32_t* starts = nullptr;  ///< and then where the last ends
-  int32_t longest = 0;              ///< or any bound on it
-  bool is_even = false;             ///< every sequence is just that long
+  const int32_t* starts = nullptr;  ///< [sequences + 1] offsets, like FlashAttention's cu_seqlens
+  int32_t longest = 0;              ///< the longest sequence's length, or an upper bound on it
+  bool is_even = false;             ///< every sequence has exactly `longest` tokens
 };
 
-/// All that the small files of a checkpoint say of a model that takes whole sequences.
+/// A model that embeds, classifies or reranks: its transformer and its readouts, as its config files describe
+/// them.
 struct EncoderSpec {
-  /// Throws `CheckpointError` for a model that we do not run so.
+  /// Throws `CheckpointError` for a model that cannot run as an encoder.
   static EncoderSpec read(const std::filesystem::path& folder, const Settings& config);
   /// The same, for a caller that has already read `model` from the config.
   static EncoderSpec of(const ModelSpec& model, const std::filesystem::path& folder, const Settings& config);
@@ -33,7 +34,7 @@ struct EncoderSpec {
   std::optional<Readout> logits;
 };
 
-/// A transformer on a device that keeps no cache, with room for the activations of so many tokens.
+/// An encoder on a device. It has no KV cache, and its activation buffers hold a batch of at most `tokens`.
 class EncoderModel {
  public:
   static constexpr int32_t kMostSequences = 2048;  ///< in a batch
@@ -44,7 +45,7 @@ class EncoderModel {
   bool is_int4() const { return weights_.int4; }
   WorkspaceLimits workspace_limits() const;
 
-  /// Queues one pass, and returns where its result will be.
+  /// Queues one forward pass, and returns the matrix that will hold its result.
   Matrix forward(const Context& context, const WholeBatch& batch, Encoding encoding) const;
 
  private:

@@ -12,14 +12,16 @@
 namespace tercel {
 namespace {
 
-/// Of `Quantization::int4`. Rounding to nearest loses noticeably less at 64 than at the usual 128.
+/// The group size for quantizing at load time. Rounding to nearest loses noticeably less at 64 than at the
+/// usual 128.
 constexpr int64_t kGroupSize = 64;
 constexpr int kMostThreads = 8;
 
-/// For each output of a projection, its place among the stored ones. Empty keeps them as they are.
+/// A permutation of a projection's outputs: output i is stored output `order[i]`. An empty one is the
+/// identity.
 using Order = std::vector<int32_t>;
 
-/// Makes each rotary pair neighbours, in the first `heads` heads of so many `outputs`.
+/// Interleaves the two halves of the rotated channels, in the first `heads` heads among the `outputs`.
 Order rotary_order(const AttentionSpec& attention, const ModelSpec& model, int64_t heads, int64_t outputs) {
   if (!attention.rotary) return {};
   const int32_t size = attention.heads.head_size;
@@ -50,7 +52,7 @@ std::vector<OutputSource> sources_of(const ProjectionSpec& projection, const Ord
   return sources;
 }
 
-/// A projection's parts, joined.
+/// A projection's parts, fused into one matrix.
 struct Arranged {
   HostMatrix matrix;
   std::vector<float> bias;  ///< empty if there is none
@@ -113,12 +115,12 @@ class Loader {
     weights_.bytes_per_step += stored_bytes(head);
   }
 
-  /// What takes long to make of a layer's tensors.
+  /// A layer's fused and permuted matrices on the host, which are the slow part of loading it.
   struct Matrices {
     Arranged qkv, attention_output, mlp_input, mlp_output;
   };
 
-  /// Changes nothing, so any thread may call it.
+  /// Writes no member, so any thread may call it.
   Matrices arrange(const LayerSpec& layer) const {
     const AttentionSpec& attention = layer.attention;
     const int64_t rotated_heads = attention.heads.query_heads + attention.heads.kv_heads;
@@ -154,7 +156,7 @@ class Loader {
     if (options_.on_progress) options_.on_progress(share);
   }
 
-  /// Refuses early. On the host, running out would end the process with no message at all.
+  /// Checks up front that the weights fit. On the host, the OOM killer would end the process with no message.
   void require_memory() const {
     const bool keeps_type = backend_.info().has_float32;
     double needed = 0;
@@ -205,18 +207,10 @@ class Loader {
     return biases;
   }
 
-  /// The norm's output is also multiplied by `gain`.
   Norm norm(const NormSpec& spec, const Order& order = {}, double gain = 1) {
     if (!spec) return {};
-    const auto vector = [&](const std::string& tensor, double offset) {
-      const std::vector<float> stored = tensors_.floats(tensor, {spec.width});
-      std::vector<float> values(stored.size());
-      for (size_t i = 0; i < values.size(); ++i)
-        values[i] = static_cast<float>(gain * (offset + stored[order.empty() ? i : order[i]]));
-      return keep(values);
-    };
-    const auto [weight, bias] = norm_tensors(tensors_, model_.naming.prefix + spec.name);
-    return {spec.kind, vector(weight, spec.offset), spec.has_bias ? vector(bias, 0) : nullptr, spec.epsilon};
+    return load_norm(backend_, *stream_, tensors_, spec.named(model_.naming.prefix + spec.name),
+                     weights_.vectors, order, gain);
   }
 
   HostMatrix read(const std::string& name, int64_t outputs, int64_t inputs) const {
@@ -291,6 +285,19 @@ DType choose_dtype(std::optional<DType> wanted, const ModelSpec& model, const De
           device.backend);
   const bool needs_range = model.dtype == DType::bfloat16 || model.overflows_float16;
   return wanted.value_or(needs_range ? DType::bfloat16 : DType::float16);
+}
+
+Norm load_norm(Backend& backend, Stream& stream, const Tensors& tensors, const NormSpec& spec,
+               std::vector<Buffer>& owner, std::span<const int32_t> order, double gain) {
+  const auto vector = [&](const std::string& tensor, double offset) {
+    const std::vector<float> stored = tensors.floats(tensor, {spec.width});
+    std::vector<float> values(stored.size());
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = static_cast<float>(gain * (offset + stored[order.empty() ? i : order[i]]));
+    return owner.emplace_back(upload(backend, stream, values)).data<float>();
+  };
+  const auto [weight, bias] = norm_tensors(tensors, spec.name);
+  return {spec.kind, vector(weight, spec.offset), spec.has_bias ? vector(bias, 0) : nullptr, spec.epsilon};
 }
 
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {

@@ -16,18 +16,18 @@ struct Projection {
   const float* bias = nullptr;
 };
 
-/// The two halves of the rotated part of each query and key head alternate. That leaves their dot products as
-/// they were, and makes every rotary pair neighbours.
+/// The channels of each query and key head are permuted at load time, from RoPE's half-split (NeoX) layout to
+/// the interleaved one. That leaves their dot products unchanged, and makes each rotary pair adjacent.
 struct AttentionWeights {
   Projection qkv;
   Norm query_norm;
   Norm key_norm;
   Projection output;
-  /// Optional: [heads, 2 * positions - 1], by how far the key is after the query, from 1 - positions on.
+  /// Optional: [heads, 2 * positions - 1], indexed by (key position - query position + positions - 1).
   const float* relative_bias = nullptr;
 };
 
-/// The gates alternate with the outputs that they gate, as `Linear::gated` needs.
+/// In a gated MLP, the rows of the gate and up projections are interleaved, as `Linear::gated` needs.
 struct MlpWeights {
   Projection input;
   Projection output;
@@ -51,7 +51,8 @@ struct LoadOptions {
   DType dtype = DType::float32;  ///< of the activations
   Quantization quantize = Quantization::none;
   std::function<void(double)> on_progress;
-  /// Optional: all the layers' matrices, by name.
+  /// Optional: matrices by name, which replace all the layers' stored ones. The quantizer runs its results
+  /// this way.
   const std::map<std::string, Int4Matrix>* replacements = nullptr;
 };
 
@@ -60,7 +61,7 @@ struct ModelWeights {
   static ModelWeights load(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
                            const LoadOptions& options);
 
-  // For work that takes a model a part at a time. The other parts stay empty.
+  // These load only the embeddings and the head, or only one layer, for the quantizer. The rest stays empty.
   static ModelWeights load_ends(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
                                 const LoadOptions& options);
   static ModelWeights load_layer(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
@@ -72,19 +73,25 @@ struct ModelWeights {
   Norm embedding_norm;
   std::vector<LayerWeights> layers;
   Norm final_norm;
-  Norm head_norm;                ///< the final norm, times the logits' scale and over their soft cap
+  Norm head_norm;                ///< the final norm, multiplied by logit_scale / logit_softcap
   const Weight* head = nullptr;  ///< if the model `has_head`
 
   bool int4 = false;
   int64_t bytes_per_step = 0;
 
-  // What the pointers above point to.
+  // These own the device memory that the pointers above refer to.
   std::vector<std::unique_ptr<Weight>> matrices;
   std::vector<Buffer> vectors;
 };
 
 /// The type that was asked for if the device has it, or else the default.
 DType choose_dtype(std::optional<DType> wanted, const ModelSpec& model, const DeviceInfo& device);
+
+/// Uploads the weight and bias of a norm whose `spec` has its full name, and appends their buffers to
+/// `owner`. Channel i takes the stored channel `order[i]`, unless that is empty. The norm's output is
+/// multiplied by `gain`.
+Norm load_norm(Backend& backend, Stream& stream, const Tensors& tensors, const NormSpec& spec,
+               std::vector<Buffer>& owner, std::span<const int32_t> order = {}, double gain = 1);
 
 /// Copies floats to a back end's device, and waits for them to arrive.
 Buffer upload(Backend& backend, Stream& stream, std::span<const float> values);

@@ -43,7 +43,13 @@ Readout Readout::for_pooler(const ModelSpec& model) {
 std::optional<Readout> Readout::for_logits(const std::filesystem::path& folder, const Settings& config,
                                            const ModelSpec& model) {
   if (auto margin = for_token_margin(folder, model)) return margin;
-  // Each trainer defines such a class in its own way, and an embedding in place of its score would mislead.
+  if (model.is_reranker(folder, config)) {
+    const Stage margin{.kind = Stage::Kind::token_margin,
+                       .outputs = 1,
+                       .spellings = {model.reranker->true_token, model.reranker->false_token}};
+    return Readout{{Pooling::last}, {margin}};
+  }
+  // Each training library defines its own reward head, and running the model as an embedder would mislead.
   if (model.saved_class.ends_with("RewardModel"))
     config["architectures"].items()[0].refuse(
         "a class of transformers: a reward model must be saved as a sequence classifier");
@@ -55,7 +61,7 @@ std::optional<Readout> Readout::for_logits(const std::filesystem::path& folder, 
     return classifying_sequences(config, model, labels());
   if (model.saved_class.ends_with("ForTokenClassification"))
     return Readout{.stages = stages_of(model.token_classifier, model, labels())};
-  // Only a context as short as a table of learned positions leaves room for every token's logits.
+  // Logits for every token fit in memory only for short contexts, which models with learned positions have.
   if (model.has_head && model.is_language_model && !model.position_embedding.empty())
     return Readout{.stages = {{Stage::Kind::language_head, model.vocabulary}}};
   return std::nullopt;

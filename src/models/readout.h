@@ -1,4 +1,5 @@
-// What turns hidden states into an embedding, or into the logits of some labels.
+// A readout turns the last hidden states into an embedding or into logits: a pooling, and then a list of
+// stages.
 #pragma once
 
 #include <filesystem>
@@ -21,11 +22,13 @@ struct Readout {
     std::string name;
     Activation activation = Activation::none;
     bool has_bias = true;
-    bool is_prefixed = false;  ///< its name starts as the transformer's own do
-    std::string folder;        ///< optional: within the checkpoint's, where its tensors are
-    NormSpec norm;             ///< of a stage of that kind
-    /// A token margin is the logit of the first of these as the next token, less that of the second, if any.
+    bool is_prefixed = false;  ///< its name takes the transformer's `Naming::prefix`
+    std::string folder;        ///< optional: the subfolder that holds its tensors
+    NormSpec norm;             ///< if the kind is `norm`
+    /// A `token_margin` is the next-token logit of the first of these, minus that of the second, if any.
     std::vector<int32_t> tokens;
+    /// Takes the place of `tokens` if the ids must be looked up in tokenizer.json, which is slow to read.
+    std::vector<std::string> spellings;
 
     /// The whole name of its layer.
     std::string layer(const ModelSpec& model) const {
@@ -33,13 +36,14 @@ struct Readout {
     }
   };
 
-  /// The stages that sentence-transformers' modules.json lists. Without that file, the mean.
+  /// The pooling and stages that sentence-transformers' modules.json lists. Without that file, mean pooling.
   static Readout for_embeddings(const std::filesystem::path& folder, const ModelSpec& model);
-  /// BERT's own summary of a sequence, from its first token. The model must have a pooler.
+  /// transformers' `pooler_output`: a dense layer and tanh on the first token. The model must have a pooler.
   static Readout for_pooler(const ModelSpec& model);
   /// The score of a language model that reranks, if modules.json makes it one.
   static std::optional<Readout> for_token_margin(const std::filesystem::path& folder, const ModelSpec& model);
-  /// That, or else the head that the config's `architectures` names, if it is one that we run.
+  /// A reranker's token margin, or else the head that the config's `architectures` names, if we run that
+  /// head.
   static std::optional<Readout> for_logits(const std::filesystem::path& folder, const Settings& config,
                                            const ModelSpec& model);
 
@@ -50,9 +54,9 @@ struct Readout {
     return std::min(kept, stages.empty() ? pooled_width(model) : stages.back().outputs);
   }
 
-  std::vector<Pooling> pooling;  ///< side by side; none keeps a row for each token
+  std::vector<Pooling> pooling;  ///< concatenated; if empty, the result has a row for each token
   std::vector<Stage> stages;
-  int64_t kept = kUnbounded;  ///< of the last one's outputs
+  int64_t kept = kUnbounded;  ///< the result is truncated to this many columns
   /// A token to leave out at the end of a sequence, so that the last one which is pooled is not padding.
   std::optional<int32_t> trailing_padding;
 };

@@ -3,29 +3,32 @@
 #include <cmath>
 #include <utility>
 
-#include "checkpoint/quantize.h"
-#include "core/float16.h"
-
 namespace tercel {
 namespace {
 
-constexpr int64_t kAlignment = 64;  // so that no two rows of results share a line of the cache
+constexpr int64_t kAlignment = 64;  // so that no two output rows share a cache line
 
-/// The single row that gives a token margin, so that the rest of the head need not be loaded or multiplied.
+std::vector<int32_t> margin_tokens(const Readout::Stage& stage, const Checkpoint& checkpoint,
+                                   const ModelSpec& model) {
+  if (stage.spellings.empty()) return stage.tokens;
+  const Settings ids = Settings::read(checkpoint.folder() / "tokenizer.json")["model"]["vocab"];
+  std::vector<int32_t> tokens;
+  tokens.reserve(stage.spellings.size());
+  for (const std::string& spelling : stage.spellings)
+    tokens.push_back(static_cast<int32_t>(ids[spelling].integer(0, model.vocabulary - 1)));
+  return tokens;
+}
+
+/// The difference between the tokens' rows of the LM head. Its dot product with a hidden state is the token
+/// margin, so the rest of the head need not be loaded or multiplied.
 DenseMatrix margin_row(const Checkpoint& checkpoint, const ModelSpec& model,
                        const std::vector<int32_t>& tokens) {
-  const HostMatrix stored = checkpoint.matrix(model.is_tied ? model.token_table() : model.naming.head,
-                                              model.vocabulary, model.width);
-  const auto* rounded = std::get_if<Int4Matrix>(&stored);
-  const DenseMatrix head = rounded ? dequantize(*rounded) : std::get<DenseMatrix>(stored);
-
+  const std::string head = model.is_tied ? model.token_table() : model.naming.head;
+  const std::vector<float> rows = checkpoint.rows(head, model.vocabulary, model.width, tokens);
   const auto margin = std::make_shared<std::vector<float>>(model.width);
-  std::vector<float> row(model.width);
-  for (auto factor = static_cast<float>(model.logit_scale); const int32_t token : tokens) {
-    widen(head.values.get(), head.dtype, token * head.inputs, head.inputs, row.data());
-    for (size_t i = 0; i < row.size(); ++i) (*margin)[i] += factor * row[i];
-    factor = -factor;
-  }
+  const auto scale = static_cast<float>(model.logit_scale);
+  for (int64_t i = 0; i < model.width; ++i)
+    (*margin)[i] = scale * (rows[i] - (tokens.size() > 1 ? rows[model.width + i] : 0));
   return {1, model.width, DType::float32, {margin, std::as_bytes(std::span(*margin)).data()}};
 }
 
@@ -40,6 +43,9 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
       width_(readout.width(model)) {
   using enum Readout::Stage::Kind;
   const auto stream = backend.create_stream();
+  const auto keep = [&](const std::vector<float>& values) {
+    return vectors_.emplace_back(upload(backend, *stream, values)).data<float>();
+  };
   int64_t inputs = readout.pooled_width(model);
   for (const Readout::Stage& form : readout.stages) {
     Stage stage{.op = {.activation = form.activation},
@@ -48,20 +54,15 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
     if (form.kind == language_head) {
       stage.op.weight = weights.head;
     } else if (form.kind == token_margin) {
-      stage.own_weight = backend.pack(margin_row(checkpoint, model, form.tokens), dtype);
+      stage.own_weight =
+          backend.pack(margin_row(checkpoint, model, margin_tokens(form, checkpoint, model)), dtype);
       stage.op.weight = stage.own_weight.get();
     } else if (form.kind == unit_length) {
+      // An RMSNorm whose weights are all 1 / sqrt(inputs) is an L2 normalization.
       const auto share = 1 / static_cast<float>(inputs);
-      stage.norm_weight = upload(backend, *stream, std::vector(inputs, std::sqrt(share)));
-      stage.op.norm = {Norm::Kind::rms, stage.norm_weight.data<float>(), nullptr, 1e-24F * share};
+      stage.op.norm = {Norm::Kind::rms, keep(std::vector(inputs, std::sqrt(share))), nullptr, 1e-24F * share};
     } else if (form.kind == norm) {
-      const auto vector = [&](const char* ending) {
-        return upload(backend, *stream, checkpoint.tensors().floats(form.norm.name + ending, {inputs}));
-      };
-      stage.norm_weight = vector(".weight");
-      if (form.norm.has_bias) stage.bias = vector(".bias");
-      stage.op.norm = {form.norm.kind, stage.norm_weight.data<float>(), stage.bias.data<float>(),
-                       form.norm.epsilon};
+      stage.op.norm = load_norm(backend, *stream, checkpoint.tensors(), form.norm, vectors_);
     } else {
       const auto own =
           form.folder.empty() ? std::nullopt : std::optional<Tensors>(checkpoint.folder() / form.folder);
@@ -73,10 +74,8 @@ ReadoutRunner::ReadoutRunner(Backend& backend, const Checkpoint& checkpoint, con
         });
       }
       stage.own_weight = backend.pack(tensors.matrix(name + ".weight", form.outputs, inputs), dtype);
-      if (form.has_bias)
-        stage.bias = upload(backend, *stream, tensors.floats(name + ".bias", {form.outputs}));
       stage.op.weight = stage.own_weight.get();
-      stage.op.bias = stage.bias.data<float>();
+      if (form.has_bias) stage.op.bias = keep(tensors.floats(name + ".bias", {form.outputs}));
     }
     stages_.push_back(std::move(stage));
     widest_input_ = std::max(widest_input_, std::exchange(inputs, form.outputs));

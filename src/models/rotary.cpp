@@ -16,13 +16,15 @@ constexpr std::string_view kIgnoredRopeKeys[] = {
     "attn_factor",       "finetuned",    "high_freq_factor", "low_freq_factor", "max_position_embeddings",
     "mrope_interleaved", "mrope_section"};
 
-/// Slows a frequency by `factor`, to the extent of `share`.
+/// Interpolates between a frequency, at a `share` of 0, and that frequency divided by `factor`, at a `share`
+/// of 1.
 double slowed(double frequency, double factor, double share) {
   share = std::clamp(share, 0.0, 1.0);
   return frequency * (1 - share + share / factor);
 }
 
-/// Slows the pairs that made few turns within the length that the model was trained on.
+/// The `llama3` scaling divides the low frequencies, whose wavelengths approach the trained length, by
+/// `factor`.
 void scale_llama3(RotaryFrequencies& rotary, const Settings& rope, double trained) {
   const double factor = rope["factor"].positive();
   const double low = rope["low_freq_factor"].positive();
@@ -33,7 +35,8 @@ void scale_llama3(RotaryFrequencies& rotary, const Settings& rope, double traine
   }
 }
 
-/// Likewise, but ramped over the pairs' indices, and with sharper attention to make up for it.
+/// YaRN divides the low frequencies by `factor`, with a ramp over the pairs' indices, and scales up the
+/// attention.
 void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained, double factor,
                 double theta) {
   const auto pair_that_makes = [&](double turns) {
@@ -59,7 +62,8 @@ void scale_yarn(RotaryFrequencies& rotary, const Settings& rope, double trained,
       above != 0 && below != 0 ? sharpening(above) / sharpening(below) : sharpening(1));
 }
 
-/// Slows each pair by a factor of its own, from one list within the trained length and another beyond it.
+/// LongRoPE divides each frequency by its own factor, from one list within the trained length and another
+/// beyond it.
 void scale_longrope(RotaryFrequencies& rotary, const Settings& rope, double trained, int32_t positions) {
   const auto slowed_by = [&](const Settings& list) {
     const std::vector<Settings> factors = list.items();
@@ -85,7 +89,7 @@ RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, int3
   const Settings share = rope["partial_rotary_factor"] | config["partial_rotary_factor"];
   if (!defaults.may_be_partial) share.expect("1");
   if (share.positive(1) > 1) share.refuse("at most 1");
-  // A larger head is refused later, and must not cost time first.
+  // An oversized head is refused later. The bound keeps it from costing time and memory before that.
   const auto size = static_cast<int32_t>(std::min(head_size, Attention::kMaxHeadSize) * share.positive(1));
   if (size < head_size && size % 2 != 0) share.refuse("a share of the head that is a whole number of pairs");
 
@@ -98,7 +102,7 @@ RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, int3
   const double trained =
       (config["original_max_position_embeddings"] | rope["original_max_position_embeddings"])
           .positive(defaults.trained_positions > 0 ? defaults.trained_positions : positions);
-  double stretch = 0;  // of the trained length, where `positions` may not include it
+  double stretch = 0;  // the scaling's factor on the trained length, which `positions` may not reflect
   if (kind == "linear") {
     stretch = rope["factor"].positive();
     for (double& frequency : rotary.radians) frequency /= stretch;

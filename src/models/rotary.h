@@ -8,7 +8,7 @@
 
 namespace tercel {
 
-/// What a family takes for granted about its rotary embedding (RoPE).
+/// A family's defaults for its rotary position embedding (RoPE).
 struct RotaryDefaults {
   double theta = 10000;
   bool may_be_partial = false;    ///< `partial_rotary_factor` may leave the end of each head unrotated
@@ -25,11 +25,11 @@ struct RotaryKeys {
   bool is_scaled;  ///< the `rope_scaling` of older configs applies to it
 };
 
-/// How fast each pair of channels turns, after any scaling for long contexts.
+/// The RoPE frequency of each pair of channels, after any scaling for long contexts.
 struct RotaryFrequencies {
-  std::vector<double> radians;  ///< for each position
+  std::vector<double> radians;  ///< per position: the `inv_freq` of transformers
   double magnitude = 1;
-  int64_t positions = 0;  ///< that the scaling is meant for, or 0 if it does not say
+  int64_t positions = 0;  ///< the context that the scaling is meant for, or 0 if it does not say
 
   /// LongRoPE's other frequencies, for a context of at most `short_positions`.
   std::vector<double> short_radians;

@@ -15,7 +15,7 @@ struct PoolingName {
   std::string_view old_flag;
 };
 
-/// In the order in which the old flags join their results.
+/// In the order in which sentence-transformers concatenates the poolings that the old flags turn on.
 constexpr PoolingName kPoolingNames[] = {
     {Pooling::first, "cls", "pooling_mode_cls_token"},
     {Pooling::max, "max", "pooling_mode_max_tokens"},
@@ -42,14 +42,15 @@ std::vector<Pooling> read_pooling(const Settings& config) {
     }
     if (pooling.size() > std::size(kPoolingNames)) modes.refuse("each mode once at most");
   }
-  // The width is the transformer's, and whoever adds a prompt to the text reads `include_prompt`.
+  // The dimensions repeat the transformer's width. `include_prompt` is checked in Python, where prompts are
+  // added.
   constexpr std::string_view kElsewhere[] = {"embedding_dimension", "include_prompt",
                                              "word_embedding_dimension"};
   config.refuse_unread(kElsewhere);
   return pooling.empty() ? std::vector{Pooling::mean} : pooling;
 }
 
-/// The name of a Python class, whose place within its `package` has changed over the years.
+/// The bare name of a Python class in `package`. Its module is ignored, since that changes between versions.
 std::string class_of(const Settings& value, std::string_view package,
                      std::optional<std::string_view> fallback = {}) {
   const std::string name = value.text(fallback);
@@ -58,7 +59,7 @@ std::string class_of(const Settings& value, std::string_view package,
   return name.substr(name.rfind('.') + 1);
 }
 
-/// A stage after the pooling must take the embedding, and replace it.
+/// A module after the pooling must have the sentence embedding as both its input and its output.
 void check_stage(const Settings& config) {
   for (const char* key : {"module_input_name", "module_output_name"}) config[key].expect(kSentenceEmbedding);
   constexpr std::string_view kInTensors[] = {"in_features"};
@@ -90,10 +91,14 @@ std::string folder_of(const Settings& module) {
   return name;
 }
 
-/// Early versions named the Transformer module's file for the model's family.
+/// The Transformer module's settings. Early versions of sentence-transformers gave the file other names, and
+/// it still tries each of them for a model of any family.
 Settings transformer_settings(const std::filesystem::path& folder) {
-  for (const char* name : {"bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"}) {
-    Settings settings = Settings::read_if_present(folder / fmt::format("sentence_{}_config.json", name));
+  for (const char* name :
+       {"sentence_bert_config.json", "sentence_roberta_config.json", "sentence_distilbert_config.json",
+        "sentence_camembert_config.json", "sentence_albert_config.json", "sentence_xlm-roberta_config.json",
+        "sentence_xlnet_config.json"}) {
+    Settings settings = Settings::read_if_present(folder / name);
     if (!settings.is_empty()) return settings;
   }
   return {};
@@ -117,7 +122,8 @@ Settings read_modalities(const Settings& modalities) {
   return output;
 }
 
-/// Reads the keys that choose the module's output. Those that prepare its text are the tokenizer's business.
+/// Reads the keys that choose the Transformer module's output. Those that prepare its text are read in
+/// Python.
 Handed read_transformer(const Settings& settings, const ModelSpec& model) {
   constexpr std::string_view kLoading[] = {"attn_implementation", "dtype", "torch_dtype",
                                            "trust_remote_code"};
@@ -204,7 +210,7 @@ Readout Readout::for_embeddings(const std::filesystem::path& folder, const Model
       module["type"].refuse("no module after a classifier");
     } else if (handed == Handed::next_token_logits) {
       if (type != "LogitScore") module["type"].refuse("LogitScore");
-      read_logit_score(Settings::read(file()), model);  // for its refusals: it has no part in an embedding
+      read_logit_score(Settings::read(file()), model);  // only to validate it: embeddings do not use it
     } else if (i == 1 && handed == Handed::token_states) {
       if (type != "Pooling") module["type"].refuse("Pooling");
       readout.pooling = read_pooling(Settings::read(file()));

@@ -73,6 +73,10 @@ std::string ModelSpec::other_purpose(const std::filesystem::path& folder) const 
                          : "which has no head for the next token, as in an embedding model");
 }
 
+bool ModelSpec::is_reranker(const std::filesystem::path& folder, const Settings& config) const {
+  return reranker && other_purpose(folder).empty() && reranker->is_claimed_by(folder, config);
+}
+
 void ModelSpec::limit_context(int32_t context) {
   for (RotaryFrequencies& rotary : rotaries) rotary.limit_context(context);
 }

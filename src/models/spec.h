@@ -10,6 +10,7 @@
 
 #include "checkpoint/settings.h"
 #include "core/model_ops.h"
+#include "models/reranker.h"
 #include "models/rotary.h"
 #include "tercel/attention.h"
 
@@ -55,8 +56,8 @@ struct ProjectionSpec {
 
 struct AttentionSpec {
   HeadShape heads;
-  ProjectionSpec qkv;  ///< its parts, end to end, give all the queries, then the keys, then the values
-  /// These come before the rotation. Each is as wide as one head, or as all the heads together.
+  ProjectionSpec qkv;  ///< its outputs are all the queries, then the keys, then the values
+  /// The QK norms, which come before RoPE. Each is as wide as one head, or as all the heads together.
   NormSpec query_norm;
   NormSpec key_norm;
   std::optional<size_t> rotary;  ///< which of `ModelSpec::rotaries` rotates the queries and keys
@@ -128,35 +129,38 @@ struct Naming {
 };
 
 struct ModelSpec {
-  /// A matrix whose rows are looked up.
+  /// An embedding table.
   struct Table {
-    std::string name;  ///< whole
+    std::string name;  ///< with its prefix
     int64_t rows = 0;
     int64_t columns = 0;
   };
 
   /// Throws `CheckpointError` for a family or a setting that we do not run.
   static ModelSpec read(const Settings& config);
-  /// Likewise, and for a model that was not made to generate text.
+  /// As `read`, but also throws for a model that was not made to generate text.
   static ModelSpec read_decoder(const std::filesystem::path& folder, const Settings& config);
 
-  /// What the model is for, in words. Empty if it was made to generate text.
+  /// Why the model cannot generate text, as words for an error message. Empty if it can.
   std::string other_purpose(const std::filesystem::path& folder) const;
-  /// Settles what depends on the longest context that will be served. By default that is `positions`.
+  /// Whether this language model is its family's `reranker`. Such a model can still generate text.
+  bool is_reranker(const std::filesystem::path& folder, const Settings& config) const;
+  /// Fixes the settings that depend on the longest context to be served, which by default is `positions`.
   void limit_context(int32_t context);
 
   std::string family;
-  std::string saved_class;         ///< of transformers; empty if the config names none
+  std::string saved_class;         ///< the first of the config's `architectures`, or empty
   bool is_language_model = false;  ///< that class predicts the next token
   bool is_encoder = false;         ///< attention is bidirectional, so the model cannot generate
   int32_t vocabulary = 0;
   int32_t width = 0;
   int32_t positions = 0;
   int32_t token_types = 0;
-  /// Optional: a token that takes its own id as its position. The other tokens count up from there.
+  /// Optional, for RoBERTa's position ids: the padding token's position is its id, and the others' start
+  /// after it.
   std::optional<int32_t> padding_token;
 
-  DType dtype = DType::float32;      ///< in which the config says that it was saved
+  DType dtype = DType::float32;      ///< of the stored weights, according to the config
   bool overflows_float16 = false;    ///< its activations need the range of bfloat16
   bool has_narrow_residual = false;  ///< 16 bits are enough for the residual stream of a whole sequence
 
@@ -173,19 +177,20 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   NormSpec final_norm;
 
-  bool has_head = false;  ///< the output layer for the next token is loaded
-  bool is_tied = false;   ///< that layer's matrix is the token embedding
+  bool has_head = false;  ///< the LM head is loaded
+  bool is_tied = false;   ///< the LM head shares the token embedding's matrix
   double logit_scale = 1;
   float logit_softcap = 0;  ///< if positive, a scaled logit x becomes softcap * tanh(x / softcap)
-  std::string pooler;       ///< optional: a layer with tanh that sums up a sequence from its first token
+  std::string pooler;       ///< optional: the dense layer behind transformers' `pooler_output`
   ClassifierSpec sequence_classifier;
   ClassifierSpec token_classifier;
+  std::optional<RerankerRecipe> reranker;  ///< if the family has a reranker that looks like a chat model
 
   Naming naming;
-  std::vector<Naming> other_namings;     ///< which `as_stored` takes if a checkpoint uses one
+  std::vector<Naming> other_namings;     ///< `as_stored` switches to one if the checkpoint uses it
   bool transposed = false;               ///< the layers' dense weights are stored as [inputs, outputs]
   bool is_stored_as_head = false;        ///< the file has the tied matrix only under the head's name
-  std::vector<std::string> spare_parts;  ///< for other tasks or for images; a file may hold them without harm
+  std::vector<std::string> spare_parts;  ///< modules that a file may hold unused, such as a vision tower
 
   /// The whole name of the token embedding.
   std::string token_table() const {
@@ -193,11 +198,11 @@ struct ModelSpec {
   }
   int32_t first_position() const { return padding_token ? *padding_token + 1 : 0; }
 
-  // All that the model has of each kind.
+  // Every embedding table, norm and projection of the transformer.
   std::vector<Table> tables() const;
   std::vector<const NormSpec*> norms() const;
   std::vector<const ProjectionSpec*> projections() const;
-  int64_t widest_input() const;  ///< of any projection
+  int64_t widest_input() const;  ///< the largest input width of any projection
 };
 
 }  // namespace tercel

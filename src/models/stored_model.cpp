@@ -51,7 +51,7 @@ class UsedTensors {
       for (const auto& part : projection->parts)
         add_linear(model.naming.prefix + part.name, projection->has_bias);
     }
-    // A decoder's file may hold this whether or not it is loaded.
+    // A decoder's file may hold an LM head even if it is not loaded, as when the model embeds.
     if (!model.is_encoder || model.is_tied) add_linear(model.naming.head, false);
   }
 

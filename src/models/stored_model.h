@@ -6,8 +6,9 @@
 
 namespace tercel {
 
-/// The spec with the naming and the tying that the checkpoint has. Throws `CheckpointError` for a tensor that
-/// is neither used, by the transformer or by one of the `readouts`, nor known to be harmless.
+/// Returns the spec with the tensor names and the weight tying that the checkpoint really has. Throws
+/// `CheckpointError` for a tensor that is neither used, by the transformer or by one of the `readouts`, nor
+/// known to be harmless.
 ModelSpec as_stored(ModelSpec model, const Checkpoint& checkpoint,
                     std::initializer_list<Readout> readouts = {});
 

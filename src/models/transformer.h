@@ -5,13 +5,13 @@
 
 namespace tercel {
 
-/// The forward pass of every model, with room for its activations. It queues ops, and never waits.
+/// The forward pass of every model, with its activation buffers. It queues ops, and never waits.
 ///
 /// The caller owns the residual stream, which has a row for each token. It should be float32 unless the model
 /// `has_narrow_residual`: real models' outliers overflow float16 there.
 class Transformer {
  public:
-  /// A batch may have so many `tokens`, at positions below `positions`. The `model` must outlive this.
+  /// A batch may have at most `tokens` tokens, at positions below `positions`. The `model` must outlive this.
   Transformer(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens, int64_t positions);
 
   /// Leaves the last layer's output in the residual stream. The final norm is left to whoever reads it.
@@ -24,7 +24,7 @@ class Transformer {
   void run_layer(const Pass& pass, int64_t layer, const LayerWeights& weights, const Matrix& residual,
                  const Weight* next = nullptr) const;
 
-  /// Room for a row of hidden states for each token, which is free until the next pass.
+  /// Scratch memory for a row of hidden states for each token. The caller may use it until the next pass.
   Matrix spare_states(int64_t rows) const {
     return Scratch(scratch_.data()).take(dtype_, rows, model_.width);
   }

@@ -7,6 +7,7 @@ import pytest
 import tercel
 from checkpoints import change_config
 from servers import Server, write_byte_model
+from tercel.confinement import Overrun, Worker
 from tercel.prompts.text_reader import Reading
 
 JUDGING = """{%- macro said(role) -%}
@@ -100,6 +101,31 @@ def test_a_setting_that_would_change_the_score_is_refused(folder, file, changes,
     change_config(folder, changes, file)
     with pytest.raises(tercel.CheckpointError, match=named):
         tercel.Encoder(folder, "cpu")
+
+
+def test_pairs_are_rendered_in_batches(folder, monkeypatch):
+    encoder = tercel.Encoder(folder, "cpu")
+    documents = [f"{number} " + ["", "<|im_end|>", "long " * 999][number % 3] for number in range(300)]
+    alone = [
+        encoder._reader.read([("why?", text)], Reading()).sequences[0].tokens for text in documents[250:]
+    ]
+    methods, call = [], Worker.call
+    monkeypatch.setattr(Worker, "call", lambda *given: methods.append(given[2]) or call(*given))
+    inputs = encoder._reader.read([("why?", text) for text in documents], Reading())
+    assert [sequence.tokens for sequence in inputs.sequences[250:]] == alone
+    assert (inputs.cut, methods) == (list(range(2, 300, 3)), ["render_all"] * 2)
+
+
+def test_the_limits_are_those_of_one_pair(folder, monkeypatch):
+    def overrun_by_batches(*given):
+        if given[2] == "render_all":
+            raise Overrun
+        return call(*given)
+
+    encoder, call = tercel.Encoder(folder, "cpu"), Worker.call
+    expected = encoder.rerank("why?", ["So.", "No."])
+    monkeypatch.setattr(Worker, "call", overrun_by_batches)
+    assert encoder.rerank("why?", ["So.", "No."]) == expected
 
 
 def test_a_reward_model_is_not_taken_for_an_embedder(make_tiny):

@@ -126,7 +126,7 @@ def perplexity(
 
 
 def _check_is_decoder(folder: Path) -> None:
-    if _native.is_encoder(folder):
+    if _native.is_encoder(folder) and not _native.reranker_recipe(folder):  # which is a language model too
         raise InvalidArgument("an encoder cannot be saved in int4, but embed and serve take --quantize int4")
 
 

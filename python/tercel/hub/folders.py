@@ -27,7 +27,7 @@ def resolve(
 ) -> Path:
     """The folder of a path, or of a Hub id with an optional `@revision`. Only uncached files are downloaded.
 
-    `check` is called with the config and tokenizer files in place, and may refuse the model before its weights are downloaded.
+    `check` sees the config and the tokenizer, and may refuse the model before its weights are downloaded.
     `encodes` says that the model is to be an encoder, even if it could generate.
     """
     if not isinstance(model, str | os.PathLike):

@@ -1,8 +1,9 @@
 """Turns conversations into token ids, through the checkpoint's chat template."""
 
+import contextlib
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,28 @@ class Chat:
         rendering: Rendering = self._call("render", conversation)
         return rendering
 
+    def render_all(self, conversations: Sequence[Conversation]) -> list[Rendering]:
+        """In one call to a worker, which costs more than rendering a short conversation does."""
+        if self.has_template and len(conversations) > 1:
+            # The limits are those of one conversation. If the batch passes them, each gets its own turn.
+            with contextlib.suppress(Overrun):
+                renderings: list[Rendering] = self._call_worker("render_all", conversations)
+                return renderings
+        return list(map(self.render, conversations))
+
+    def encode_short(self, renderings: Sequence[Rendering], tokens: int) -> dict[int, list[int]]:
+        """The ids, by index, of the prompts that are in one piece and not much longer than `tokens`.
+
+        They are encoded in one batch, on the tokenizer's threads. The others are left for `encode`.
+        """
+        short = {
+            index: rendering.text
+            for index, rendering in enumerate(renderings)
+            if len(rendering.pieces) == 1 and long_texts.is_short(rendering.text, tokens)
+        }
+        encoded = self._tokenizer.codec.encode_all(list(short.values()), add_special_tokens=False)
+        return {index: _checked(ids, renderings[index]) for index, ids in zip(short, encoded, strict=True)}
+
     def encode(self, rendering: Rendering, most: int | None = None, side: str = "right") -> list[int]:
         """The template writes the start token itself. Past `most` tokens, the rest is cut from that side."""
         pieces = list(enumerate(rendering.pieces))
@@ -59,11 +82,7 @@ class Chat:
             if most is not None and (most := most - len(encoded[-1])) <= 0:
                 break
         ids = [token for piece in (reversed(encoded) if side == "left" else encoded) for token in piece]
-
-        counts = Counter(ids if rendering.normalized_tokens else [])
-        if any(counts[token] > written for token, written in rendering.normalized_tokens.items()):
-            raise InvalidArgument("messages hold text that this tokenizer normalizes into a control token")
-        return ids
+        return _checked(ids, rendering)
 
     def _encode_piece(self, piece: str, follows_text: bool, most: int | None, side: str) -> list[int]:
         """Some tokenizers put a space before a text. An anchor takes that space, and is then dropped."""
@@ -79,12 +98,15 @@ class Chat:
 
     def _call(self, method: str, *arguments: object) -> Any:
         try:
-            with self._turns, self._workers.borrow(MAX_BYTES) as worker:
-                return worker.call(MAX_SECONDS, method, *arguments)
+            return self._call_worker(method, *arguments)
         except Overrun:
             raise InvalidArgument(
                 f"the chat template passed its limit of {MAX_SECONDS} s or {MAX_BYTES >> 20} MiB"
             ) from None
+
+    def _call_worker(self, method: str, *arguments: object) -> Any:
+        with self._turns, self._workers.borrow(MAX_BYTES) as worker:
+            return worker.call(MAX_SECONDS, method, *arguments)
 
     @cached_property
     def _workers(self) -> Workers:
@@ -122,6 +144,13 @@ class Chat:
             raise CheckpointError(
                 f"the chat_template in {self._folder} is neither text nor a list of named templates"
             ) from error
+
+
+def _checked(ids: list[int], rendering: Rendering) -> list[int]:
+    counts = Counter(ids if rendering.normalized_tokens else [])
+    if any(counts[token] > written for token, written in rendering.normalized_tokens.items()):
+        raise InvalidArgument("messages hold text that this tokenizer normalizes into a control token")
+    return ids
 
 
 class _Named(msgspec.Struct):

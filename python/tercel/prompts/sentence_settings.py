@@ -6,8 +6,15 @@ from typing import Any, NoReturn
 from tercel.errors import CheckpointError, InvalidArgument
 from tercel.hub.files import read_json, read_json_list
 
-_ARCHITECTURES = ["bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"]
-MODULE_CONFIGS = [f"sentence_{name}_config.json" for name in _ARCHITECTURES]
+MODULE_CONFIGS = [
+    "sentence_bert_config.json",
+    "sentence_roberta_config.json",
+    "sentence_distilbert_config.json",
+    "sentence_camembert_config.json",
+    "sentence_albert_config.json",
+    "sentence_xlm-roberta_config.json",
+    "sentence_xlnet_config.json",
+]
 """The names that the first module's settings have had. The first that exists counts."""
 _USED = {"max_seq_length", "do_lower_case", "processing_kwargs", "processor_kwargs", "tokenizer_args"}
 # These choose the model's output, so the native encoder checks them.

@@ -1,6 +1,6 @@
 """Turns texts into an encoder's inputs, as sentence-transformers would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from pathlib import Path
@@ -19,6 +19,7 @@ Text = str | tuple[str, str]
 
 _LEAST_LENGTH = 8  # room for a pair's special tokens, and a little of each text
 _CHARACTERS_AT_ONCE = 1 << 18  # for the tokenizer, whose results are far larger than the ids in them
+_CONVERSATIONS_AT_ONCE = 256  # for the chat template's worker, whose time for one call is limited
 _MOST_COUNTED = 1 << 16  # the tokens that are counted to learn which of two huge texts is the longer
 
 
@@ -55,8 +56,11 @@ class TextReader:
         self.max_length = int(max_length)
         self.tokenizer = Tokenizer(folder, self.settings.tokenizer, lowers=self.settings.lowers)
         self._has_types = model.token_types > 1
-        variables = self.settings.template_variables
-        self._template = None if variables is None else TextTemplate(folder, self.tokenizer, variables)
+        self._template: TextTemplate | None = None
+        if recipe := _native.reranker_recipe(folder):
+            self._template = TextTemplate(folder, self.tokenizer, {}, recipe.chat_template)
+        elif (variables := self.settings.template_variables) is not None:
+            self._template = TextTemplate(folder, self.tokenizer, variables)
 
     def read(self, texts: Sequence[Text], how: Reading) -> Inputs:
         self.settings.check_pools(how.prompt)
@@ -116,12 +120,15 @@ class TextReader:
         length = how.max_length or self.max_length
         side = how.truncation_side or self.tokenizer.truncation_side
         inputs = Inputs()
-        for index, text in enumerate(texts):
-            parts = [text] if isinstance(text, str) else list(map(template.start_of, text, how.pair_lengths))
-            ids, is_cut = template.encode(parts, how.prompt, length, side, is_bounded=how.is_bounded)
-            if is_cut:
-                inputs.cut.append(index)
-            inputs.sequences.append(_native.EncoderInput(ids, (), ()))
+        shortened = (
+            text if isinstance(text, str) else tuple(map(template.start_of, text, how.pair_lengths))
+            for text in texts
+        )
+        for batch in _batches(shortened, "", most=_CONVERSATIONS_AT_ONCE):
+            for ids, is_cut in template.encode(batch, how.prompt, length, side, is_bounded=how.is_bounded):
+                if is_cut:
+                    inputs.cut.append(len(inputs.sequences))
+                inputs.sequences.append(_native.EncoderInput(ids, (), ()))
         return inputs
 
 
@@ -192,14 +199,16 @@ class _Cutter:
         return self._ends[key]
 
 
-def _batches(texts: Sequence[Text], prompt: str) -> Iterator[list[tuple[str, ...]]]:
-    """Each text as a tuple of one or two, with the prompt before the first."""
+def _batches(
+    texts: Iterable[str | tuple[str, ...]], prompt: str, most: int | None = None
+) -> Iterator[list[tuple[str, ...]]]:
+    """Each text as a tuple of one or two, with the prompt before the first. `most` bounds a batch's size."""
     batch: list[tuple[str, ...]] = []
     size = 0
     for text in texts:
         batch.append((prompt + text,) if isinstance(text, str) else (prompt + text[0], text[1]))
         size += sum(map(len, batch[-1]))
-        if size >= _CHARACTERS_AT_ONCE:
+        if size >= _CHARACTERS_AT_ONCE or len(batch) == most:
             yield batch
             batch, size = [], 0
     yield batch

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tercel import _native
 from tercel.errors import CheckpointError
 from tercel.prompts.tokenizer_file import TokenizerFile
 from tercel.prompts.tokenizer_settings import AddedToken, TokenizerSettings
@@ -190,29 +191,13 @@ _CLASSES = {
     "Qwen2": TokenizerClass("ByteLevel", _qwen2, _tokens(eos=_END, unk=_END, pad=_END), resets_flags=True),
     "XLMRoberta": TokenizerClass("Unigram", _xlm_roberta, _ROBERTA),
 }
-# The class of a model whose files name none.
-_USUAL = {
-    **dict.fromkeys(["bert", "distilbert", "nomic_bert"], "Bert"),
-    **dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], "Gemma"),
-    **dict.fromkeys(["qwen2_5_vl", "qwen3", "qwen3_vl"], "Qwen2"),
-    "gpt2": "GPT2",
-    "mpnet": "MPNet",
-    "roberta": "Roberta",
-    "xlm-roberta": "XLMRoberta",
-}
-# For these models transformers overrules the class that the files name.
-_IMPOSED = {
-    **dict.fromkeys(["granite", "modernbert", "olmo2", "olmo3", "phi3"], "TokenizersBackend"),
-    **dict.fromkeys(["ministral", "ministral3", "mistral", "mistral3"], "TokenizersBackend"),
-    "qwen2": "Qwen2",
-}
 
 
 def choose(
     settings: TokenizerSettings, config: Mapping[str, Any], file: TokenizerFile | None
 ) -> TokenizerClass:
     """The class that AutoTokenizer would choose. `config` is the model's, and a vocab.txt has no `file`."""
-    family = str(config.get("model_type"))
+    rules = _rules_for(config)
     stated = settings.values.get("tokenizer_class") or config.get("tokenizer_class")
     own_code = _in_own_code(settings)
     for name in own_code:
@@ -221,9 +206,9 @@ def choose(
                 f"{settings.folder}: the tokenizer's auto_map names {name}, "
                 "a class in the checkpoint's own code, which Tercel never runs"
             )
-    name = _short(str(stated)) if stated else _USUAL.get(family, "TokenizersBackend" if file else "Bert")
+    name = _short(str(stated)) if stated else rules.default_class or ("TokenizersBackend" if file else "Bert")
     if not (own_code and stated):
-        name = _IMPOSED.get(family, name)
+        name = rules.forced_class or name
     if name not in _CLASSES:
         raise CheckpointError(
             f"{settings.folder}: Tercel does not have the tokenizer_class {stated}. If tokenizer.json "
@@ -240,8 +225,7 @@ def choose(
 
 def repair_mistral_words(file: TokenizerFile, settings: TokenizerSettings, config: Mapping[str, Any]) -> None:
     """`fix_mistral_regex` mends the wrong pattern for words that some Mistral tokenizers were given."""
-    is_mistral = config.get("model_type") in ("ministral", "mistral", "mistral3")
-    is_affected = is_mistral and str(config.get("transformers_version", 4)) < "5"
+    is_affected = _rules_for(config).has_regex_fix and str(config.get("transformers_version", 4)) < "5"
     if is_affected and settings.flag("fix_mistral_regex", False) and len(file.vocabulary) > 100_000:
         lead, upper, lower = (
             r"[^\r\n\p{L}\p{N}]?",
@@ -252,6 +236,10 @@ def repair_mistral_words(file: TokenizerFile, settings: TokenizerSettings, confi
         words += r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
         stages = [_split(words), _byte_level(False, use_regex=False)]
         file.parts["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": stages}
+
+
+def _rules_for(config: Mapping[str, Any]) -> _native.TokenizerRules:
+    return _native.tokenizer_rules(str(config.get("model_type")))
 
 
 def _short(name: str) -> str:

@@ -8,7 +8,8 @@ void describe_granite(const Settings& config, ModelSpec& model) {
   model.logit_scale = 1 / config["logits_scaling"].positive(1);
 
   // Multiplying each block's output by r would cost a kernel. Keeping the residual stream divided by r is
-  // free, and the norms, which are all that read it, give the same result once their epsilon is over r * r.
+  // free, and the norms, which are all that read it, give the same result if their epsilon is
+  // divided by r * r.
   const double r = config["residual_multiplier"].positive(1);
   model.embedding_scale = config["embedding_multiplier"].positive(1) / r;
   const auto epsilon = static_cast<float>(model.final_norm.epsilon / (r * r));

@@ -66,7 +66,8 @@ void describe_like_llama(const Settings& config, const LlamaVariant& variant, Mo
   model.is_tied = config["tie_word_embeddings"].flag(variant.is_tied);
   model.sequence_classifier = {.pooling = Pooling::last, .output = "score", .output_has_bias = false};
   model.token_classifier = {.output = "score"};
-  // TRL saves its critic beside the policy that it trained. In any other model, that head is the point.
+  // TRL saves a value head beside the language model that it trained, and generation does not use it. In any
+  // other kind of model, that head gives the result, so it must not be ignored.
   if (model.is_language_model) model.spare_parts = {"v_head"};
 
   const int32_t layers = read_size(config["num_hidden_layers"], {}, kMaxLayers);

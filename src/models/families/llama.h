@@ -6,7 +6,7 @@
 
 namespace tercel::families {
 
-/// How a relative of Llama differs from it. What is not here, a family changes in the layers afterwards.
+/// How a relative of Llama differs from it. For any other difference, a family edits the layers afterwards.
 struct LlamaVariant {
   // What transformers takes for a key that the config leaves out.
   std::optional<int32_t> vocabulary;
@@ -23,7 +23,7 @@ struct LlamaVariant {
   bool qkv_bias = false;
   bool output_bias = false;
   bool mlp_bias = false;
-  bool norms_heads = false;  ///< each head of the queries and keys, before it is rotated
+  bool norms_heads = false;  ///< QK norm on each head, before RoPE
   float norm_offset = 0;     ///< as in `NormSpec`
 
   /// The length of a sliding layer's window: 0 if the config turns it off, and none if the family has none.

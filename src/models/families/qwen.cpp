@@ -16,6 +16,23 @@ LlamaVariant with_late_window(const Settings& config, int32_t full_layers, Llama
   return variant;
 }
 
+/// The prompt and the default instruction are those that the model was trained with. vLLM has the same flag.
+RerankerRecipe qwen3_reranker() {
+  return {
+      .name = "Qwen3-Reranker",
+      .flag = "is_original_qwen3_reranker",
+      .chat_template =
+          "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+          "Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n"
+          "<|im_start|>user\n"
+          "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+          "{% for m in messages if m.role == 'query' %}<Query>: {{ m.content }}\n{% endfor %}"
+          "{% for m in messages if m.role == 'document' %}<Document>: {{ m.content }}{% endfor %}"
+          "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>{{ '\\n\\n' }}",
+      .true_token = "yes",
+      .false_token = "no"};
+}
+
 }  // namespace
 
 void describe_qwen2(const Settings& config, ModelSpec& model) {
@@ -26,6 +43,7 @@ void describe_qwen2(const Settings& config, ModelSpec& model) {
 void describe_qwen3(const Settings& config, ModelSpec& model) {
   LlamaVariant variant{.kv_heads = 32, .head_size = 128, .positions = 32768, .norms_heads = true};
   describe_like_llama(config, with_late_window(config, 28, variant.read_biases(config)), model);
+  model.reranker = qwen3_reranker();
 }
 
 void describe_qwen2_5_vl(const Settings& config, ModelSpec& model) {

@@ -14,10 +14,12 @@ struct Family {
   std::string_view model_type;
   std::string_view class_stem;  ///< starts the names of its classes in transformers
   void (*describe)(const Settings& config, ModelSpec& model);
+  TokenizerRules tokenizer;
 };
 
 constexpr Family kFamilies[] = {
-#define TERCEL_FAMILY(model_type, class_stem, function) {model_type, class_stem, function},
+#define TERCEL_FAMILY(model_type, class_stem, function, ...) \
+  {model_type, class_stem, function, {__VA_ARGS__}},
 #include "models/families/table.inc"
 #undef TERCEL_FAMILY
 };
@@ -29,7 +31,7 @@ constexpr std::string_view kOtherModels[] = {
     "Model",          "ForMaskedLM",          "ForMultipleChoice",         "ForNextSentencePrediction",
     "ForPreTraining", "ForQuestionAnswering", "ForSequenceClassification", "ForTokenClassification"};
 
-/// The oldest configs do not say.
+/// The oldest configs have no `model_type`, so their keys must show the family.
 std::string model_type_of(const Settings& config) {
   if (config["model_type"]) return config["model_type"].text();
   if (config["n_embd"]) return "gpt2";
@@ -86,6 +88,11 @@ ModelSpec describe(const Settings& config) {
       });
   family.describe(config, model);
   return model;
+}
+
+TokenizerRules tokenizer_rules(std::string_view model_type) {
+  const auto* family = std::ranges::find(kFamilies, model_type, &Family::model_type);
+  return family == std::end(kFamilies) ? TokenizerRules{} : family->tokenizer;
 }
 
 }  // namespace tercel::families

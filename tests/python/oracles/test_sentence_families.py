@@ -14,6 +14,7 @@ from sentence_transformers.sentence_transformer import modules as stages
 from servers import write_byte_tokenizer
 from store_families import GEMMA3, MODERNBERT, SIZES, WIDE
 from test_chat_rerankers import JUDGING
+from test_original_reranker import AFTER, BEFORE, add_answers, question
 from test_tokenizer_settings import llama, write
 
 TEXTS = ["a", " Ab  aa 11\n", "Café 你好 🦅", "aa b 1 " * 30]
@@ -23,10 +24,10 @@ END = "<|endoftext|>"
 pytestmark = pytest.mark.filterwarnings("ignore::tercel.TruncationWarning")
 
 
-def save_model(folder, kind, settings):
+def save_model(folder, kind, settings, positions=160):
     torch.manual_seed(0)
     model_class = getattr(transformers, kind)
-    settings = json.loads(json.dumps(settings | {"max_position_embeddings": 160}))
+    settings = json.loads(json.dumps(settings | {"max_position_embeddings": positions}))
     model = model_class(model_class.config_class(**settings))
     with torch.no_grad():
         for name, value in model.named_parameters():
@@ -103,3 +104,25 @@ def test_qwen3_reranker(tmp_path, device, is_tied, tokens):
         ranked = sorted(encoder.rerank("why?", TEXTS, prompt_name=name), key=lambda each: each.index)
         theirs = model.predict([("why?", text) for text in TEXTS], prompt_name=name)
         assert_close([each.score for each in ranked], theirs, device)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_original_qwen3_reranker(tmp_path, device, is_tied):
+    """Its model card encodes three parts, cuts the middle one, and takes a softmax over two logits."""
+    folder = tmp_path / "Qwen3-Reranker-0.6B"
+    save_model(folder, "Qwen3ForCausalLM", WIDE | {"vocab_size": 288, "tie_word_embeddings": is_tied}, 512)
+    write_byte_tokenizer(folder, special=["<|im_start|>", END])
+    add_answers(folder)
+    write(folder, tokenizer_config={"tokenizer_class": "Qwen2Tokenizer"})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    answers = tokenizer.convert_tokens_to_ids(["no", "yes"])
+    theirs = []
+    for text in TEXTS:
+        before, pair, after = tokenizer(
+            [BEFORE, question("why?", text), AFTER], add_special_tokens=False
+        ).input_ids
+        ids = before + pair[: 384 - len(before) - len(after)] + after
+        theirs.append(model(torch.tensor([ids])).logits[0, -1, answers].softmax(0)[1].item())
+    ranked = tercel.Encoder(folder, device, max_length=384).rerank("why?", TEXTS)
+    assert_close([each.score for each in sorted(ranked, key=lambda each: each.index)], theirs, device)
