@@ -132,7 +132,9 @@ def test_serving_random_weights_needs_only_a_config(tiny):
     (tiny / "model.safetensors").unlink()
     with Server(tiny, "--random") as server:
         answer = server.complete("it is", max_tokens=5)
-    assert (answer.usage.prompt_tokens, len(answer.choices[0].text.split())) == (2, 5)
+    # So small a vocabulary has no room for words, so each character of the prompt is a token.
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (5, 5)
+    assert answer.choices[0].text
 
 
 def test_notes_stay_out_of_the_results_when_standard_error_is_closed(tiny_bert):
