@@ -132,7 +132,7 @@ std::vector<std::pair<std::string, Settings>> Settings::members() const {
   if (!value_) return members;
   if (!value_->is_object()) refuse("an object");
   for (const auto& [name, value] : value_->items())
-    members.emplace_back(name, child(&value, key_ + quote(name)));
+    members.emplace_back(name, child(&value, key_.empty() ? quote(name) : key_ + "." + quote(name)));
   return members;
 }
 

@@ -10,6 +10,7 @@ namespace tercel {
 namespace {
 
 constexpr double kTurn = 2 * std::numbers::pi;
+constexpr const char* kTrainedKey = "original_max_position_embeddings";
 
 /// Keys that real configs have among their rotary settings, and that transformers ignores in a model of text.
 constexpr std::string_view kIgnoredRopeKeys[] = {
@@ -84,8 +85,8 @@ void scale_longrope(RotaryFrequencies& rotary, const Settings& rope, double trai
 }
 
 /// `rope` holds the scaling, if there is any. `defaults.theta` is the model's own.
-RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, int32_t head_size,
-                              int32_t positions, const RotaryDefaults& defaults) {
+RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, const Settings& trained_length,
+                              int32_t head_size, int32_t positions, const RotaryDefaults& defaults) {
   const Settings share = rope["partial_rotary_factor"] | config["partial_rotary_factor"];
   if (!defaults.may_be_partial) share.expect("1");
   if (share.positive(1) > 1) share.refuse("at most 1");
@@ -100,8 +101,7 @@ RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, int3
   const Settings type = rope["rope_type"] | rope["type"];
   const std::string kind = type.text("default");
   const double trained =
-      (config["original_max_position_embeddings"] | rope["original_max_position_embeddings"])
-          .positive(defaults.trained_positions > 0 ? defaults.trained_positions : positions);
+      trained_length.positive(defaults.trained_positions > 0 ? defaults.trained_positions : positions);
   double stretch = 0;  // the scaling's factor on the trained length, which `positions` may not reflect
   if (kind == "linear") {
     stretch = rope["factor"].positive();
@@ -113,10 +113,12 @@ RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, int3
   } else if (kind == "yarn") {
     stretch = rope["factor"].positive(positions / trained);
     scale_yarn(rotary, rope, trained, stretch, defaults.theta);
+  } else if (kind == "dynamic") {
+    rope["factor"].positive();                        // it acts only past `positions`, where the context ends
   } else if (kind == "default" || kind == "mrope") {  // M-RoPE differs only at the tokens of an image
     rope["factor"].expect("1", "the rope_type is default");
   } else {
-    type.refuse("default, linear, llama3, longrope or yarn");
+    type.refuse("default, dynamic, linear, llama3, longrope or yarn");
   }
   rope.refuse_unread(kIgnoredRopeKeys);
   rotary.positions = static_cast<int64_t>(std::min(trained * stretch, 1e9));
@@ -136,7 +138,12 @@ RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t head_s
   if (const double own = config["rope_parameters"]["rope_theta"].positive(settled.theta);
       own != settled.theta && !rope["rope_theta"])
     rope["rope_theta"].refuse(fmt::format("{}, as in the rope_parameters that it replaces", own));
-  return read_scaled(config, rope, head_size, positions, settled);
+  const Settings outer = config[kTrainedKey];
+  if (!outer && defaults.trained_positions > 0 &&
+      rope[kTrainedKey].positive(defaults.trained_positions) != defaults.trained_positions)
+    outer.refuse(fmt::format("the value that the rotary settings have: transformers would take {}",
+                             defaults.trained_positions));
+  return read_scaled(config, rope, outer | rope[kTrainedKey], head_size, positions, settled);
 }
 
 RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t head_size, int32_t positions,
@@ -152,7 +159,7 @@ RotaryFrequencies RotaryFrequencies::read(const Settings& config, int32_t head_s
       rope["rope_type"].refuse("the kind of scaling: here transformers ignores a plain type");
   }
   const double theta = (rope["rope_theta"] | own["rope_theta"] | config[keys.theta_key]).positive(keys.theta);
-  return read_scaled(config, rope, head_size, positions, {.theta = theta});
+  return read_scaled(config, rope, rope[kTrainedKey], head_size, positions, {.theta = theta});
 }
 
 std::vector<float> RotaryFrequencies::table(int64_t length) const {

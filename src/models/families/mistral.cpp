@@ -13,8 +13,12 @@ void describe_ministral(const Settings& config, ModelSpec& model) { describe_mis
 
 void describe_ministral3(const Settings& config, ModelSpec& model) {
   const Settings rope = rope_parameters_of(config);
-  const Settings trained =
-      config["original_max_position_embeddings"] | rope["original_max_position_embeddings"];
+  // transformers lets the top level overrule this length only under a scaling that uses it.
+  const std::string scaling = (rope["rope_type"] | rope["type"]).text("default");
+  const Settings own = rope["original_max_position_embeddings"];
+  const Settings trained = scaling == "yarn" || scaling == "llama3" || scaling == "longrope"
+                               ? config["original_max_position_embeddings"] | own
+                               : own;
   model.query_growth = {rope["llama_4_scaling_beta"].number(), read_size(trained, {}, kMaxPositions)};
   config["layer_types"].expect("null", "all of this family's layers are alike");
   describe_like_llama(config,
@@ -31,6 +35,8 @@ void describe_mistral3(const Settings& config, ModelSpec& model) {
   const std::string type = text["model_type"].text("mistral");
   if (type != "mistral" && type != "ministral" && type != "ministral3")
     text["model_type"].refuse("mistral, ministral or ministral3");
+  if (type == "mistral")
+    text["layer_types"].expect("null", "transformers would ignore it, unless the model_type is ministral");
   type == "ministral3" ? describe_ministral3(text, model) : describe_mistral(text, model);
   wrap_in_multimodal(config, /*is_tied_by_default=*/true, model);
 }

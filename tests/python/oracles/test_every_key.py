@@ -25,6 +25,7 @@ ENCODER = SHAPE | {"intermediate_size": 24}
 LLAMA = ENCODER | {"num_key_value_heads": 2, "head_dim": 8}
 QWEN = LLAMA | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1, 1, 1], "long_factor": [1, 2, 3, 4]}
 TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
 MIXED = LLAMA | TOKENS | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 DECODERS = {
@@ -32,6 +33,16 @@ DECODERS = {
     "gemma3_text": MIXED,
     "granite": LLAMA,
     "ministral3": LLAMA | {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+    "ministral3+unscaled": LLAMA
+    | {
+        "rope_parameters": {
+            "rope_type": "default",
+            "llama_4_scaling_beta": 0.5,
+            "original_max_position_embeddings": 4,
+        }
+    },
+    "olmo3+yarn": MIXED | {"rope_scaling": YARN},
+    "phi3+longrope": LLAMA | TOKENS | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 4},
     "olmo2": LLAMA | TOKENS,
     "olmo3": MIXED,
     "phi3": LLAMA | TOKENS,
@@ -138,11 +149,12 @@ def theirs_or_none(compute):
         return None
 
 
-@pytest.mark.parametrize("family", DECODERS | ENCODERS)
-def test_each_key_of_the_config(tmp_path, family):
-    is_decoder = family in DECODERS
+@pytest.mark.parametrize("case", DECODERS | ENCODERS)
+def test_each_key_of_the_config(tmp_path, case):
+    family = case.partition("+")[0]
+    is_decoder = case in DECODERS
     kind = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModel
-    config = save(tmp_path, kind, family, (DECODERS | ENCODERS)[family])
+    config = save(tmp_path, kind, family, (DECODERS | ENCODERS)[case])
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n" * (not is_decoder))
     original = json.loads((tmp_path / "config.json").read_text())
 
