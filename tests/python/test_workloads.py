@@ -45,7 +45,7 @@ def test_a_prefill_figure_counts_the_prompts():
 
 def test_json_runs_on_a_config_alone(make_tiny):
     """The tokenizer that `--random` makes up must be able to spell JSON."""
-    folder = make_tiny(vocab_size=40_000, max_position_embeddings=4096)
+    folder = make_tiny(vocab_size=40_000, max_position_embeddings=1024)
     with Server(folder, "--random", "--threads=1", "--cache-size=64MiB") as server:
         options = workloads.WORKLOADS["json_1"].options
         answer = server.fetch("/v1/completions", {"prompt": "the cat ran", "max_tokens": 288, **options}).data
@@ -53,13 +53,11 @@ def test_json_runs_on_a_config_alone(make_tiny):
         people = json.loads(answer["choices"][0]["text"].rpartition('}, {"name": ')[0] + "}]")
         assert all(person.keys() == {"name", "age"} for person in people)
 
-        result = tercel("bench", "serve", server.url, "--work=prompt_128", "--json")
-        [row] = json.loads(result.stdout)["rows"]
-        assert (row["work"], row["tokens/s"] > 0) == ("prompt_128", True)
-        assert (
-            "prompt_30k failed: the server answers 400"
-            in tercel("bench", "serve", server.url, "--work=prompt_30k").stderr
-        )
+        result = tercel("bench", "serve", server.url, "--work=prompt_30k", "--work=prompt_128", "--json")
+        too_long, short = json.loads(result.stdout)["rows"]
+        assert (short["work"], short["tokens/s"] > 0) == ("prompt_128", True)
+        assert (too_long["tokens/s"], result.returncode) == (None, 1)
+        assert "prompt_30k failed: the server answers 400" in result.stderr
 
 
 @pytest.mark.parametrize(

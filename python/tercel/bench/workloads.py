@@ -5,6 +5,7 @@ except with the prefix that a workload shares on purpose.
 """
 
 import asyncio
+import contextlib
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -139,14 +140,17 @@ def run(target: Target, names: Sequence[str], say: Callable[[str], None]) -> Rep
 
     async def measure_all(client: Client) -> Report:
         report = Report({"model": client.model})
-        await _Wave(client, 4, _PLAIN).run(2048, 8)  # a warm-up
+        with contextlib.suppress(Error):  # a server with a short context needs no long warm-up
+            await _Wave(client, 4, _PLAIN).run(2048, 8)
         for name in WORKLOADS if "all" in names else dict.fromkeys(names):
             try:
                 rate = await WORKLOADS[name].measure(client)
             except Error as error:
-                raise Error(f"{name} failed: {error}") from error
-            say(f"{name}: {rate:,.0f} tokens/s")  # so that a later failure does not lose this figure
-            report.rows.append({"work": name, "tokens/s": rate})
+                say(f"{name} failed: {error}")
+                report.rows.append({"work": name, "tokens/s": None, "failure": str(error)})
+            else:
+                say(f"{name}: {rate:,.0f} tokens/s")
+                report.rows.append({"work": name, "tokens/s": rate})
         return report
 
     return with_client(target, measure_all)

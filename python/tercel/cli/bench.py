@@ -15,7 +15,7 @@ from tercel import _native
 from tercel.bench.report import Report, Row, format_cell
 from tercel.cli import models
 from tercel.cli.terminal import note, write
-from tercel.errors import InvalidArgument
+from tercel.errors import Error, InvalidArgument
 
 app = typer.Typer(help="Measure speed, beside peers and the hardware's limit.", no_args_is_help=True)
 
@@ -181,7 +181,11 @@ def serve(
     for name in "chat", "clients", "requests", "context", "prefix", "tokens", "interrupt":
         if (source := invocation.get_parameter_source(name)) and source.name != "DEFAULT":
             raise InvalidArgument(f"--{name} does not go with --work, which sets the whole load")
-    return _show(workloads.run(target, work, say=note), as_json)
+    report = workloads.run(target, work, say=note)
+    _show(report, as_json)
+    if failed := [str(row["work"]) for row in report.rows if "failure" in row]:
+        raise Error(f"these workloads failed: {', '.join(failed)}")
+    return None
 
 
 def _show(report: Report, as_json: bool) -> None:
