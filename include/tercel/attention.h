@@ -87,6 +87,19 @@ struct ScoreChanges {
   constexpr bool any() const { return softcap > 0 || alibi_slopes || bias || mask; }
 };
 
+/// Names runs of neighbouring sequences that start with the same keys and values, which a GPU then reads once
+/// for the whole run. It changes no result. The queries must be packed and have a `capacity`, the keys be
+/// packed or their pages listed with a stride of 0, and every query of a run must see all of its prefix.
+struct SharedPrefixes {
+  static constexpr int32_t kMultiple = 1024;  ///< of which each prefix's length is one
+  static constexpr int32_t kBestRows = 64;    ///< a run's queries, times the query heads of a KV head
+
+  int32_t count = 0;                 ///< of runs, some of which may be empty
+  Extents queries;                   ///< of each run
+  Extents keys;                      ///< of each run's prefix
+  const int32_t* lengths = nullptr;  ///< for each sequence of the op: that of its run's prefix, or 0
+};
+
 /// output = softmax(scale * Q K^T) V. A query that sees no key gets zeros, and a log-sum-exp of minus
 /// infinity. Slots past a sequence's length may hold anything, NaN included.
 struct Attention {
@@ -107,6 +120,10 @@ struct Attention {
   const float* sinks = nullptr;  ///< optional: for each query head, one more score, whose value is zero
   Heads log_sum_exp;             ///< optional: float32 with one channel, in natural logarithms
   Status* status = nullptr;
+  /// The order of the sums follows the keys' indices. So a caller that leaves out the keys before a window
+  /// keeps a result's bits only by leaving out a multiple of `SharedPrefixes::kMultiple`.
+  Phase phase = Phase::any;
+  SharedPrefixes shared;  ///< optional
   /// A promise that lets a GPU start sooner: the op just ahead on the stream is `rotary_append` or
   /// `project_qkv`, for these queries' own tokens, which are the last of their sequences.
   bool follows_append = false;

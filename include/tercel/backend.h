@@ -87,8 +87,10 @@ struct DeviceInfo {
   bool shares_host_memory = true;  ///< its memory is the process's own, and is committed only when touched
   bool has_float32 = true;         ///< activations are float32, and weights keep the type that they came in
   bool survives_fork = true;       ///< a forked child can go on using it
+  bool has_one_order = true;       ///< of sums, so that an op's `Phase` changes nothing
   int32_t step_tokens = 512;       ///< a decoder's step needs about so many tokens to keep it busy
-  int32_t batch_tokens = 512;      ///< the same for an encoder, whose layers are smaller
+  int32_t most_step_tokens = 512;  ///< and gains nothing from more than these
+  int32_t batch_tokens = 512;      ///< keep it busy in an encoder, whose layers are smaller
 };
 
 /// One device, and the kernels for it. Invalid ops are refused with `InvalidArgument` before they start.

@@ -45,6 +45,14 @@ struct Normalize {
 
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, tanh, sigmoid };
 
+/// Fixes the order of an op's sums, so that a row's result has the same bits whatever shares its batch. A GPU
+/// has two such orders: one suits the many rows of a prefill, and the other the few of a decode step.
+enum class Phase : uint8_t {
+  any,  ///< whichever is faster for this batch
+  prefill,
+  decode
+};
+
 /// output[i] = activation(weight * norm(input[rows[i]]) + bias)
 struct Linear {
   Matrix input;
@@ -56,7 +64,12 @@ struct Linear {
   bool gated = false;       ///< the product y has twice the output's width: output[j] = act(y[2j]) * y[2j+1]
   bool accumulate = false;  ///< add to the output; the addend may first be rounded to its type
   Matrix output;
-  const Weight* next_weight = nullptr;  ///< optional: of the next product, for a GPU to fetch ahead
+  Phase phase = Phase::any;
+  int64_t decode_rows = 0;  ///< so many rows come first, and are in `Phase::decode` whatever `phase` is
+
+  // Hints, which change no result.
+  const Weight* next_weight = nullptr;  ///< of the next GEMM, for a GPU to fetch ahead
+  bool ends_block = false;              ///< it is the output projection of an attention block or an MLP
 };
 
 /// output = activation(left + right + bias), value by value. An operand with a stride of 0 repeats its row,

@@ -17,6 +17,7 @@ struct StepTable {
   /// starts count tokens along `pages`. Under a sliding window they leave out old keys, so a key's index is
   /// not its position.
   std::array<Extents, 2> keys;
+  Extents shared_keys;  ///< as `SharedPrefixes::keys`, if the step has any and the layers have no window
 };
 
 /// All that one layer's ops need in order to append to the KV cache and attend over it, in one step.
@@ -26,6 +27,7 @@ struct LayerCache {
   Pages pages;
   const int32_t* slots = nullptr;
   std::array<Extents, 2> key_extents;  ///< as `StepTable::keys`
+  Extents shared_keys;
 };
 
 /// The KV cache's memory, as [layer of a bundle, keys or values, page, KV head, token, channel]. One head of
@@ -46,7 +48,8 @@ class KvCache {
             .values = plane(2 * layer.place + 1, layer.shape.head_size),
             .pages = {.table = table.pages, .size = layout_.page_size(), .count = pages_},
             .slots = table.slots,
-            .key_extents = table.keys};
+            .key_extents = table.keys,
+            .shared_keys = table.shared_keys};
   }
 
  private:

@@ -62,6 +62,8 @@ void check(const Linear& op) {
   check("linear: the input", op.input, op.weight->inputs());
   check("linear: the output", op.output, op.gated ? outputs / 2 : outputs);
   check("linear", op.norm);
+  require(op.decode_rows >= 0 && op.decode_rows <= op.output.rows, "linear: {} of {} rows are said to decode",
+          op.decode_rows, op.output.rows);
   require(op.rows != nullptr || op.input.rows == op.output.rows,
           "linear: the input has {} rows and the output {}", op.input.rows, op.output.rows);
 }

@@ -28,11 +28,14 @@ TERCEL_PORTABLE uint64_t noise_key(uint64_t seed, int32_t position) {
   return random_bits(scramble(seed), position);
 }
 
-TERCEL_PORTABLE float gumbel_noise(uint64_t key, int32_t token) {
-  // Large noise comes from a small uniform, where floats are dense: rare tokens get their true chance.
+/// Large noise comes from a small uniform, where floats are dense: rare tokens get their true chance.
+TERCEL_PORTABLE float uniform_noise(uint64_t key, int32_t token) {
   const auto bits = static_cast<uint32_t>(random_bits(key, token) >> 32);
-  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-  return -logf(-log1pf(-uniform));
+  return fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
+}
+
+TERCEL_PORTABLE float gumbel_noise(uint64_t key, int32_t token) {
+  return -logf(-log1pf(-uniform_noise(key, token)));
 }
 
 }  // namespace tercel

@@ -17,9 +17,8 @@ constexpr int64_t kUsualTopK = 50;
 constexpr int64_t kUsualMaxLength = 20;
 
 constexpr const char* kWayForward =
-    "Tercel does not apply this setting. To use only this model's end tokens, pass generation_config=False, "
-    "or "
-    "--no-generation-config";
+    "Tercel does not apply this setting. To use only this model's end tokens, "
+    "pass generation_config=False, or --no-generation-config";
 
 /// A key that Tercel does not obey, and the value with which it does nothing.
 struct Neutral {

@@ -68,17 +68,19 @@ int64_t costly_position(const ModelSpec& model) {
   return ceil_div(weights, 2 * model.layers[0].attention.query_width());
 }
 
-/// Runs one token, so that a model which the device cannot run is refused now, and the first request is
-/// quick.
-void warm_up(StepRunner& runner, const CacheLayout& layout) {
-  const auto sequence = std::make_shared<Sequence>(Sequence{.output = {.tokens = {0}}});
-  for (const GroupShape& group : layout.groups())
-    sequence->progress.cache.tables.push_back(
-        {.bundles = group.bundles, .pages = std::vector<int32_t>(group.bundles)});
-  runner.launch({{sequence, 0, 1, 1, true}}).wait();
-}
-
 }  // namespace
+
+Piece blank_piece(const CacheLayout& layout, int32_t tokens, Phase phase) {
+  const auto sequence = std::make_shared<Sequence>();
+  sequence->request.prompt_length = phase == Phase::prefill ? tokens : 0;
+  sequence->output.tokens.resize(tokens);
+  for (const GroupShape& group : layout.groups()) {
+    const int64_t pages = int64_t{group.bundles} * ceil_div(tokens, layout.page_size());
+    sequence->progress.cache.tables.push_back(
+        {.bundles = group.bundles, .pages = std::vector<int32_t>(pages)});
+  }
+  return {sequence, 0, tokens, 1, true};
+}
 
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
@@ -104,12 +106,13 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const DeviceInfo device = backend.info();
   const DType dtype = choose_dtype(options.dtype, model, device);
   const int32_t step_tokens = options.step_tokens.value_or(device.step_tokens);
+  const int32_t backlog_tokens = options.step_tokens.value_or(device.most_step_tokens);
   const CacheLayout layout(cache_shapes(model, wanted_context), dtype, options.page_size);
   const int32_t context = choose_context(backend, options, layout, step_tokens, wanted_context);
+  const LoadOptions load{device.has_float32 ? DType::float32 : dtype, options.quantize, options.on_progress};
   loaded.decoder = std::make_unique<Decoder>(
-      backend, checkpoint, model,
-      LoadOptions{device.has_float32 ? DType::float32 : dtype, options.quantize, options.on_progress},
-      BatchLimits{std::max(step_tokens, options.max_batch), options.max_batch, context});
+      backend, model, ModelWeights::load(backend, checkpoint, model, load), load.dtype,
+      BatchLimits{std::max(backlog_tokens, options.max_batch), options.max_batch, context});
   loaded.vocabulary = vocabulary.get();
   loaded.generation = generation;
   loaded.generation.settle(loaded.vocabulary, model.vocabulary);
@@ -118,20 +121,23 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
   const int32_t pages = choose_pages(backend, options, layout, step_tokens, context);
   loaded.cache = std::make_unique<KvCache>(backend, layout, pages);
-  loaded.limits = {step_tokens,
-                   options.max_batch,
-                   pages,
-                   options.page_size,
-                   choose_kept_pages(options, device, pages, layout.page_bytes()),
-                   costly_position(model),
-                   layout.groups()};
+  loaded.limits = {.step_tokens = step_tokens,
+                   .batch = options.max_batch,
+                   .pages = pages,
+                   .page_size = options.page_size,
+                   .kept_pages = choose_kept_pages(options, device, pages, layout.page_bytes()),
+                   .costly_position = costly_position(model),
+                   .groups = layout.groups(),
+                   .backlog_tokens = backlog_tokens,
+                   .shares_answers = device.has_one_order};
 
   const auto spelled = static_cast<int32_t>(loaded.vocabulary.pieces.size());
   const int32_t known_tokens = spelled > 0 ? std::min(spelled, model.vocabulary) : model.vocabulary;
   loaded.runner = std::make_unique<StepRunner>(backend, *loaded.decoder, *loaded.cache, std::move(workspace),
                                                known_tokens);
   backend.load_kernels();  // or the first step of each new size would hold up every stream
-  warm_up(*loaded.runner, layout);
+  // One token now refuses a model that the device cannot run, and makes the first request quick.
+  loaded.runner->launch({blank_piece(layout, 1, Phase::decode)}).wait();
 
   loaded.info = {.family = model.family,
                  .device = device,

@@ -11,6 +11,9 @@
 
 namespace tercel {
 
+/// A sequence of zeros that no scheduler knows, all in the first page, for trying a step out.
+Piece blank_piece(const CacheLayout& layout, int32_t tokens, Phase phase);
+
 /// A checkpoint on a device, ready to run steps, with every default in `EngineOptions` settled.
 struct LoadedModel {
   static LoadedModel load(const std::filesystem::path& folder, const EngineOptions& options);

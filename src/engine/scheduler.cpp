@@ -11,9 +11,11 @@ namespace {
 /// How many of a sequence's tokens could be computed now.
 int32_t ready_tokens(const Sequence& sequence) {
   const int32_t gap = sequence.length() - sequence.progress.computed;
+  const int32_t prompt_left = sequence.request.prompt_length - sequence.progress.computed;
   if (sequence.request.max_length == sequence.request.prompt_length) return gap;  // it samples nothing
   if (sequence.length() >= sequence.request.max_length) return 0;  // its last token is on the way
-  return sequence.controls.sits_out() ? gap - 1 : gap;
+  const int32_t ready = sequence.controls.sits_out() ? gap - 1 : gap;
+  return prompt_left > 0 ? std::min(ready, prompt_left) : ready;
 }
 
 }  // namespace
@@ -35,7 +37,7 @@ Step Scheduler::schedule() {
   for (const auto& sequence : running_) commit(*sequence);
 
   Step step;
-  int32_t tokens_left = limits_.step_tokens;
+  int32_t tokens_left = token_budget();
   int32_t outputs_left = limits_.batch;
   int32_t slots_left = limits_.batch;
   const auto has_room = [&] { return tokens_left > 0 && outputs_left > 0 && slots_left > 0; };
@@ -47,8 +49,8 @@ Step Scheduler::schedule() {
     reuse_prefix(sequence);
     const int32_t first_output = sequence.first_output();
     const int32_t affordable = step.empty() ? tokens_left : affordable_tokens(sequence, tokens_left);
-    const int32_t count =
-        std::min({ready_tokens(sequence), affordable, first_output + outputs_left - progress.computed});
+    const int32_t count = std::min({ready_tokens(sequence), affordable, limits_.step_tokens,
+                                    first_output + outputs_left - progress.computed});
     if (count <= 0) continue;
 
     const int32_t end = progress.computed + count;
@@ -71,6 +73,16 @@ Step Scheduler::schedule() {
 
 void Scheduler::take_back(const Piece& piece) { piece.sequence->progress.computed = piece.end() - 1; }
 
+/// Larger steps prefill faster, but every sequence that decodes waits for them. The majority decides.
+int32_t Scheduler::token_budget() const {
+  const auto is_decoding = [](const auto& sequence) {
+    return sequence->progress.computed >= sequence->request.prompt_length;
+  };
+  const int64_t decoding = std::ranges::count_if(running_, is_decoding);
+  const bool has_backlog = std::ssize(running_) + std::ssize(waiting_) - decoding > decoding;
+  return has_backlog ? std::max(limits_.backlog_tokens, limits_.step_tokens) : limits_.step_tokens;
+}
+
 /// Attention costs more deep in a long prefill, so its chunks shrink there. The sequences that decode in the
 /// same steps then keep their pace.
 int32_t Scheduler::affordable_tokens(const Sequence& sequence, int32_t budget) const {
@@ -80,8 +92,9 @@ int32_t Scheduler::affordable_tokens(const Sequence& sequence, int32_t budget) c
 }
 
 void Scheduler::commit(Sequence& sequence) {
-  cache_.commit(sequence.progress.cache, sequence.output.tokens, sequence.request.salt,
-                sequence.progress.computed);
+  const int32_t shared = limits_.shares_answers ? sequence.length() : sequence.request.prompt_length;
+  cache_.commit(sequence.progress.cache, std::span(sequence.output.tokens).first(shared),
+                sequence.request.salt, sequence.progress.computed);
 }
 
 /// Trying this before every step lets prompts that arrive together catch up with the first of them.

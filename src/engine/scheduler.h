@@ -27,6 +27,11 @@ class Scheduler {
     /// Where attention doubles the work for a token.
     int64_t costly_position = std::numeric_limits<int32_t>::max();
     std::vector<GroupShape> groups = {GroupShape{}};
+    /// If it is more than `step_tokens`: the budget of a step while more sequences wait for their prefill
+    /// than decode. No one sequence's chunk grows.
+    int32_t backlog_tokens = 0;
+    /// Whether the pages of generated tokens hold what a prompt of the same tokens would compute.
+    bool shares_answers = true;
   };
 
   explicit Scheduler(const Limits& limits)
@@ -50,6 +55,7 @@ class Scheduler {
   const CacheManager& cache() const { return cache_; }
 
  private:
+  int32_t token_budget() const;
   int32_t affordable_tokens(const Sequence& sequence, int32_t budget) const;
   void commit(Sequence& sequence);
   void reuse_prefix(Sequence& sequence);

@@ -126,8 +126,9 @@ struct Piece {
 
   int32_t end() const { return first + count; }
   bool needs_mask() const { return samples && sequence->request.masked; }
-  /// Pieces of one token go to the decode attention kernel, and the others to the prefill kernel.
-  bool is_single() const { return count == 1; }
+  /// A piece holds tokens of the prompt or generated ones, never both. Each token is thus always computed in
+  /// the same `Phase`, also when it is recomputed.
+  bool decodes() const { return first >= sequence->request.prompt_length; }
 };
 
 using Step = std::vector<Piece>;

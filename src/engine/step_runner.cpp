@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <functional>
+#include <numeric>
 #include <utility>
 
 #include "engine/step_tables.h"
@@ -11,11 +12,22 @@ namespace tercel {
 namespace {
 
 constexpr size_t kFirstArenaBytes = size_t{256} << 10;
+constexpr size_t kMostStepGraphs = 256;
 
 /// Decode steps are padded to one of a few sizes, so that few graphs are recorded.
 int64_t bucket_of(int64_t rows, int64_t most) {
   constexpr int64_t kStep = 8;
   return rows <= kStep ? rows : std::min(round_up(rows, kStep), most);
+}
+
+/// Likewise the longest sequence's length. Attention's plan for short ones has fewer blocks that find nothing
+/// to do.
+int64_t context_bucket_of(const Step& step, int64_t most) {
+  int64_t bucket = 2048;
+  for (const Piece& piece : step) {
+    while (bucket < piece.end()) bucket *= 4;
+  }
+  return std::min(bucket, most);
 }
 
 template <class Measure>
@@ -34,6 +46,7 @@ StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& 
       cache_(cache),
       sampled_vocabulary_(sampled_vocabulary),
       uses_graphs_(backend.info().runs_ahead),
+      longest_run_(uses_graphs_ ? SharedPrefixes::kBestRows / decoder.query_heads_per_kv_head() : 0),
       stream_(backend.create_stream()),
       workspace_(std::move(workspace)),
       arena_(backend, kFirstArenaBytes),
@@ -46,16 +59,22 @@ StepRunner::StepRunner(Backend& backend, const Decoder& decoder, const KvCache& 
       host_is_running_(backend.allocate_staging(sizeof(int32_t))) {}
 
 StepRunner::Launched StepRunner::launch(Step step) {
-  std::stable_partition(step.begin(), step.end(), std::mem_fn(&Piece::is_single));
+  const auto prefills = std::stable_partition(step.begin(), step.end(), std::mem_fn(&Piece::decodes));
+  std::vector<PrefixRun> runs =
+      gather_shared_prefixes({step.begin(), prefills}, cache_.layout().page_size(), longest_run_);
   const int64_t outputs = total(step, &Piece::outputs);
-  const bool replays = uses_graphs_ && outputs == std::ssize(step) && step.back().is_single();
-  first_result_ = decoder_.limits().outputs - first_result_;
+  const bool replays = uses_graphs_ && prefills == step.end() && outputs == total(step, &Piece::count) &&
+                       outputs == std::ssize(step);
+  const int64_t most = decoder_.limits().outputs;
+  if (replays) runs.resize(bucket_of(std::ssize(runs), most));
+  first_result_ = most - first_result_;
 
   make_room(step);
-  Inputs inputs = stage(step, replays ? bucket_of(outputs, decoder_.limits().outputs) - outputs : 0);
+  Inputs inputs = stage(step, replays ? bucket_of(outputs, most) - outputs : 0, runs);
   arena_.send(*stream_);
   Launched launched{.step = std::move(step), .masks = inputs.masks, .sampling = inputs.sampling};
-  replays ? replay(std::move(inputs)) : compute(inputs);
+  replays ? replay(std::move(inputs), context_bucket_of(launched.step, decoder_.limits().positions))
+          : compute(inputs);
   if (launched.masks == 0) fetch_results(launched);
   return launched;
 }
@@ -119,7 +138,7 @@ void StepRunner::make_room(const Step& step) {
 }
 
 /// A row of padding is a sequence with no queries, which stores nothing and samples nothing.
-StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
+StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding, std::span<const PrefixRun> runs) {
   const int64_t size = total(step, &Piece::count) + padding;
   const int64_t outputs = total(step, &Piece::outputs) + padding;
   const int64_t sequences = std::ssize(step) + padding;
@@ -130,17 +149,25 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
   const auto query_starts = arena_.take<int32_t>(sequences);
   const auto query_lengths = arena_.take<int32_t>(sequences);
 
+  std::transform_exclusive_scan(step.begin(), step.end(), query_starts.host.begin(), 0, std::plus(),
+                                std::mem_fn(&Piece::count));
+
   const auto group_of = [&](int64_t first, int64_t end) {
     return Batch::Group{static_cast<int32_t>(end - first),
-                        {query_starts.device + first, query_lengths.device + first}};
+                        {.starts = query_starts.device + first,
+                         .lengths = query_lengths.device + first,
+                         .capacity = static_cast<int32_t>(size)}};
   };
-  const int64_t singles = std::ranges::count_if(step, &Piece::is_single) + padding;
+  const int64_t decoding = std::ranges::count_if(step, &Piece::decodes) + padding;
   Batch batch{.size = size,
+              .decode_rows =
+                  total(step, [](const Piece& piece) { return piece.decodes() ? piece.count : 0; }) + padding,
               .tokens = tokens.device,
               .sampled = results_.data<Sampled>(),
               .positions = positions.device,
-              .tables = stage_tables(arena_, cache_.layout(), step, padding),
-              .groups = {group_of(0, singles), group_of(singles, sequences)},
+              .shared = stage_runs(runs, query_starts.host),
+              .tables = stage_tables(arena_, cache_.layout(), step, padding, runs),
+              .groups = {group_of(0, decoding), group_of(decoding, sequences)},
               .outputs = outputs,
               .output_rows = output_rows.device};
 
@@ -150,9 +177,8 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
   for (size_t i = 0; i < step.size(); ++i) {
     const Piece& piece = step[i];
     Sequence& sequence = *piece.sequence;
-    query_starts.host[i] = row;
     query_lengths.host[i] = piece.count;
-    Extents& queries = batch.groups[piece.is_single() ? 0 : 1].queries;
+    Extents& queries = batch.groups[piece.decodes() ? 0 : 1].queries;
     queries.max_length = std::max(queries.max_length, piece.count);
 
     for (int32_t position = piece.first; position < piece.end(); ++position, ++row) {
@@ -170,6 +196,23 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding) {
   Matrix logits = decoder_.logits(outputs);
   logits.columns = sampled_vocabulary_;
   return {std::move(batch), {logits, sample_rows.device}, masks};
+}
+
+/// Stages all but the runs' keys, which differ from one bundle of layers to the next.
+SharedPrefixes StepRunner::stage_runs(std::span<const PrefixRun> runs,
+                                      std::span<const int32_t> query_starts) {
+  if (runs.empty()) return {};
+  const auto starts = arena_.take<int32_t>(runs.size());
+  const auto counts = arena_.take<int32_t>(runs.size());
+  const auto lengths = arena_.take<int32_t>(query_starts.size());
+  for (size_t i = 0; i < runs.size(); ++i) {
+    starts.host[i] = query_starts[runs[i].first];
+    counts.host[i] = runs[i].pieces;
+    std::fill_n(&lengths.host[runs[i].first], runs[i].pieces, runs[i].keys);
+  }
+  return {.count = static_cast<int32_t>(runs.size()),
+          .queries = {starts.device, counts.device, longest_run_},
+          .lengths = lengths.device};
 }
 
 /// Asks for the logprob of the prompt's token at `position`, if it has one there and wants that.
@@ -201,10 +244,12 @@ void StepRunner::compute(const Inputs& inputs) const {
   if (inputs.masks == 0) backend_.sample(context(), inputs.sampling);
 }
 
-void StepRunner::replay(Inputs inputs) {
-  Stream::Task& graph = graphs_[{inputs.batch.size, inputs.masks > 0}];
+void StepRunner::replay(Inputs inputs, int64_t context) {
+  const std::tuple shape{inputs.batch.size, context, inputs.batch.shared.count, inputs.masks > 0};
+  if (graphs_.size() == kMostStepGraphs && !graphs_.contains(shape)) graphs_.clear();
+  Stream::Task& graph = graphs_[shape];
   if (!graph) {
-    widen_for_replay(inputs.batch.tables, cache_.layout(), static_cast<int32_t>(decoder_.limits().positions));
+    widen_for_replay(inputs.batch.tables, cache_.layout(), static_cast<int32_t>(context));
     graph = stream_->record([this, inputs] { compute(inputs); });
   }
   graph();

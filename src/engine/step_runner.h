@@ -3,9 +3,10 @@
 #include <map>
 #include <memory>
 #include <span>
+#include <tuple>
 #include <utility>
 
-#include "engine/sequence.h"
+#include "engine/shared_prefixes.h"
 #include "engine/step_arena.h"
 #include "models/decoder.h"
 
@@ -54,12 +55,13 @@ class StepRunner {
   };
 
   void make_room(const Step& step);
-  Inputs stage(const Step& step, int64_t padding);
+  Inputs stage(const Step& step, int64_t padding, std::span<const PrefixRun> runs);
+  SharedPrefixes stage_runs(std::span<const PrefixRun> runs, std::span<const int32_t> query_starts);
   SampleRow stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const;
   SampleRow stage_sampling(Sequence& sequence, int64_t result);
   Context context() const { return {stream_.get(), workspace_.bytes()}; }
   void compute(const Inputs& inputs) const;
-  void replay(Inputs inputs);
+  void replay(Inputs inputs, int64_t context);
   void fetch_results(Launched& launched);
 
   Backend& backend_;
@@ -67,6 +69,7 @@ class StepRunner {
   const KvCache& cache_;
   int32_t sampled_vocabulary_;
   bool uses_graphs_;
+  int32_t longest_run_;  ///< of sequences that share a prefix
   std::unique_ptr<Stream> stream_;
   Buffer workspace_;
   StepArena arena_;
@@ -78,8 +81,9 @@ class StepRunner {
   Buffer host_masks_;
   Buffer zero_;
   Buffer host_is_running_;  ///< a flag that a copy of `zero_` clears when the stream reaches it
-  /// Of decode steps, by their number of rows and whether they stop before the sampler.
-  std::map<std::pair<int64_t, bool>, Stream::Task> graphs_;
+  /// Of decode steps, by their rows, context and shared prefixes, and by whether they stop before the
+  /// sampler.
+  std::map<std::tuple<int64_t, int64_t, int32_t, bool>, Stream::Task> graphs_;
 };
 
 }  // namespace tercel

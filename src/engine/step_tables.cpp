@@ -7,10 +7,10 @@
 namespace tercel {
 namespace {
 
-/// A staged table leaves out the keys before a sliding window, but only in multiples of this many. The CPU's
-/// attention sums in tiles of 64 keys, counted from the first in the table, and an answer would lose its
-/// exact bits if those tiles moved with the chunks of a prefill.
-constexpr int32_t kKeyAlignment = 64;
+/// A staged table leaves out the keys before a sliding window, but only in multiples of this many. Attention
+/// sums in tiles that count from the first key in the table, and an answer would lose its exact bits if those
+/// tiles moved with the chunks of a prefill.
+constexpr int32_t kKeyAlignment = SharedPrefixes::kMultiple;
 
 /// The blocks that a piece's staged table lists.
 struct StagedBlocks {
@@ -54,17 +54,17 @@ int64_t count_entries(const CacheLayout& layout, const Step& step) {
 
 size_t table_bytes(const CacheLayout& layout, const Step& step, int64_t most_tokens, int64_t most_sequences) {
   int64_t entries =
-      layout.bundles() * (most_tokens + (2 + kKeyAlignment / layout.page_size()) * most_sequences);
+      layout.bundles() * (most_tokens + (4 + kKeyAlignment / layout.page_size()) * most_sequences);
   for (const Piece& piece : step) entries += piece.sequence->progress.cache.pages();
-  return entries * sizeof(int32_t) + 4 * StepArena::kAlignment;
+  return entries * sizeof(int32_t) + 6 * StepArena::kAlignment;
 }
 
 std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout, const Step& step,
-                                    int64_t padding) {
+                                    int64_t padding, std::span<const PrefixRun> runs) {
   const int32_t page_size = layout.page_size();
   const Divisor per_page(page_size);
   const int64_t sequences = std::ssize(step) + padding;
-  const int64_t singles = std::ranges::count_if(step, &Piece::is_single) + padding;
+  const int64_t decoding = std::ranges::count_if(step, &Piece::decodes) + padding;
   int64_t tokens = padding;
   for (const Piece& piece : step) tokens += piece.count;
 
@@ -76,6 +76,9 @@ std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout,
   const auto slots = arena.take<int32_t>(layout.bundles() * tokens, -1);
   const auto starts = arena.take<int32_t>(layout.bundles() * sequences);
   const auto lengths = arena.take<int32_t>(layout.bundles() * sequences);
+  const auto run_starts = arena.take<int32_t>(layout.bundles() * runs.size());
+  const auto run_lengths = arena.take<int32_t>(runs.size());
+  std::ranges::transform(runs, run_lengths.host.begin(), &PrefixRun::keys);
   const auto pages = arena.take<int32_t>(entries);  // last, because its size varies
 
   std::vector<StepTable> tables;
@@ -88,14 +91,14 @@ std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout,
       const auto keys_from = [&](int64_t first) {
         return Extents{starts.device + first, lengths.device + first};
       };
-      StepTable table{pages.device, slots.device + row, {keys_from(index), keys_from(index + singles)}};
+      StepTable table{pages.device, slots.device + row, {keys_from(index), keys_from(index + decoding)}};
 
       for (const Piece& piece : step) {
         const StagedBlocks blocks(piece, group, per_page);
         const int32_t length = piece.end() - blocks.first * page_size;
         starts.host[index] = entry * page_size;
         lengths.host[index++] = length;
-        Extents& keys = table.keys[piece.is_single() ? 0 : 1];
+        Extents& keys = table.keys[piece.decodes() ? 0 : 1];
         keys.max_length = std::max(keys.max_length, length);
 
         blocks.write(bundle, &pages.host[entry]);
@@ -104,6 +107,15 @@ std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout,
           slots.host[row++] =
               blocks.table.page(position / per_page, bundle) * page_size + position % per_page;
       }
+      if (!runs.empty() && layout.groups()[group].window == 0) {
+        // A run reads its prefix from its first sequence's pages.
+        const int64_t first = std::ssize(tables) * std::ssize(runs);
+        std::ranges::transform(runs, &run_starts.host[first], [&](const PrefixRun& run) {
+          return starts.host[std::ssize(tables) * sequences + run.first];
+        });
+        table.shared_keys = {run_starts.device + first, run_lengths.device,
+                             std::ranges::max(run_lengths.host)};
+      }
       tables.push_back(table);
     }
   }
@@ -111,11 +123,12 @@ std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout,
 }
 
 void widen_for_replay(std::span<StepTable> tables, const CacheLayout& layout, int32_t context) {
-  const int32_t before_window = std::max(kKeyAlignment, layout.page_size()) - 1;
+  const int32_t before_window = kKeyAlignment - 1;
   auto table = tables.begin();
   for (const GroupShape& group : layout.groups()) {
     const int32_t most = group.window > 0 ? std::min(context, group.window + before_window) : context;
-    for (int32_t bundle = 0; bundle < group.bundles; ++bundle) (table++)->keys[0].max_length = most;
+    for (int32_t bundle = 0; bundle < group.bundles; ++bundle, ++table)
+      table->keys[0].max_length = table->shared_keys.max_length = most;
   }
 }
 

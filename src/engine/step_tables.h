@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "cache/kv_cache.h"
-#include "engine/sequence.h"
+#include "engine/shared_prefixes.h"
 #include "engine/step_arena.h"
 
 namespace tercel {
@@ -13,13 +13,13 @@ namespace tercel {
 /// A bound on what `stage_tables` takes from the arena, for a step within these limits.
 size_t table_bytes(const CacheLayout& layout, const Step& step, int64_t most_tokens, int64_t most_sequences);
 
-/// Gives a table for each bundle of layers. The step's single tokens must come first, and `padding` adds so
+/// Gives a table for each bundle of layers. The step's decoding pieces must come first, and `padding` adds so
 /// many empty sequences to a step that has nothing else. All device addresses depend only on the numbers of
-/// tokens and sequences, so a recorded graph can read the tables of a later step.
+/// tokens, sequences and runs, so a recorded graph can read the tables of a later step.
 std::vector<StepTable> stage_tables(StepArena& arena, const CacheLayout& layout, const Step& step,
-                                    int64_t padding);
+                                    int64_t padding, std::span<const PrefixRun> runs);
 
-/// Raises the bounds on a decode step's key lengths to the most that any such step can have.
+/// Raises the bounds on a decode step's key lengths to the most that any step within `context` can have.
 void widen_for_replay(std::span<StepTable> tables, const CacheLayout& layout, int32_t context);
 
 }  // namespace tercel

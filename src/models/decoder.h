@@ -14,11 +14,15 @@ struct BatchLimits {
 /// A decoder-only transformer on a device, with its weights and its activation buffers.
 class Decoder {
  public:
-  Decoder(Backend& backend, const Checkpoint& checkpoint, ModelSpec model, const LoadOptions& options,
-          const BatchLimits& limits);
+  /// `dtype` is that of the activations, for which the weights were packed.
+  Decoder(Backend& backend, ModelSpec model, ModelWeights weights, DType dtype, const BatchLimits& limits);
 
   const ModelWeights& weights() const { return weights_; }
   const BatchLimits& limits() const { return limits_; }
+  int32_t query_heads_per_kv_head() const {
+    const HeadShape& heads = model_.layers[0].attention.heads;
+    return heads.query_heads / heads.kv_heads;
+  }
 
   /// Covers the ops of `forward`, and sampling from its logits.
   WorkspaceLimits workspace_limits() const;
@@ -34,6 +38,7 @@ class Decoder {
   ModelWeights weights_;
   Transformer transformer_;
   Activations residual_;
+  Activations outputs_;  ///< the rows of the residual stream whose logits are wanted
   Activations logits_;
   Buffer softcap_;
 };

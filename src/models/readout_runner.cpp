@@ -90,6 +90,7 @@ Matrix ReadoutRunner::run(const Context& context, const Matrix& states, const in
                   {states, starts, pooling_[i], columns_of(result, i * states.columns, states.columns)});
   for (const Stage& stage : stages_) {
     Linear op = stage.op;
+    op.phase = Phase::prefill;
     op.input = result;
     op.output = result = stage.output.first(result.rows);
     op.weight ? backend_.linear(context, op)

@@ -37,12 +37,35 @@ Transformer::Transformer(Backend& backend, const ModelSpec& model, DType dtype, 
       scratch_(backend.allocate(scratch_bytes(model, dtype, tokens))) {}
 
 void Transformer::forward(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const {
+  run_layers(pass, weights, residual, std::ssize(weights.layers));
+}
+
+Matrix Transformer::forward_to_outputs(const Pass& pass, const ModelWeights& weights, const Matrix& residual,
+                                       const Matrix& outputs) const {
+  const int64_t last = std::ssize(weights.layers) - 1;
+  run_layers(pass, weights, residual, last);
+  Mixed attended = attend(pass, last, weights.layers[last], residual);
+  const bool narrows = outputs.rows < residual.rows;
+  if (narrows) {
+    attended.rows = pass.batch.output_rows;
+    pass.backend.normalize(pass.context, {.input = residual, .rows = attended.rows, .output = outputs});
+  }
+
+  // Outputs are few, so from here on they all have the sums of a decode step, even those of a prompt.
+  const Batch rest{.size = outputs.rows, .decode_rows = outputs.rows};
+  const Matrix& states = narrows ? outputs : residual;
+  finish_layer({pass.backend, pass.context, rest, pass.cache}, last, weights.layers[last], attended, states,
+               weights.head);
+  return states;
+}
+
+void Transformer::run_layers(const Pass& pass, const ModelWeights& weights, const Matrix& residual,
+                             int64_t count) const {
   embed(pass, weights, residual);
   begin(pass);
-  const int64_t layers = std::ssize(weights.layers);
-  for (int64_t i = 0; i < layers; ++i) {
+  for (int64_t i = 0; i < count; ++i) {
     run_layer(pass, i, weights.layers[i], residual,
-              i + 1 < layers ? weights.layers[i + 1].attention.qkv.weight : weights.head);
+              i + 1 < std::ssize(weights.layers) ? weights.layers[i + 1].attention.qkv.weight : weights.head);
   }
 }
 
@@ -61,27 +84,38 @@ void Transformer::embed(const Pass& pass, const ModelWeights& weights, const Mat
 
 void Transformer::run_layer(const Pass& pass, int64_t layer, const LayerWeights& weights,
                             const Matrix& residual, const Weight* next) const {
-  const auto run_block = [&](const auto& block, const auto& own, const PlacedNorms& norms,
-                             const Weight* after) {
-    Scratch scratch(scratch_.data());
-    const Matrix mixed = block.run(pass, layer, own, residual, norms.input, scratch);
-    join(pass, mixed, own.output, norms, residual, after, scratch);
-  };
-  run_block(attention_, weights.attention, weights.attention_norms, weights.mlp.input.weight);
-  run_block(mlp_, weights.mlp, weights.mlp_norms, next);
+  finish_layer(pass, layer, weights, attend(pass, layer, weights, residual), residual, next);
+}
+
+Transformer::Mixed Transformer::attend(const Pass& pass, int64_t layer, const LayerWeights& weights,
+                                       const Matrix& residual) const {
+  Scratch scratch(scratch_.data());
+  const Matrix values =
+      attention_.run(pass, layer, weights.attention, residual, weights.attention_norms.input, scratch);
+  return {values, scratch};
+}
+
+void Transformer::finish_layer(const Pass& pass, int64_t layer, const LayerWeights& weights,
+                               const Mixed& attended, const Matrix& residual, const Weight* next) const {
+  join(pass, attended, weights.attention.output, weights.attention_norms, residual, weights.mlp.input.weight);
+  Scratch scratch(scratch_.data());
+  const Matrix values = mlp_.run(pass, layer, weights.mlp, residual, weights.mlp_norms.input, scratch);
+  join(pass, {values, scratch}, weights.mlp.output, weights.mlp_norms, residual, next);
 }
 
 /// Queues a block's output projection, and adds its result to the residual stream. The GEMM does the addition
 /// itself, unless a norm comes between.
-void Transformer::join(const Pass& pass, const Matrix& input, const Projection& projection,
-                       const PlacedNorms& norms, const Matrix& residual, const Weight* next,
-                       Scratch& scratch) const {
+void Transformer::join(const Pass& pass, Mixed mixed, const Projection& projection, const PlacedNorms& norms,
+                       const Matrix& residual, const Weight* next) const {
   const bool is_normed = norms.output.kind != Norm::Kind::none;
-  const Linear op{.input = input,
-                  .weight = projection.weight,
-                  .bias = projection.bias,
-                  .accumulate = !is_normed,
-                  .output = is_normed ? scratch.take(DType::float32, residual.rows, model_.width) : residual};
+  const Linear op{
+      .input = mixed.values,
+      .rows = mixed.rows,
+      .weight = projection.weight,
+      .bias = projection.bias,
+      .accumulate = !is_normed,
+      .output = is_normed ? mixed.scratch.take(DType::float32, residual.rows, model_.width) : residual,
+      .ends_block = true};
   pass.backend.linear(pass.context, pass.prepare(op, next));
   if (is_normed)
     pass.backend.normalize(

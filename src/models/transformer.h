@@ -17,6 +17,11 @@ class Transformer {
   /// Leaves the last layer's output in the residual stream. The final norm is left to whoever reads it.
   void forward(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const;
 
+  /// Likewise, but it returns a row only for each of the batch's `output_rows`, which may lie in `outputs`.
+  /// The other tokens have done their part once the last layer has their keys and values.
+  Matrix forward_to_outputs(const Pass& pass, const ModelWeights& weights, const Matrix& residual,
+                            const Matrix& outputs) const;
+
   // The parts of `forward`, for the quantizer, which holds one layer's weights at a time.
   void embed(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const;
   void begin(const Pass& pass) const { attention_.begin(pass); }
@@ -30,8 +35,19 @@ class Transformer {
   }
 
  private:
-  void join(const Pass& pass, const Matrix& input, const Projection& projection, const PlacedNorms& norms,
-            const Matrix& residual, const Weight* next, Scratch& scratch) const;
+  /// What a block leaves for its output projection.
+  struct Mixed {
+    Matrix values;
+    Scratch scratch;                ///< what is left of it
+    const int32_t* rows = nullptr;  ///< optional: of `values`, for each of the residual stream's
+  };
+
+  void run_layers(const Pass& pass, const ModelWeights& weights, const Matrix& residual, int64_t count) const;
+  Mixed attend(const Pass& pass, int64_t layer, const LayerWeights& weights, const Matrix& residual) const;
+  void finish_layer(const Pass& pass, int64_t layer, const LayerWeights& weights, const Mixed& attended,
+                    const Matrix& residual, const Weight* next) const;
+  void join(const Pass& pass, Mixed mixed, const Projection& projection, const PlacedNorms& norms,
+            const Matrix& residual, const Weight* next) const;
 
   const ModelSpec& model_;
   DType dtype_;

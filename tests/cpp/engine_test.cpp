@@ -6,73 +6,15 @@
 #include <thread>
 
 #include "support/device.h"
-#include "support/tiny_model.h"
+#include "support/requests.h"
 
 namespace tercel::testing {
 namespace {
-
-Ints random_prompt(int32_t length, uint32_t seed = 0) {
-  std::mt19937 random(seed);
-  Ints prompt(length);
-  for (int32_t& token : prompt) token = static_cast<int32_t>(random() % TinyModel::kVocabulary);
-  return prompt;
-}
-
-Request greedy(Ints prompt, int32_t max_tokens) {
-  return {
-      .prompt = std::move(prompt), .sampling = {.temperature = 0}, .max_tokens = max_tokens, .logprobs = 0};
-}
-
-Floats logprobs_of(const std::vector<TokenLogprobs>& entries) {
-  Floats logprobs(entries.size());
-  std::ranges::transform(entries, logprobs.begin(), &TokenLogprobs::logprob);
-  return logprobs;
-}
-
-/// `on_piece` sees each piece that is not the last.
-std::future<Output> start(Engine& engine, const Request& request, RequestId* id = nullptr,
-                          const Listener& on_piece = {}) {
-  const auto answer = std::make_shared<std::promise<Output>>();
-  auto future = answer->get_future();
-  const RequestId given = engine.submit(request, [=, whole = Output()](const Output& piece) mutable {
-    whole.append(piece);
-    if (piece.finish_reason != FinishReason::none) return answer->set_value(whole);
-    if (on_piece) on_piece(piece);
-  });
-  if (id) *id = given;
-  return future;
-}
-
-/// The engine's own thread submits them, so none can finish before the last has come.
-std::vector<Output> run_together(Engine& engine, const std::vector<Request>& requests) {
-  std::vector<std::future<Output>> answers;
-  answers.reserve(requests.size());
-  start(engine, greedy({0}, 2), nullptr, [&](const Output&) {
-    for (const Request& request : requests) answers.push_back(start(engine, request));
-  }).wait();
-  std::vector<Output> outputs;
-  outputs.reserve(answers.size());
-  for (auto& answer : answers) outputs.push_back(answer.get());
-  return outputs;
-}
 
 std::vector<uint32_t> allowing(int32_t token) {
   std::vector<uint32_t> mask((TinyModel::kVocabulary + 31) / 32);
   mask[token / 32] = 1U << token % 32;
   return mask;
-}
-
-/// One layer with full attention, and three that slide over 20 tokens.
-constexpr const char* kMixedWindows =
-    R"({"model_type": "mistral", "sliding_window": 20, "num_hidden_layers": 4,
-    "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32,
-    "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]})";
-
-/// The request that continues a chat after this answer.
-Request next_turn(Request request, const Output& answer) {
-  request.prompt.insert(request.prompt.end(), answer.token_ids.begin(), answer.token_ids.end());
-  request.prompt.insert(request.prompt.end(), {1, 2, 3});
-  return request;
 }
 
 class EngineTest : public ::testing::TestWithParam<std::string> {
@@ -149,7 +91,7 @@ TEST_P(EngineTest, SlidingWindowsDecodeAndReusePrefixesInASmallCache) {
   const std::vector<Request> requests{next_turn(first, answer), greedy(random_prompt(9, 1), 8),
                                       greedy(random_prompt(45, 2), 8)};
   const std::vector<Output> outputs = run_together(engine, requests);
-  EXPECT_EQ(outputs[0].cached_tokens, 144);
+  EXPECT_EQ(outputs[0].cached_tokens, engine.info().device.has_one_order ? 144 : 128);
   for (size_t i = 0; i < requests.size(); ++i) check_answer(requests[i], outputs[i]);
   EXPECT_EQ(engine.stats().free_pages, engine.stats().total_pages);
 }
@@ -226,7 +168,7 @@ TEST_P(EngineTest, ACachedPrefixGivesTheSameLogprobs) {
   const Output second = engine.generate(request);
   EXPECT_EQ(first.cached_tokens, 0);
   EXPECT_EQ(second.cached_tokens, 32);
-  EXPECT_TRUE(are_close(logprobs_of(second.logprobs), logprobs_of(first.logprobs), tolerance()));
+  EXPECT_EQ(logprobs_of(second.logprobs), logprobs_of(first.logprobs));
 }
 
 TEST_P(EngineTest, NeverChoosesThePaddingOfTheOutputLayer) {
@@ -262,64 +204,6 @@ INSTANTIATE_TEST_SUITE_P(On, EngineTest, ::testing::ValuesIn(device_names()),
                          [](const auto& info) { return as_identifier(info.param); });
 
 #if TERCEL_WITH_CPU
-TEST(CpuEngineTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
-  for (const char* kind : {"{}", TinyModel::kGptq}) {
-    const TinyModel model(kind);
-    Engine alone(model.path(), {.device = "cpu", .threads = 1, .prefix_cache = false});
-    Engine crowded(
-        model.path(),
-        {.device = "cpu", .threads = 3, .cache_bytes = 64 << 10, .step_tokens = 37, .page_size = 8});
-    std::vector<Request> requests(32);
-    for (int32_t i = 0; i < 32; ++i)
-      requests[i] = greedy(random_prompt(1 + i * 37 % 90, i % 8), 20 + i * 11 % 60);
-    requests.push_back(
-        {.prompt = {1}, .sampling = {.temperature = 0.8}, .seed = 42, .max_tokens = 50, .logprobs = 0});
-
-    const std::vector<Output> outputs = run_together(crowded, requests);
-    for (size_t i = 0; i < requests.size(); ++i) {
-      const Output expected = alone.generate(requests[i]);
-      EXPECT_EQ(outputs[i].token_ids, expected.token_ids) << i;
-      EXPECT_EQ(logprobs_of(outputs[i].logprobs), logprobs_of(expected.logprobs)) << i;
-    }
-    EXPECT_GT(crowded.stats().preemptions, 0);
-    EXPECT_EQ(crowded.stats().free_pages, crowded.stats().total_pages);
-  }
-}
-
-TEST(CpuEngineTest, FreeingAWindowsPagesChangesNoBit) {
-  for (const char* kind : {kMixedWindows, R"({"model_type": "mistral", "sliding_window": 33})"}) {
-    const TinyModel model(kind);
-    Engine whole(model.path(), {.device = "cpu", .threads = 1, .page_size = 256, .prefix_cache = false});
-    const int64_t token_bytes = whole.info().cache_bytes / whole.info().cache_tokens;
-    Engine small(
-        model.path(),
-        {.device = "cpu", .threads = 2, .cache_bytes = 128 * token_bytes, .step_tokens = 23, .page_size = 8});
-    ASSERT_EQ(small.info().max_context, 256);
-    const auto check_answer = [&](const Request& request, const Output& output) {
-      const Output expected = whole.generate(request);
-      EXPECT_EQ(output.token_ids, expected.token_ids);
-      EXPECT_EQ(logprobs_of(output.logprobs), logprobs_of(expected.logprobs));
-    };
-
-    std::vector<Request> requests(16);
-    for (int32_t i = 0; i < 16; ++i) requests[i] = greedy(random_prompt(1 + i * 11, i % 4), 80 - i * 3);
-    const std::vector<Output> outputs = run_together(small, requests);
-    for (size_t i = 0; i < requests.size(); ++i) check_answer(requests[i], outputs[i]);
-    EXPECT_GT(small.stats().preemptions, 0);
-
-    Request turn = greedy(random_prompt(150, 9), 20);
-    for (const int32_t cached : {0, 168, 192, 208}) {
-      const Output output = small.generate(turn);
-      EXPECT_EQ(output.cached_tokens, cached);
-      check_answer(turn, output);
-      turn = next_turn(turn, output);
-    }
-    EXPECT_EQ(small.logits(turn.prompt), whole.logits(turn.prompt));
-    EXPECT_EQ(small.stats().free_pages, small.stats().total_pages);
-  }
-}
-
-// These are Gemma 3 27B's layers and windows. Narrower heads scale every size alike.
 TEST(CpuEngineTest, AQuarterOfFullAttentionsCacheHoldsGemma3At32k) {
   nlohmann::json config = nlohmann::json::parse(kMixedWindows);
   config.update({{"num_hidden_layers", 62}, {"sliding_window", 1024}, {"max_position_embeddings", 131072}});

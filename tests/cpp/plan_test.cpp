@@ -18,14 +18,14 @@ TEST(PlanTest, OneTokenOfA7BModelStreamsEveryWeight) {
   for (const PackedWeight& weight :
        {weight_of(Format::int4, 4608, 3584), weight_of(Format::int4, 37888, 3584),
         weight_of(Format::int4, 3584, 18944), weight_of(Format::dense, 152064, 3584)}) {
-    EXPECT_EQ(plan_linear(kH100, weight, 1).kernel, Kernel::few_rows);
+    EXPECT_EQ(plan_linear(kH100, {weight, 1}).kernel, Kernel::few_rows);
   }
 }
 
 TEST(PlanTest, FiveWideRowsGoToWarpgroups) {
-  EXPECT_EQ(plan_linear(kH100, weight_of(Format::int4, 37888, 3584), 4).kernel, Kernel::few_rows);
-  EXPECT_EQ(plan_linear(kH100, weight_of(Format::int4, 37888, 3584), 5).kernel, Kernel::product_warpgroups);
-  EXPECT_EQ(plan_linear(kH100, weight_of(Format::int4, 9728, 896), 8).kernel, Kernel::few_rows);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::int4, 37888, 3584), 4}).kernel, Kernel::few_rows);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::int4, 37888, 3584), 5}).kernel, Kernel::product_warpgroups);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::int4, 9728, 896), 8}).kernel, Kernel::few_rows);
 }
 
 TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {
@@ -51,14 +51,15 @@ TEST(PlanTest, SparePartsFitTheWorkspaceAndLeaveEvenLengthsEven) {
                        .query_extents = {.max_length = up_to(2)},
                        .key_extents = {.lengths = &length, .max_length = up_to(12) * 256}};
     const Plan plan = plan_attention(device, op);
-    if (plan.spare_parts == 0) continue;
+    if (plan.keys.spare_parts == 0) continue;
     ++uneven;
     const int64_t strands = plan.row_tiles * kv_heads;
-    ASSERT_EQ(plan.blocks, (op.batch * plan.splits + plan.spare_parts) * strands);
-    ASSERT_LE(2 * plan.spare_parts * strands, max_split_blocks(device.multiprocessors));
+    ASSERT_EQ(plan.blocks, (op.batch * plan.splits + plan.keys.spare_parts) * strands);
+    ASSERT_LE(2 * plan.keys.spare_parts * strands, max_split_blocks(device.multiprocessors));
     ASSERT_TRUE(plan.splits == 1 ||
                 op.batch * plan.splits * strands <= max_split_blocks(device.multiprocessors));
-    ASSERT_LT(plan.spare_parts / op.batch, plan.splits);
+    ASSERT_GT(plan.keys.slots, 0);
+    ASSERT_LT(plan.keys.spare_parts / op.batch, plan.splits);
   }
   EXPECT_GT(uneven, 100);
 }
@@ -72,13 +73,44 @@ TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
                         i % 7 < 3, i % 7 < 5 ? Family::nvidia : i % 7 < 6 ? Family::cdna : Family::rdna};
     const PackedWeight weight =
         weight_of(i % 2 == 0 ? Format::int4 : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
-    const Plan plan = plan_linear(device, weight, up_to(13), {}, i % 4 == 1);
+    const Product product{weight, up_to(13), static_cast<Phase>(i / 7 % 3), i % 4 == 1};
+    const Plan plan = plan_linear(device, product);
+    ASSERT_TRUE(plan.rows > 0 && plan.rows <= product.rows);
+    if (product.phase != Phase::any) {
+      ASSERT_EQ(plan.splits, product.phase == Phase::decode ? decode_splits(device, weight) : 1);
+    }
     ASSERT_GT(plan.blocks, 0);
     ASSERT_LE(plan.shared_bytes, device.is_hopper ? kHopperSharedBytes - kBlockOverheadBytes
                                                   : portable_shared_bytes(device.family));
     ASSERT_TRUE(plan.splits == 1 || plan.kernel == Kernel::product_warpgroups ||
                 plan.blocks <= max_split_blocks(device.multiprocessors));
   }
+}
+
+TEST(PlanTest, WarpgroupsCoverEachSlabOfEachRowTileOnce) {
+  std::mt19937 random(4);
+  const auto up_to = [&](int bits) { return static_cast<int32_t>(1 + random() % (1 << random() % bits)); };
+  int narrowed = 0;
+  for (int i = 0; i < 400; ++i) {
+    const Product product{weight_of(Format::int4, 64 * up_to(11), 4096), 37 * up_to(9)};
+    const WarpgroupTiling tiling = plan_warpgroups(kH100, product, 1).warpgroups;
+    std::vector<int> visits(int64_t{tiling.row_tiles} * tiling.slabs);
+    for (int tile = 0; tile < tiling.tiles; ++tile) {
+      const auto [first_row, first_slab, slabs] = tiling.locate(tile);
+      ASSERT_GT(slabs, 0);
+      for (int slab = first_slab; slab < first_slab + slabs; ++slab)
+        ++visits.at(first_row / tiling.rows * tiling.slabs + slab);
+    }
+    ASSERT_THAT(visits, ::testing::Each(1));
+    narrowed += tiling.tiles > tiling.wide_tiles ? 1 : 0;
+  }
+  EXPECT_GT(narrowed, 5);
+}
+
+TEST(PlanTest, APlanPrintsItsKernelItsGridAndItsCosts) {
+  EXPECT_THAT(to_string(plan_linear(kH100, {weight_of(Format::int4, 3584, 18944), 64, Phase::decode})),
+              ::testing::MatchesRegex("linear/warpgroups: 112 blocks, tiles of 64 by 128, split-K 4; "
+                                      "estimated microseconds: main loop .*, epilogues .*, L2 traffic .*"));
 }
 
 TEST(PlanTest, ADivisorDivides) {
@@ -91,8 +123,11 @@ TEST(PlanTest, ADivisorDivides) {
 }
 
 TEST(PlanTest, RefusesAKernelThatDoesNotExist) {
-  EXPECT_THAT([] { plan_linear(kH100, weight_of(Format::int4, 16, 128), 1, "linear/fast"); },
-              testing::refuses("no kernel named"));
+  EXPECT_THAT(
+      [] {
+        plan_linear(kH100, {weight_of(Format::int4, 16, 128), 1}, "linear/fast");
+      },
+      testing::refuses("no kernel named"));
 }
 
 }  // namespace

@@ -48,6 +48,16 @@ TEST(SchedulerTest, ChunksPromptsInOrderOfArrival) {
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 10, 1}, Work{2, 6, 3}));
 }
 
+TEST(SchedulerTest, TakesLargerStepsWhileMostSequencesWaitForPrefill) {
+  Scheduler scheduler({.step_tokens = 4, .batch = 8, .pages = 100, .page_size = 4, .backlog_tokens = 8});
+  for (const RequestId id : {1, 2}) add(scheduler, id, 4, 99);
+  for (const RequestId id : {3, 4}) add(scheduler, id, 9, 99);
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 4}, Work{2, 0, 4}));
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 4, 1}, Work{2, 4, 1}, Work{3, 0, 2}));
+  add(scheduler, 5, 9, 99);
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 5, 1}, Work{2, 5, 1}, Work{3, 2, 4}, Work{4, 0, 2}));
+}
+
 TEST(SchedulerTest, ShortensTheChunksOfALongPromptWhileOthersStream) {
   Scheduler scheduler({.step_tokens = 21, .batch = 4, .pages = 100, .page_size = 4, .costly_position = 30});
   add(scheduler, 1, 1, 3);
@@ -63,7 +73,8 @@ TEST(SchedulerTest, PreemptsTheLatestAndRecomputesIt) {
   add(scheduler, 2, 3, 8);
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 4}, Work{2, 0, 3}));
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 4, 1}));
-  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 0, 4}));
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 0, 3}));  // its prompt, apart from its answer
+  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 3, 1}));
   EXPECT_EQ(scheduler.preemptions(), 1);
 }
 
@@ -119,7 +130,8 @@ TEST(SchedulerTest, APausedSequenceGivesItsPagesToALaterOne) {
     EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, 0, prompt}));
     EXPECT_THAT(run_step(scheduler), ElementsAre(Work{2, prompt, 1}));
     paused->controls.paused = false;
-    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 4}));
+    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 3}));
+    EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 3, 1}));
   }
 }
 

@@ -16,7 +16,8 @@ if(TERCEL_CUDA)
   set(TERCEL_CUDA_CODE "arch=compute_80,code=[sm_80,compute_80]" ${hopper_code}
       CACHE STRING "What nvcc generates for the portable kernels")
   list(TRANSFORM TERCEL_CUDA_CODE PREPEND -gencode= OUTPUT_VARIABLE portable_options)
-  set(cuda_options --expt-relaxed-constexpr -lineinfo)
+  # Only the multiply-adds that the source asks for are fused, so code that kernels share rounds alike in each.
+  set(cuda_options --expt-relaxed-constexpr -lineinfo -fmad=false)
   if(TERCEL_STRICT)
     list(APPEND cuda_options -Werror=all-warnings -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   endif()

@@ -18,8 +18,6 @@ const PackedWeight& packed(const Weight* weight) {
   return ours->packed;
 }
 
-constexpr int32_t kPrefetchedStages = 3;
-
 /// A product finishes a few neighbouring outputs at a time, so it never sees a whole head, and it trusts its
 /// indices.
 bool suits_epilogue(const RotaryAppend& op) {
@@ -63,6 +61,36 @@ bool is_whole(const ProductParams& params) {
          is_fit(params.append.value_cache);
 }
 
+Matrix rows_of(Matrix matrix, int64_t first, int64_t count) {
+  matrix.data = static_cast<std::byte*>(matrix.data) + first * matrix.stride * size_of(matrix.dtype);
+  matrix.rows = count;
+  return matrix;
+}
+
+/// One launch of a GEMM, which covers the plan's rows from `first` on. Unless that is all, the input is
+/// ready.
+ProductParams share_of(ProductParams params, const Plan& plan, int64_t first) {
+  if (plan.rows < params.op.output.rows) {
+    params.op.input = rows_of(params.op.input, first, plan.rows);
+    params.op.output = rows_of(params.op.output, first, plan.rows);
+    if (params.append.slots) params.append.slots += first;
+    if (params.append.positions) params.append.positions += first;
+  }
+  params.splits = plan.splits;
+  params.few_rows = plan.few_rows;
+  params.warpgroups = plan.warpgroups;
+  return params;
+}
+
+/// Attention over each shared prefix, for all the queries that share it.
+Attention prefix_pass_of(Attention op) {
+  op.batch = op.shared.count;
+  op.query_extents = op.shared.queries;
+  op.key_extents = op.shared.keys;
+  op.window = {};
+  return op;
+}
+
 int64_t sampling_bytes(int64_t vocabulary) {
   return 2 * ceil_div(vocabulary, Segment::kTokens) * int64_t{sizeof(Segment)} + vocabulary * 4;
 }
@@ -80,7 +108,9 @@ class GpuBackend final : public Backend, public LaneProbe {
             .shares_host_memory = false,
             .has_float32 = false,
             .survives_fork = false,
+            .has_one_order = false,
             .step_tokens = kStepTokens,
+            .most_step_tokens = 2 * kStepTokens,
             .batch_tokens = kBatchTokens};
   }
   size_t free_memory() const override { return free_device_memory(); }
@@ -98,14 +128,12 @@ class GpuBackend final : public Backend, public LaneProbe {
     return upload(*packing_stream_, matrix, dtype);
   }
   std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType dtype) override {
-    return upload(*packing_stream_, matrix, dtype);
+    return upload(*packing_stream_, matrix, dtype, device_.family);
   }
 
   // A workspace holds the counters and the partial results of split work, then one op's scratch.
   int64_t counter_bytes() const { return round_up(max_split_blocks(device_.multiprocessors) * 4, 256); }
-  int64_t split_bytes() const {
-    return counter_bytes() + max_split_blocks(device_.multiprocessors) * kMaxPartialFloats * 4;
-  }
+  int64_t split_bytes() const { return counter_bytes() + partial_floats(device_.multiprocessors) * 4; }
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
     return split_bytes() + std::max(limits.rows * round_up(limits.inputs, kVector) * 2,
@@ -119,12 +147,9 @@ class GpuBackend final : public Backend, public LaneProbe {
     return context.workspace.data() + split_bytes();
   }
 
-  SplitSpace split_space(const Context& context, const Plan& plan) const {
-    if (plan.kernel == Kernel::product_warpgroups) return {};  // its blocks meet in a cluster
-    if (plan.splits == 1 && plan.spare_parts == 0 && plan.kernel != Kernel::attention_warpgroups) return {};
+  SplitSpace split_space(const Context& context) const {
     std::byte* start = scratch(context, 0) - split_bytes();
-    return {plan.splits, reinterpret_cast<int32_t*>(start),
-            reinterpret_cast<float*>(start + counter_bytes())};
+    return {reinterpret_cast<int32_t*>(start), reinterpret_cast<float*>(start + counter_bytes())};
   }
 
   void run(const Context& context, const Embed& op) override {
@@ -156,41 +181,64 @@ class GpuBackend final : public Backend, public LaneProbe {
              {.op = projection, .appends = true, .append = append, .head_size = append.shape.head_size});
   }
 
-  void multiply(const Context& context, ProductParams params) {
+  /// Plans the rows of a GEMM from `first` on. A mixed batch takes two launches if its phases sum
+  /// differently.
+  Plan plan_rows(const Context& context, const ProductParams& params, int64_t first) const {
+    const Linear& op = params.op;
+    const bool stops_at_prefill = first < op.decode_rows && decode_splits(device_, params.weight) > 1;
+    return plan_linear(device_,
+                       {.weight = params.weight,
+                        .rows = (stops_at_prefill ? op.decode_rows : op.output.rows) - first,
+                        .phase = first < op.decode_rows ? Phase::decode : op.phase,
+                        .ends_simply = !params.appends && has_simple_ending(op, params.weight),
+                        .ends_block = op.ends_block,
+                        .next_weight = params.next_weight},
+                       context.kernel);
+  }
+
+  /// Norms, gathers or converts a GEMM's input into the workspace, unless the kernel does that for itself.
+  void prepare_input(const Context& context, const Plan& plan, ProductParams& params) const {
     Linear& op = params.op;
     const int64_t rows = op.output.rows;
-    params.weight = packed(op.weight);
-    if (op.next_weight) params.next_weight = packed(op.next_weight);
-    Plan plan = plan_linear(device_, params.weight, rows, context.kernel,
-                            !params.appends && has_simple_ending(op, params.weight));
-    // In a decoder, no two products that add to the residual are neighbours, and a gated one follows a kernel
-    // that leaves the memory idle.
-    if ((op.accumulate && plan.kernel != Kernel::dense_tiles) || plan.kernel == Kernel::product_warpgroups)
-      spread(device_, plan);
-    plan.product.prefetched_stages = op.gated ? kPrefetchedStages : 0;
-    params.outputs = static_cast<int32_t>(op.weight->outputs());
-    params.tiling = plan.product;
-    params.split = split_space(context, plan);
     params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
                             op.norm.kind == Norm::Kind::none &&
                             is_aligned(op.input.data, {op.input.stride, op.input.columns});
-    params.input_is_plain = !params.weight.order && is_plain(op.input, op.norm);
-    params.output_is_whole = is_whole(params);
-
-    if (!params.input_is_ready && (plan.kernel != Kernel::few_rows || rows > 1)) {
-      const int64_t stride = round_up(op.input.columns, kVector);
-      const Matrix ready{scratch(context, rows * stride * 2), params.weight.dtype, rows, stride, stride};
-      launch_normalize(context.stream,
-                       params_of(device_, {op.input, op.rows, op.norm, ready}, params.weight.order));
-      op.input = ready;
-      params.input_is_ready = true;
-      params.input_is_plain = false;
+    if (params.input_is_ready) return;
+    // Short rows of 16 bits have a kernel of their own for norms, which sums in another order.
+    if (plan.kernel == Kernel::few_rows && rows == 1 &&
+        (op.input.dtype == DType::float32 || op.norm.kind == Norm::Kind::none)) {
+      params.input_is_plain = !params.weight.order && is_plain(op.input, op.norm);
+      return;
     }
+    const int64_t stride = round_up(op.input.columns, kVector);
+    const Matrix ready{scratch(context, rows * stride * 2), params.weight.dtype, rows, stride, stride};
+    launch_normalize(context.stream,
+                     params_of(device_, {op.input, op.rows, op.norm, ready}, params.weight.order));
+    op.input = ready;
+    params.input_is_ready = true;
+  }
+
+  void multiply(const Context& context, ProductParams params) {
+    const Linear& op = params.op;
+    params.weight = packed(op.weight);
+    if (op.next_weight) params.next_weight = packed(op.next_weight);
+    params.outputs = static_cast<int32_t>(op.weight->outputs());
+    params.output_is_whole = is_whole(params);
+    for (int64_t first = 0; first < op.output.rows;) {
+      const Plan plan = plan_rows(context, params, first);
+      if (first == 0) prepare_input(context, plan, params);
+      launch_product(context, plan, share_of(params, plan, first));
+      first += plan.rows;
+    }
+  }
+
+  void launch_product(const Context& context, const Plan& plan, ProductParams params) const {
     if (plan.kernel == Kernel::few_rows) return launch_few_rows(context.stream, plan, params);
     if constexpr (TERCEL_WITH_HOPPER) {
       if (plan.kernel == Kernel::dense_tiles) return launch_dense_tiles(context.stream, plan, params);
       if (plan.kernel == Kernel::product_warpgroups) return launch_warpgroups(context.stream, plan, params);
     }
+    if (plan.splits > 1) params.split = split_space(context);
     launch_tiled(context.stream, plan, params);
   }
 
@@ -200,20 +248,47 @@ class GpuBackend final : public Backend, public LaneProbe {
               "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16",
               name_of(heads.dtype));
     }
-    const Plan plan = plan_attention(device_, op, context.kernel);
-    const AttentionParams params{op,
-                                 is_aligned(op),
-                                 split_space(context, plan),
-                                 op.shape.query_heads / op.shape.kv_heads,
-                                 plan.row_tiles,
-                                 op.shape.kv_heads,
-                                 plan.row_tiles * op.shape.kv_heads,
-                                 plan.splits,
-                                 plan.spare_parts,
-                                 plan.spares_lead ? static_cast<int32_t>(plan.blocks - 1) : 0};
+    const PrefixResults prefix = can_share_prefixes(op) ? attend_to_prefixes(context, op) : PrefixResults{};
+    attend(context, plan_attention(device_, op, context.kernel), {.op = op, .prefix = prefix});
+  }
+
+  /// Takes as many of the prefixes' spans as the workspace has room for.
+  PrefixResults attend_to_prefixes(const Context& context, const Attention& op) const {
+    const int64_t row = partial_row_floats(op);
+    PrefixResults results{
+        .first_span = {.data = scratch(context, 0), .token = op.shape.query_heads * row, .head = row}};
+    results.span_floats = std::max(op.query_extents.capacity, 1) * results.first_span.token;
+    results.spans = static_cast<int32_t>(
+        std::min<int64_t>(op.shared.keys.max_length / SharedPrefixes::kMultiple,
+                          (std::ssize(context.workspace) - split_bytes()) / 4 / results.span_floats));
+    if (results.spans == 0 || op.shared.queries.max_length == 0) return {};
+    const Attention runs = prefix_pass_of(op);
+    const Plan plan = plan_shared_prefixes(device_, runs, results.spans);
+    results.tiles = plan.row_tiles * runs.shape.kv_heads * runs.batch;
+    attend(context, plan, {.op = runs, .prefix = results});
+    return results;
+  }
+
+  void attend(const Context& context, const Plan& plan, AttentionParams params) const {
+    const Attention& op = params.op;
+    params.is_aligned = is_aligned(op);
+    if (plan.keys.slots > 0 || plan.kernel == Kernel::attention_warpgroups)
+      params.split = split_space(context);
+    params.group = op.shape.query_heads / op.shape.kv_heads;
+    params.row_tiles = plan.row_tiles;
+    params.kv_heads = op.shape.kv_heads;
+    params.strands = plan.row_tiles * op.shape.kv_heads;
+    params.splits = plan.splits;
+    params.keys = plan.keys;
+    params.backwards_from = plan.keys.spares_lead ? static_cast<int32_t>(plan.blocks - 1) : 0;
     if (plan.kernel == Kernel::split_keys) return launch_split_keys(context.stream, plan, params);
+    if (plan.kernel == Kernel::shared_prefix) return launch_shared_prefix(context.stream, plan, params);
     if (plan.kernel == Kernel::query_tiles) return launch_query_tiles(context.stream, plan, params);
-    if constexpr (TERCEL_WITH_HOPPER) launch_warpgroups(context.stream, plan, params);
+    if constexpr (TERCEL_WITH_HOPPER) {
+      if (plan.kernel == Kernel::mapped_split_keys)
+        return launch_mapped_split_keys(context.stream, plan, params);
+      launch_warpgroups(context.stream, plan, params);
+    }
   }
 
   void run(const Context& context, const RemovePadding& op) override { launch_padding(context.stream, op); }

@@ -10,9 +10,8 @@ namespace tercel::gpu {
 
 /// Where the blocks that share a result meet.
 struct SplitSpace {
-  int32_t splits = 1;
   int32_t* arrivals = nullptr;  ///< a counter for each result, zero between launches
-  float* partials = nullptr;    ///< `kMaxPartialFloats` for each block
+  float* partials = nullptr;
 };
 
 struct ProductParams {
@@ -27,8 +26,19 @@ struct ProductParams {
   bool appends = false;  ///< the output goes through `append`, whose pairs are interleaved and not normed
   RotaryAppend append;
   Divisor head_size;
-  ProductTiling tiling;
+  Divisor splits;
+  FewRowsTiling few_rows;
+  WarpgroupTiling warpgroups;
   SplitSpace split;
+};
+
+/// The partial results for the spans of shared prefixes. One launch writes them, and the next starts from
+/// them.
+struct PrefixResults {
+  Heads first_span;  ///< by query and head
+  int64_t span_floats = 0;
+  int32_t spans = 0;  ///< that there is room for; each sequence reads any others for itself
+  Divisor tiles;      ///< of rows, in all the runs
 };
 
 struct AttentionParams {
@@ -42,8 +52,9 @@ struct AttentionParams {
   Divisor kv_heads;
   Divisor strands;  ///< `row_tiles * kv_heads`
   Divisor splits;
-  int32_t spare_parts = 0;
+  KeyTiling keys;
   int32_t backwards_from = 0;  ///< the last block, if the grid runs backwards
+  PrefixResults prefix;
 };
 
 struct NormalizeParams {
@@ -103,7 +114,9 @@ void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params)
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_dense_tiles(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);
+void launch_shared_prefix(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);
+void launch_mapped_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_padding(Stream* stream, const RemovePadding& op);
 void launch_padding(Stream* stream, const RestorePadding& op);

@@ -6,7 +6,7 @@
 
 #include "backends/gpu/device.h"
 #include "core/arithmetic.h"
-#include "tercel/dtype.h"
+#include "tercel/attention.h"
 
 namespace tercel::gpu {
 
@@ -33,7 +33,8 @@ constexpr int depth_of(Format format) { return format == Format::int4 ? 128 : 64
 ///
 /// An int4 weight is its records one after another, strip by strip. Each holds its codes in the order in
 /// which the lanes use them as the register operand of a product, then 16 scales for each of its groups, then
-/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup.
+/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup. If
+/// the weight `expands_by_fma`, its scales are stored multiplied by a power of two; see kernels/formats.h.
 struct PackedWeight {
   static constexpr int kCodeBytes = kTile * depth_of(Format::int4) / 2;
   static constexpr int kGroupBytes = kTile * 2;
@@ -47,6 +48,9 @@ struct PackedWeight {
   bool has_zeros = false;
   int32_t record_bytes = 0;        ///< in shared memory, and for int4 in global memory too
   const int32_t* order = nullptr;  ///< as `Int4Matrix::order`
+  bool expands_by_fma = false;
+  float unit =
+      1;  ///< a power of two. Kernels multiply by the weight over this, so their sums are in this unit
 
   static constexpr PackedWeight layout(Format format, DType dtype, int32_t outputs, int32_t inputs,
                                        int32_t groups = 1, bool has_zeros = false) {
@@ -59,10 +63,22 @@ struct PackedWeight {
 
   constexpr int padded_inputs() const { return chunks * depth_of(format); }
 
+  /// Of a dense weight.
+  constexpr Matrix as_matrix(int64_t outputs) const {
+    return {data, dtype, outputs, padded_inputs(), padded_inputs()};
+  }
+
   constexpr int64_t bytes() const {
     return int64_t{strips} * chunks * (format == Format::dense ? kTile * depth_of(format) * 2 : record_bytes);
   }
 };
+
+/// Split-K: a GEMM's inputs are cut into `splits` runs of chunks. Every kernel sums a run as one chain of
+/// matrix instructions, the first run starting from the bias, and then adds up the runs in order. So the
+/// number of splits alone decides a result's bits. This is where a run starts.
+constexpr int first_chunk_of(int split, const Divisor& splits, const PackedWeight& weight) {
+  return split * weight.chunks / splits;
+}
 
 /// A ring of records for each warp of a block. See kernels/record_ring.h.
 struct RingShape {
@@ -80,14 +96,20 @@ struct RingShape {
   int32_t stages = 0;
   int32_t offset = 0;  ///< in shared memory
   int32_t copies_offset = 0;
-  /// For int4: so many warps take stages from one run in turn, which the memory serves best.
-  int32_t turns = 1;
 };
 
-/// The product for a few rows, which stay whole in shared memory while the weights stream past.
+/// The warps that norm a row. Their number sets the order of the row's sums, so only the width may decide it.
+constexpr int kMostNormWarps = 8;
+constexpr int norm_warps(int64_t columns, int lanes, int values_in_lane = 16) {
+  int warps = 1;
+  while (warps < kMostNormWarps && int64_t{warps} * lanes * values_in_lane < columns) warps *= 2;
+  return warps;
+}
+
+/// The GEMM for a few rows, which stay whole in shared memory while the weights stream past.
 struct FewRowsShape {
   static constexpr int kMaxRows = 8;
-  static constexpr int kWarps = 8;
+  static constexpr int kMostWarps = 12;
 };
 
 /// The product by tiles of rows and outputs.
@@ -125,20 +147,38 @@ struct ShortRowsShape {
 /// The head size that a kernel is built for.
 constexpr int head_bucket(int head_size) { return head_size <= 64 ? 64 : round_up(head_size, 128); }
 
-/// Attention. Warps either take 16 query rows each, or share 16 rows and take 16 keys each.
+/// Attention. Warps either take 16 query rows each, or share the block's rows and take 16 keys each.
 struct AttentionShape {
   /// A partial result is a head's sums, then the softmax's largest score and total, then padding.
   static constexpr int kPartialExtra = 4;
 
-  constexpr AttentionShape(int head_size, bool split_keys, Family family)
+  static constexpr int kByLeaves = -1;  ///< the first way, but with as many keys at a time as the second
+
+  /// `shared_tiles` is 0 or `kByLeaves` for the first way, and for the second it counts the block's tiles of
+  /// rows.
+  constexpr AttentionShape(int head_size, int shared_tiles, Family family)
       : head(head_bucket(head_size)),
         stride(shared_stride(head, family)),
-        warps(warps_for(head, split_keys, family)),
-        rows(split_keys ? kTile : warps * kTile),
-        keys(split_keys ? warps * kTile : keys_for(head, family)) {}
+        warps(shared_tiles == kByLeaves ? SharedPrefixes::kBestRows / kTile
+                                        : warps_for(head, shared_tiles > 0, family)),
+        rows((shared_tiles > 0 ? shared_tiles : warps) * kTile),
+        keys(shared_tiles != 0 ? warps_for(head, true, family) * kTile : keys_for(head, family)),
+        exchange_bytes(shared_tiles > 0 ? rows * (keys * 2 + 2 * warps * 4) : 0),
+        parked_bytes(shared_tiles > 0 && family == Family::rdna && head == 256
+                         ? rows * (head + 2 * kPartialExtra) * 4
+                         : 0) {}
 
-  constexpr int shared_bytes() const { return (rows + 2 * keys) * stride * 2; }
+  /// Keys, values and queries come first, and then what the warps exchange.
+  constexpr int exchange_offset() const { return (rows + 2 * keys) * stride * 2; }
+  constexpr int parked_offset() const { return exchange_offset() + exchange_bytes; }
+  constexpr int shared_bytes() const { return parked_offset() + parked_bytes; }
 
+  /// The blocks among which a shared prefix's channels are divided, so that their sums fit in the registers.
+  static constexpr int prefix_slices(int head_size) { return head_size > 128 ? 2 : 1; }
+  /// The most tiles of rows whose sums fit in the registers, when warps split the keys.
+  static constexpr int most_shared_tiles(int head_size, bool is_general, Family family) {
+    return family == Family::nvidia && head_size <= 128 && !is_general ? 2 : 1;
+  }
   /// AMD's must fit 64 KB. CDNA has the registers for more rows to share their keys.
   static constexpr int warps_for(int head, bool split_keys, Family family) {
     if (split_keys) return family != Family::nvidia ? 512 / head : head < 256 ? 8 : 4;
@@ -154,6 +194,8 @@ struct AttentionShape {
   int warps;
   int rows;
   int keys;
+  int exchange_bytes;  ///< for each row: its softmax weights, and each warp's largest score and total
+  int parked_bytes;    ///< for the result so far, where the registers cannot hold it beside a span's
 };
 
 // On Hopper, a warpgroup multiplies this many rows, and its operands lie in panels of this many columns.
@@ -161,19 +203,35 @@ constexpr int kGroupRows = 64;
 constexpr int kPanelWidth = 64;
 constexpr int kPanelBytes = kPanelWidth * 2;
 
-/// The product by warpgroups, for tiles of so many rows.
+/// The GEMM by warpgroups, for tiles of so many rows. A warpgroup takes a *slab* of 64 outputs.
 struct ProductShape {
-  int rows;
-  int most_groups;  ///< on a multiprocessor, for their registers
+  static constexpr int kSlabStrips = kGroupRows / kTile;
+  static constexpr int kMostStages = 12;
+  static constexpr int kBarrierBytes = 2 * kMostStages * 8;
+  /// Between rows of sums in shared memory, padded so that a warp's stores fall in different banks.
+  static constexpr int kSumStride = kGroupRows + 4;
 
-  /// The inputs in a stage of the input's ring.
+  int rows;
+  int most_groups;  ///< that compute, for their registers
+
+  /// The inputs in a stage of the ring. A chunk of weights comes with the first of its stages.
   constexpr int stage_depth(Format format) const { return rows >= 128 ? kPanelWidth : depth_of(format); }
   constexpr int stage_bytes(Format format) const { return rows * stage_depth(format) * 2; }
+  constexpr int stages_in_chunk(Format format) const { return depth_of(format) / stage_depth(format); }
+  /// Of one chunk of one slab.
+  static constexpr int slab_bytes(const PackedWeight& weight) {
+    return weight.format == Format::dense ? kGroupRows * kPanelBytes : kSlabStrips * weight.record_bytes;
+  }
+  /// The rows of sums that a warpgroup holds in shared memory at once. A split tile must be there whole.
+  constexpr int stashed_rows(bool is_split) const { return is_split || rows < 64 ? rows : 64; }
 };
 
-constexpr ProductShape product_shape(int rows) {
-  return {rows, rows <= 32 ? 6 : rows == 64 ? 5 : rows == 128 ? 4 : 2};
-}
+constexpr ProductShape product_shape(int rows) { return {rows, rows <= 128 ? 3 : 2}; }
+
+/// A *crowded* block has so many warpgroups that each can wait for its own products, and so needs fewer
+/// registers. It takes a wide int4 weight's few rows in one wave.
+constexpr int kCrowdedGroups = 5;
+constexpr bool can_crowd(Format format, int rows) { return format == Format::int4 && rows <= 64; }
 
 /// A tile of the dense product.
 struct DenseShape {

@@ -1,6 +1,7 @@
 #include "backends/gpu/packing.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backends/gpu/launchers.h"
 #include "backends/gpu/runtime.h"
@@ -17,6 +18,19 @@ PackedWeight layout_of(Format format, DType dtype, int64_t outputs, int64_t inpu
           "pack: the matrix is {} by {}, and the limit is 2^24 a side", outputs, inputs);
   return PackedWeight::layout(format, dtype, static_cast<int32_t>(outputs), static_cast<int32_t>(inputs),
                               static_cast<int32_t>(groups), has_zeros);
+}
+
+/// Expanding by FMA multiplies the scales by 2^24 in float16 and by 2^133 in bfloat16, and a unit keeps them
+/// finite. It makes small float16 weights subnormal. Up to a unit of 2^7, that costs each weight less than
+/// 2^-18.
+void choose_expansion(const Int4Matrix& matrix, PackedWeight& weight) {
+  float largest = 0;
+  for (const float scale : matrix.scales) largest = std::max(largest, std::abs(scale));
+  const bool is_float16 = weight.dtype == DType::float16;
+  if (weight.groups > 1 || largest >= (is_float16 ? 0.49F : 0x1p16F)) return;
+  weight.expands_by_fma = true;
+  weight.unit = is_float16 ? 1 : 0x1p24F;
+  while (is_float16 && largest * 0x1p24F > 65504 * weight.unit) weight.unit *= 2;
 }
 
 template <class T>
@@ -55,13 +69,14 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, 
   return weight;
 }
 
-std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, DType dtype) {
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, DType dtype, Family family) {
   constexpr int64_t kDepth = depth_of(Format::int4);
   const PackedWeight layout =
       layout_of(Format::int4, dtype, matrix.outputs, matrix.inputs,
                 matrix.groups() == 1 ? 1 : ceil_div(kDepth, matrix.group_size),
                 std::ranges::any_of(matrix.zeros, [](uint8_t zero) { return zero != 8; }));
   auto weight = std::make_unique<DeviceWeight>(matrix.outputs, matrix.inputs, layout);
+  if (family == Family::nvidia) choose_expansion(matrix, weight->packed);
 
   if (!matrix.order.empty()) {
     weight->order = copy_to_device(stream, matrix.order.data(), matrix.order.size());

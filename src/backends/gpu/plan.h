@@ -1,10 +1,13 @@
-// Which kernel serves an op, and in what grid. These are pure functions, tested without a GPU.
+// Which kernel serves an op, and in what grid. Plans come from pure functions, which are tested without a
+// GPU. A plan chooses tiles and who adds which partial sums. Among the plans of one `Phase` it cannot change
+// a result.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "backends/gpu/device.h"
@@ -21,7 +24,9 @@ enum class Kernel : uint8_t {
   split_keys,
   product_warpgroups,
   dense_tiles,
-  attention_warpgroups
+  attention_warpgroups,
+  mapped_split_keys,
+  shared_prefix  ///< comes before another, so it cannot be asked for by name
 };
 
 /// The names of a device's kernels, in the order of `Kernel`.
@@ -45,30 +50,86 @@ struct QueryTiling {
   constexpr int query_of(int row) const { return row * per_head >> 16; }
 };
 
-/// How a product divides its work, where that is not fixed by its kernel.
-struct ProductTiling {
-  static constexpr int kGateBytes = 16;
-
-  int32_t strips = 0;  ///< in a block
-  RingShape ring;
-
-  // For a few rows.
-  int32_t full_blocks = 0;  ///< the blocks after these have one strip fewer
-  int32_t sums_offset = 0;
-  int32_t prefetched_stages = 0;  ///< beyond the ring, while the previous kernel runs
-
-  // By warpgroups.
-  int32_t rows = 0;  ///< in a tile
-  Divisor row_tiles;
-  Divisor splits;
-  int32_t input_stages = 0;
-  int32_t gates_offset = 0;
-
-  /// Padded so that a warp's stores fall in different banks.
-  constexpr int sum_stride() const { return strips * kTile + 4; }
+/// How decode attention divides each sequence's keys. See kernels/key_parts.h.
+struct KeyTiling {
+  int32_t spare_parts = 0;   ///< for long sequences, beyond the plan's `splits`
+  bool spares_lead = false;  ///< the grid runs backwards
+  int32_t slots = 0;         ///< for partial results, that each part has
+  int32_t slot_rows = 0;     ///< the most rows that a block has
 };
 
-/// How the dense product divides its work. See hopper/dense.cu.
+/// Evenly spaced runs of the next GEMM's weight, which a kernel brings into the L2 cache while it leaves the
+/// memory idle. Asked for all at once, they would hold up the reads that the step is waiting for.
+struct Lookahead {
+  int32_t offset = 0;  ///< of the first run, in bytes
+  int32_t stride = 0;
+  int32_t bytes = 0;
+  int32_t runs = 0;
+  int32_t cycles = 0;  ///< between two runs of one block
+};
+
+/// How the GEMM for a few rows divides its work. See kernels/linear_few_rows.cu.
+struct FewRowsTiling {
+  int32_t blocks = 0;
+  int32_t strips = 0;       ///< in a block
+  int32_t full_blocks = 0;  ///< the blocks after these have one strip fewer
+  int32_t crews = 0;        ///< of warps, each of which takes a strip at a time
+  int32_t warps = 0;
+  RingShape ring;
+  int32_t sums_offset = 0;
+  Lookahead while_waiting;  ///< for the previous kernel
+  Lookahead while_running;
+};
+
+/// How the GEMM by warpgroups divides its work. See hopper/linear_feed.h.
+struct WarpgroupTiling {
+  /// Some columns of tiles, all as wide.
+  struct Columns {
+    int32_t first_slab = 0;
+    int32_t slabs = 0;  ///< that one block takes
+    Divisor count;
+  };
+
+  struct Tile {
+    int32_t first_row;
+    int32_t first_slab;
+    int32_t slabs;  ///< that exist
+  };
+
+  /// A band of rows goes through all the columns while its inputs stay in the L2 cache, and neighbouring
+  /// tiles share their weights.
+  constexpr Tile locate(int tile) const {
+    const Columns columns = tile < wide_tiles ? wide : narrow;
+    const int index = tile < wide_tiles ? tile : tile - wide_tiles;
+    const int first = index / columns.count / band * band.value();
+    const Divisor height = first + band.value() <= row_tiles ? band : last_band;
+    const int within = index - first * columns.count.value();
+    const int first_slab = columns.first_slab + within / height * columns.slabs;
+    return {(first + within % height) * rows, first_slab, std::min(columns.slabs, slabs - first_slab)};
+  }
+
+  int32_t rows = 0;      ///< in a tile
+  int32_t groups = 0;    ///< that compute
+  int32_t clusters = 0;  ///< each has a block for each split
+  int32_t slabs = 0;
+
+  int32_t row_tiles = 0;
+  Divisor band;  ///< of row tiles
+  Divisor last_band;
+  Columns wide;
+  Columns narrow;  ///< these come last, so that a partly filled wave is spread over the whole device
+  int32_t wide_tiles = 0;
+  int32_t tiles = 0;
+
+  // Shared memory.
+  int32_t stages = 0;
+  int32_t chunk_bytes = 0;  ///< of the weights of all the groups
+  int32_t weights_offset = 0;
+  int32_t stash_offset = 0;  ///< of the sums; 0 if they take the place of the rings
+  int32_t barriers_offset = 0;
+};
+
+/// How the dense GEMM divides its work. See hopper/dense.cu.
 struct DenseTiling {
   int32_t shape = 0;  ///< among `kDenseShapes`
   int32_t stages = 0;
@@ -78,28 +139,43 @@ struct DenseTiling {
   int32_t band = 0;  ///< column tiles that go through all the rows together
 };
 
+/// What a launch is expected to take on an H100, in microseconds. Only Hopper's GEMMs, which have many
+/// tilings to choose from, estimate it.
+struct Cost {
+  double main_loop = 0;  ///< on the busiest multiprocessor
+  double epilogues = 0;  ///< as far as no main loop hides them, with the launch and the split-K reduction
+  double traffic = 0;    ///< the delay that reading tiles from the L2 cache adds
+
+  double total() const { return main_loop + epilogues + traffic; }
+};
+
 struct Plan {
   Kernel kernel;
   int64_t blocks = 0;
   int64_t shared_bytes = 0;
-  int32_t splits = 1;        ///< blocks that share one result; the last to finish merges their parts
-  int32_t row_tiles = 1;     ///< of a portable attention kernel, in a sequence
-  int32_t spare_parts = 0;   ///< for long sequences, beyond their `splits`. See kernels/key_parts.h
-  bool spares_lead = false;  ///< the grid runs backwards
-  ProductTiling product;
+  int32_t splits = 1;     ///< of a GEMM's inputs, or of a sequence's keys
+  int64_t rows = 0;       ///< of a GEMM, that this launch covers; any others need another
+  int32_t row_tiles = 1;  ///< of a portable attention kernel, in a sequence
+  Cost cost;
+
+  // Each kernel reads one of these at most.
+  FewRowsTiling few_rows;
+  WarpgroupTiling warpgroups;
   DenseTiling dense;
   QueryTiling attention;
+  KeyTiling keys;
 };
+
+/// One line, with the kernel's name first.
+std::string to_string(const Plan& plan);
 
 constexpr int32_t kMostKeyParts = 32;          ///< of one sequence
 constexpr int32_t kMostUnevenSequences = 512;  ///< since every block reads all their lengths
 
-/// No plan has more blocks in splits, or over half as many spare. So partial results have a fixed size.
+/// No plan has more blocks that meet in the workspace, or over half as many spare.
 constexpr int64_t max_split_blocks(int64_t multiprocessors) { return 2 * multiprocessors; }
-/// A product's tile, or two of attention's.
-constexpr int64_t kMaxPartialFloats =
-    std::max(tiled_shape(true, Family::nvidia).rows * TiledShape::kOutputs,
-             2 * kTile * (Attention::kMaxHeadSize + AttentionShape::kPartialExtra));
+/// The workspace's room for partial results.
+constexpr int64_t partial_floats(int64_t multiprocessors) { return max_split_blocks(multiprocessors) << 15; }
 
 /// Whether copies of 16 bytes can fetch 16-bit values that are these distances apart.
 bool is_aligned(const void* data, std::initializer_list<int64_t> distances);
@@ -108,20 +184,47 @@ bool is_aligned(const Attention& op);
 /// Whether the scores need only a positive scale.
 constexpr bool is_plain(const Attention& op) { return op.scale > 0 && !op.changes.any(); }
 
-/// Whether the product is dense, is followed by no more than a bias, a GELU and a residual, and goes to
-/// aligned rows.
+/// Whether a warp's 16 keys can lie in two pages.
+constexpr bool splits_tiles_across_pages(const Attention& op) {
+  return op.pages.table && op.pages.size % kTile != 0;
+}
+
+/// Whether the GEMM is dense, is followed by no more than a GELU and a residual, and goes to aligned rows.
 bool has_simple_ending(const Linear& op, const PackedWeight& weight);
+
+/// All that a GEMM's plan depends on.
+struct Product {
+  PackedWeight weight;
+  int64_t rows = 0;
+  Phase phase = Phase::any;
+  bool ends_simply = false;  ///< as `has_simple_ending`
+  bool ends_block = false;   ///< as `Linear::ends_block`
+  PackedWeight next_weight;  ///< optional
+};
+
+/// The split-K of `Phase::decode`, which depends on nothing but the weight's shape. Prefill has none.
+int32_t decode_splits(const Device& device, const PackedWeight& weight);
 
 /// `forced` is `Context::kernel`. It is ignored if it names another op's kernel, and refused if it cannot
 /// serve.
-Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced = {},
-                 bool ends_simply = false);
-Plan plan_dense_tiles(const Device& device, const PackedWeight& weight, int64_t rows);
+Plan plan_linear(const Device& device, const Product& product, std::string_view forced = {});
+Plan plan_dense_tiles(const Device& device, const Product& product);
+Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits);
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});
 
+/// The floats in a row of a partial result of attention.
+constexpr int32_t partial_row_floats(const Attention& op) {
+  return head_bucket(op.shape.head_size) + AttentionShape::kPartialExtra;
+}
+
+/// Whether a pass over `op.shared` can come before the op's own.
+bool can_share_prefixes(const Attention& op);
+/// That pass, as an op whose sequences are the runs, over at most so many spans of each prefix.
+Plan plan_shared_prefixes(const Device& device, const Attention& runs, int32_t spans);
+
 /// A kernel that starts early takes whatever room there is, and two of its blocks on one multiprocessor get
-/// the bandwidth of one. This claims over half the shared memory, so that they cannot pair up, and nor can
-/// those of the next kernel. If two kernels in a row are spread, the second cannot start early.
-void spread(const Device& device, Plan& plan);
+/// the bandwidth of one. With this much shared memory they cannot pair up. If two kernels in a row take it,
+/// the second cannot start early.
+constexpr int64_t kLoneBlockBytes = kHopperSharedBytes / 2;
 
 }  // namespace tercel::gpu

@@ -75,13 +75,59 @@ void split_keys(const Device& device, const Attention& op, const AttentionShape&
   if (!may_lag || op.batch <= 4 || op.batch > kMostUnevenSequences || splits == most) return;
   // Few enough that no sequence near the mean length gets one, and that unused blocks cost little.
   const int64_t spare = std::min(op.batch * (2 * splits - 1) / 2, device.multiprocessors / strands);
-  plan.spare_parts = static_cast<int32_t>(spare);
+  plan.keys.spare_parts = static_cast<int32_t>(spare);
   // On a full device they would start last, and end last. On any other, leading would displace the rest.
-  plan.spares_lead = spare > 0 && plan.blocks > device.multiprocessors;
+  plan.keys.spares_lead = spare > 0 && plan.blocks > device.multiprocessors;
   plan.blocks += spare * strands;
 }
 
+/// Divides the workspace among the parts that may leave results there.
+int32_t slots_per_part(const Device& device, const Attention& op, const Plan& plan) {
+  const int64_t parts = (plan.splits > 1 ? op.batch * plan.splits : 0) + 2 * plan.keys.spare_parts;
+  if (parts == 0) return 0;
+  return static_cast<int32_t>(
+      partial_floats(device.multiprocessors) /
+      (parts * plan.row_tiles * op.shape.kv_heads * plan.keys.slot_rows * partial_row_floats(op)));
+}
+
+int64_t most_rows(const Attention& op) {
+  return int64_t{op.query_extents.max_length} * (op.shape.query_heads / op.shape.kv_heads);
+}
+
+/// Whether the op has the order of `Phase::decode`.
+bool splits_keys(const Attention& op) {
+  constexpr int32_t kMostDrafts = 16;
+  constexpr int32_t kKeysWorthSplitting = 512;
+  if (op.phase != Phase::any) return op.phase == Phase::decode;
+  return most_rows(op) <= int64_t{2} * kTile ||
+         (op.query_extents.max_length <= kMostDrafts && op.key_extents.max_length >= kKeysWorthSplitting);
+}
+
+/// A block for each tile of rows.
+Plan plan_tiles(const Attention& op, Kernel kernel, const AttentionShape& shape) {
+  const int64_t rows = most_rows(op);
+  require(rows * op.shape.kv_heads < kUnbounded,
+          "attention: a sequence has {} rows of queries, and the limit is 2^30", rows * op.shape.kv_heads);
+  const auto row_tiles = static_cast<int32_t>(ceil_div(rows, shape.rows));
+  return {.kernel = kernel,
+          .blocks = int64_t{row_tiles} * op.shape.kv_heads * op.batch,
+          .shared_bytes = shape.shared_bytes(),
+          .row_tiles = row_tiles};
+}
+
 }  // namespace
+
+bool can_share_prefixes(const Attention& op) {
+  return op.shared.count > 0 && op.phase == Phase::decode && is_plain(op) && is_aligned(op);
+}
+
+Plan plan_shared_prefixes(const Device& device, const Attention& runs, int32_t spans) {
+  Plan plan = plan_tiles(runs, Kernel::shared_prefix,
+                         {runs.shape.head_size, AttentionShape::kByLeaves, device.family});
+  plan.splits = spans;
+  plan.blocks *= int64_t{spans} * AttentionShape::prefix_slices(runs.shape.head_size);
+  return plan;
+}
 
 bool is_aligned(const Attention& op) {
   return std::ranges::all_of(std::array{op.queries, op.keys, op.values, op.output}, [&](const Heads& heads) {
@@ -90,25 +136,30 @@ bool is_aligned(const Attention& op) {
 }
 
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced) {
-  const int64_t rows = int64_t{op.query_extents.max_length} * (op.shape.query_heads / op.shape.kv_heads);
-  const Kernel for_prompts =
-      device.is_hopper && suits_tensor_maps(op) ? Kernel::attention_warpgroups : Kernel::query_tiles;
-  const Kernel kernel = forced_kernel(device, forced, "attention")
-                            .value_or(rows <= int64_t{2} * kTile ? Kernel::split_keys : for_prompts);
+  const int64_t rows = most_rows(op);
+  const bool is_general = !is_aligned(op) || !is_plain(op) || splits_tiles_across_pages(op);
+  const bool has_maps = device.is_hopper && suits_tensor_maps(op);
+  const Kernel for_prompts = has_maps ? Kernel::attention_warpgroups : Kernel::query_tiles;
+  const Kernel for_decoding = has_maps && !is_general ? Kernel::mapped_split_keys : Kernel::split_keys;
+  const auto named = forced_kernel(device, forced, "attention");
+  // Either way of fetching gives the same bits, so the one stands in for the other.
+  const Kernel kernel = named == Kernel::mapped_split_keys
+                            ? for_decoding
+                            : named.value_or(splits_keys(op) ? for_decoding : for_prompts);
   if (kernel == Kernel::attention_warpgroups) {
     require(kernel == for_prompts, "{} cannot serve these strides or pages", forced);
     return plan_warpgroups(device, op, warpgroup_shape(op.shape.head_size, !is_plain(op)));
   }
 
-  const AttentionShape shape(op.shape.head_size, kernel == Kernel::split_keys, device.family);
-  require(rows * op.shape.kv_heads < kUnbounded,
-          "attention: a sequence has {} rows of queries, and the limit is 2^30", rows * op.shape.kv_heads);
-  const auto row_tiles = static_cast<int32_t>(ceil_div(rows, shape.rows));
-  Plan plan{.kernel = kernel,
-            .blocks = int64_t{row_tiles} * op.shape.kv_heads * op.batch,
-            .shared_bytes = shape.shared_bytes(),
-            .row_tiles = row_tiles};
-  if (kernel == Kernel::split_keys) split_keys(device, op, shape, plan);
+  const int shared_tiles =
+      rows > kTile ? AttentionShape::most_shared_tiles(op.shape.head_size, is_general, device.family) : 1;
+  const AttentionShape shape(op.shape.head_size, kernel == Kernel::query_tiles ? 0 : shared_tiles,
+                             device.family);
+  Plan plan = plan_tiles(op, kernel, shape);
+  if (kernel == Kernel::query_tiles) return plan;
+  split_keys(device, op, shape, plan);
+  plan.keys.slot_rows = static_cast<int32_t>(std::min<int64_t>(rows, shape.rows));
+  plan.keys.slots = slots_per_part(device, op, plan);
   return plan;
 }
 

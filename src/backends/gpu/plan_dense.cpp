@@ -29,20 +29,20 @@ Plan lay_out(const Device& device, const PackedWeight& weight, int64_t rows, int
   return {.kernel = Kernel::dense_tiles,
           .blocks = std::min<int64_t>(tiles, device.multiprocessors / cluster) * cluster,
           .shared_bytes = shape.shared_bytes(tiling.stages),
+          .rows = rows,
           .dense = tiling};
 }
 
-/// In microseconds, by a model that was fitted to a sweep of BERT's and GPT-2's products on an H100.
-double estimate(const PackedWeight& weight, const Plan& plan) {
+/// The constants were fitted to a sweep of BERT's and GPT-2's GEMMs on an H100.
+Cost estimate(const PackedWeight& weight, const Plan& plan) {
   const DenseTiling& tiling = plan.dense;
   const DenseShape& shape = kDenseShapes[tiling.shape];
   const int64_t tiles = int64_t{tiling.row_tiles} * tiling.cluster * tiling.column_tiles;
   const auto waves = static_cast<double>(ceil_div(tiles, plan.blocks));
   const double area = shape.rows * shape.columns;
-  const double products = waves * weight.chunks * std::max(area * 1.73e-5, shape.stage_bytes() * 6.5e-6);
-  const double endings = shape.takes_turns ? area * 1.4e-4 : waves * area * 7e-5;
-  const double traffic = static_cast<double>(tiles) * weight.chunks * shape.stage_bytes() / 6e7;
-  return products + endings + traffic;
+  return {.main_loop = waves * weight.chunks * std::max(area * 1.73e-5, shape.stage_bytes() * 6.5e-6),
+          .epilogues = shape.takes_turns ? area * 1.4e-4 : waves * area * 7e-5,
+          .traffic = static_cast<double>(tiles) * weight.chunks * shape.stage_bytes() / 6e7};
 }
 
 }  // namespace
@@ -56,10 +56,13 @@ bool has_simple_ending(const Linear& op, const PackedWeight& weight) {
          is_aligned(op.bias, {}) && (!op.bias || op.output.columns % 2 == 0) && op.output.rows < kUnbounded;
 }
 
-Plan plan_dense_tiles(const Device& device, const PackedWeight& weight, int64_t rows) {
+Plan plan_dense_tiles(const Device& device, const Product& product) {
   std::array<Plan, std::size(kDenseShapes)> plans{};
-  for (int32_t i = 0; i < std::ssize(plans); ++i) plans[i] = lay_out(device, weight, rows, i);
-  return std::ranges::min(plans, {}, [&](const Plan& plan) { return estimate(weight, plan); });
+  for (int32_t i = 0; i < std::ssize(plans); ++i) {
+    plans[i] = lay_out(device, product.weight, product.rows, i);
+    plans[i].cost = estimate(product.weight, plans[i]);
+  }
+  return std::ranges::min(plans, {}, [](const Plan& plan) { return plan.cost.total(); });
 }
 
 }  // namespace tercel::gpu

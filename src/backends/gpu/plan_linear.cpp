@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <optional>
 
 #include "backends/gpu/plan.h"
@@ -8,155 +7,178 @@
 namespace tercel::gpu {
 namespace {
 
-Plan lay_out_few_rows(const Device& device, const PackedWeight& weight, int64_t rows, int stages,
-                      bool takes_turns) {
-  constexpr int kWarps = FewRowsShape::kWarps;
-  const int32_t strips = ceil_div(weight.strips, device.multiprocessors);
+/// Beyond this many rows there are enough tiles to fill a device without split-K.
+constexpr int64_t kMostRowsToSplit = 256;
 
-  RingShape ring{stages,
-                 static_cast<int32_t>(rows * shared_stride(weight.padded_inputs(), device.family) * 2)};
-  ring.copies_offset = ring.offset + ring.bytes(weight, kWarps);
-  const int turn = kWarps * RingShape::records_in_stage(weight.format);
-  if (takes_turns && weight.format == Format::int4 && weight.chunks % 2 == 0 && weight.chunks >= turn)
-    ring.turns = kWarps;
-  // A long product does better with a few multiprocessors idle than with blocks of two sizes.
+/// A weight of this size takes longer to read than its launch does to start.
+constexpr int64_t kLargeBytes = 8 << 20;
+
+/// Deals the strips to blocks, and a block's strips to as many crews as it has room for.
+FewRowsTiling deal_strips(const Device& device, const PackedWeight& weight, int32_t splits) {
+  const int32_t strips = ceil_div(weight.strips, device.multiprocessors);
   int32_t blocks = std::min(weight.strips, device.multiprocessors);
-  if (ring.turns > 1 && weight.strips % strips == 0 && weight.strips / strips * 6 >= blocks * 5)
+  // A few idle multiprocessors do less harm than blocks of two sizes.
+  if (weight.strips % strips == 0 && weight.strips / strips * 3 >= blocks * 2)
     blocks = weight.strips / strips;
-  const int32_t sums_offset = ring.copies_offset + ring.copies_bytes(kWarps);
-  return {.kernel = Kernel::few_rows,
-          .blocks = blocks,
-          .shared_bytes = sums_offset + (int64_t{strips} * ring.turns + kWarps + 1) * rows * kTile * 4,
-          .product = {.strips = strips,
-                      .ring = ring,
-                      .full_blocks = weight.strips - blocks * (strips - 1),
-                      .sums_offset = sums_offset}};
+
+  const int32_t crews = std::min(strips, (FewRowsShape::kMostWarps - 1) / splits);
+  return {.blocks = blocks,
+          .strips = strips,
+          .full_blocks = weight.strips - blocks * (strips - 1),
+          .crews = crews,
+          .warps = std::max(crews * splits + 1, kMostNormWarps)};
 }
 
-/// A ring that holds a warp's whole share is full before the kernel has its input. Any other is best kept
+/// Attention and its small output projection leave the memory idle for longer than they use it. The next GEMM
+/// reads the ends of its strips last, so those are what is fetched ahead.
+void plan_lookahead(const Product& product, FewRowsTiling& tiling) {
+  constexpr int64_t kSmallBytes = 16 << 20;
+  constexpr int64_t kBytesWhileWaiting = 15 << 20;
+  constexpr int64_t kBytesWhileRunning = 5 << 20;
+  constexpr int32_t kBytesPerCycle = 1500;  // most of an H100's bandwidth
+  const PackedWeight& next = product.next_weight;
+  if (!product.ends_block || product.weight.bytes() > kSmallBytes || !next.data ||
+      next.format == Format::dense)
+    return;
+  const int32_t stride = next.chunks * next.record_bytes;
+  int32_t left = next.chunks;
+  const auto take = [&](int64_t bytes) {
+    const auto records =
+        static_cast<int32_t>(std::min<int64_t>(bytes / next.strips / next.record_bytes, left));
+    left -= records;
+    const int32_t run = records * next.record_bytes;
+    return Lookahead{left * next.record_bytes, stride, run, run > 0 ? next.strips : 0,
+                     static_cast<int32_t>(int64_t{run} * tiling.blocks / kBytesPerCycle)};
+  };
+  tiling.while_waiting = take(kBytesWhileWaiting);
+  tiling.while_running = take(kBytesWhileRunning);
+}
+
+/// Rings that hold the warps' whole shares are full before the kernel has its input. Any others are best kept
 /// short: with more on its way, the multiprocessors share the bandwidth less evenly, and the slowest sets the
 /// time.
-std::optional<Plan> plan_few_rows(const Device& device, const PackedWeight& weight, int64_t rows) {
-  if (rows > FewRowsShape::kMaxRows) return std::nullopt;
+int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
+  constexpr int32_t kMostStages = 6;
+  constexpr int32_t kBytesInFlight = 32 << 10;
+  constexpr int32_t records = RingShape::records_in_stage(Format::int4);
+  const int32_t whole =
+      ceil_div(tiling.strips, tiling.crews) * ceil_div(ceil_div(weight.chunks, splits), records);
+  if (whole <= kMostStages) return whole;
+  return ceil_div(kBytesInFlight, tiling.crews * splits * records * weight.record_bytes);
+}
+
+std::optional<Plan> plan_few_rows(const Device& device, const Product& product, int32_t splits) {
+  const PackedWeight& weight = product.weight;
+  if (product.rows > FewRowsShape::kMaxRows) return std::nullopt;
   const bool is_bulk = device.is_hopper && weight.format == Format::int4;
-  const int64_t room = device.is_hopper ? kHopperSharedBytes / 2 - 2 * kBlockOverheadBytes
-                                        : portable_shared_bytes(device.family);
-  constexpr int kMostStages = 6;
   const bool is_held = device.family != Family::nvidia;  // the next stage waits in registers
-  const int least = is_held ? 1 : is_bulk ? 2 : RingShape::kLeastStages;
-  const int64_t whole = ceil_div(int64_t{ceil_div(weight.strips, device.multiprocessors)} * weight.chunks,
-                                 FewRowsShape::kWarps * RingShape::records_in_stage(weight.format));
-  const bool is_short = is_bulk && whole <= kMostStages;
-  const int best = is_short             ? std::max(static_cast<int>(whole), least)
-                   : is_bulk || is_held ? least
-                                        : least + 1;
-  const std::pair<int, bool> choices[] = {{best, !is_short}, {least, true}, {least, false}};
-  for (const auto& [stages, takes_turns] : choices) {
-    if (const Plan plan = lay_out_few_rows(device, weight, rows, stages, takes_turns);
-        plan.shared_bytes <= room)
-      return plan;
+  const int64_t room =
+      device.is_hopper ? kLoneBlockBytes - 2 * kBlockOverheadBytes : portable_shared_bytes(device.family);
+
+  FewRowsTiling tiling = deal_strips(device, weight, splits);
+  if (device.is_hopper) plan_lookahead(product, tiling);
+  RingShape& ring = tiling.ring;
+  ring.offset = static_cast<int32_t>(product.rows * shared_stride(weight.padded_inputs(), device.family) * 2);
+  const int32_t least = is_held ? 1 : is_bulk ? 2 : RingShape::kLeastStages;
+  const int32_t best = is_bulk   ? std::max(best_stages(weight, tiling, splits), least)
+                       : is_held ? least
+                                 : least + 1;
+
+  for (ring.stages = best; ring.stages >= least; --ring.stages) {
+    ring.copies_offset = ring.offset + ring.bytes(weight, tiling.crews * splits);
+    tiling.sums_offset = round_up(ring.copies_offset + ring.copies_bytes(tiling.crews * splits), 16);
+    // The room for the sums first serves the norm, which needs two tiles of it.
+    const int64_t bytes =
+        tiling.sums_offset + std::max<int64_t>(product.rows * tiling.strips * splits, 2) * kTile * 4;
+    if (bytes > room) continue;
+    // Two small GEMMs in a row gain more from overlapping than they lose by landing unevenly.
+    const bool is_lone = device.is_hopper && (product.ends_block || weight.bytes() > kLargeBytes);
+    return Plan{.kernel = Kernel::few_rows,
+                .blocks = tiling.blocks,
+                .shared_bytes = is_lone ? std::max(bytes, kLoneBlockBytes) : bytes,
+                .splits = splits,
+                .rows = product.rows,
+                .few_rows = tiling};
   }
   return std::nullopt;
 }
 
-Plan plan_tiles(const Device& device, const PackedWeight& weight, int64_t rows, Kernel kernel) {
-  constexpr int kFewestChunks = 3;  // any fewer, and merging costs more than splitting saves
+int64_t column_tiles(const PackedWeight& weight) { return ceil_div(weight.strips, TiledShape::kStrips); }
+
+/// Split tiles meet in the workspace, which limits the rows of one launch.
+Plan plan_tiles(const Device& device, const Product& product, int32_t splits, Kernel kernel) {
   const TiledShape shape = tiled_shape(kernel == Kernel::tall_tiles, device.family);
-  const int64_t tiles = ceil_div(rows, shape.rows) * ceil_div(weight.strips, TiledShape::kStrips);
-  const auto splits = static_cast<int32_t>(std::max<int64_t>(
-      1, std::min<int64_t>(max_split_blocks(device.multiprocessors) / tiles, weight.chunks / kFewestChunks)));
+  const int64_t blocks_across = column_tiles(product.weight) * splits;
+  const int64_t rows =
+      splits == 1
+          ? product.rows
+          : std::min(product.rows, max_split_blocks(device.multiprocessors) / blocks_across * shape.rows);
   return {.kernel = kernel,
-          .blocks = tiles * splits,
-          .shared_bytes = shape.shared_bytes(weight),
-          .splits = splits};
-}
-
-Plan lay_out_warpgroups(const PackedWeight& weight, int64_t rows, int tile_rows, int groups, int splits) {
-  ProductTiling tiling{.strips = groups * kGroupRows / kTile,
-                       .rows = tile_rows,
-                       .row_tiles = static_cast<int32_t>(ceil_div(rows, tile_rows)),
-                       .splits = splits,
-                       .input_stages = tile_rows == 64 || tile_rows == 128 ? 3 : 4};
-  RingShape& ring = tiling.ring;
-  ring = {weight.format == Format::int4 ? 2 : RingShape::kLeastStages,
-          tiling.input_stages * product_shape(tile_rows).stage_bytes(weight.format)};
-  tiling.gates_offset =
-      std::max(ring.offset + ring.bytes(weight, tiling.strips), tile_rows * tiling.sum_stride() * 4);
-  ring.copies_offset = tiling.gates_offset + tiling.input_stages * ProductTiling::kGateBytes;
-  return {.kernel = Kernel::product_warpgroups,
-          .blocks = int64_t{tiling.row_tiles.value()} * ceil_div(weight.strips, tiling.strips) * splits,
-          .shared_bytes = ring.copies_offset + ring.copies_bytes(tiling.strips),
+          .blocks = ceil_div(rows, shape.rows) * blocks_across,
+          .shared_bytes = shape.shared_bytes(product.weight),
           .splits = splits,
-          .product = tiling};
+          .rows = rows};
 }
 
-/// In microseconds, by a model that was fitted to a sweep of Qwen2-7B's products on an H100.
-double estimate(const Device& device, const PackedWeight& weight, const Plan& plan) {
-  const double rows = plan.product.rows;
-  const int groups = plan.product.strips * kTile / kGroupRows;
-  const int64_t resident = std::min<int64_t>(product_shape(plan.product.rows).most_groups / groups,
-                                             kHopperSharedBytes / (plan.shared_bytes + kBlockOverheadBytes));
-  if (resident == 0) return std::numeric_limits<double>::infinity();
-
-  // A cluster must fit one corner of the chip, so large ones leave some of it idle.
-  const int64_t usable =
-      plan.splits <= 2 ? device.multiprocessors : std::max(1, device.multiprocessors * 17 / 20);
-  const int64_t blocks = ceil_div(plan.blocks, usable);  // on the busiest multiprocessor
-  const auto load = static_cast<double>(blocks * groups);
-  const auto waves = static_cast<double>(ceil_div(blocks, resident));
-  const double steps = ceil_div(weight.chunks, plan.splits) * depth_of(weight.format) / 128.0;
-  return waves * (plan.splits > 1 ? 2.9 + 0.25 * plan.splits : 1.8) + load * rows * 0.0048 +
-         steps * std::max(load * (0.14 + rows * 0.0018), waves * (0.45 + rows * 0.0018));
+/// Whether Hopper's warpgroups beat the kernel for a few rows. In that one every block fetches all of the
+/// input, and a dense weight comes in pieces too short for the memory's full speed.
+bool outgrows_few_rows(const Product& product) {
+  const PackedWeight& weight = product.weight;
+  if (weight.format == Format::dense) return weight.bytes() > 3 * kLargeBytes;
+  return product.rows > 1 && weight.padded_inputs() >= 3072;
 }
 
-Plan plan_warpgroups(const Device& device, const PackedWeight& weight, int64_t rows) {
-  Plan best{};
-  double least = std::numeric_limits<double>::infinity();
-  for (int tile_rows = kTile; tile_rows <= 256 && (tile_rows == kTile || tile_rows < 2 * rows);
-       tile_rows *= 2) {
-    for (int groups = 2; groups <= product_shape(tile_rows).most_groups; ++groups) {
-      for (const int splits : {1, 2, 3, 4, 8}) {
-        if (splits > weight.chunks) break;
-        const Plan plan = lay_out_warpgroups(weight, rows, tile_rows, groups, splits);
-        // Of plans that load the device alike, short tiles do best in the larger blocks.
-        if (const double time = estimate(device, weight, plan);
-            time < least || (time == least && tile_rows <= 32)) {
-          best = plan;
-          least = time;
-        }
-      }
-    }
-  }
-  return best;
+/// Whether they beat the dense kernel, which is at its best with short inputs and has no tile under 64 rows.
+bool outgrows_dense_tiles(const Product& product) {
+  return product.weight.padded_inputs() > 3072 && (product.rows >= 1024 || product.rows < kGroupRows);
+}
+
+int32_t choose_splits(const Device& device, const Product& product) {
+  if (product.phase != Phase::any)
+    return product.phase == Phase::decode ? decode_splits(device, product.weight) : 1;
+  // The dense kernel is the better one for all but a few rows of many inputs.
+  const bool prefers_dense = device.is_hopper && product.ends_simply &&
+                             product.rows > FewRowsShape::kMaxRows &&
+                             (product.rows > kGroupRows || product.weight.chunks <= 32);
+  return prefers_dense || product.rows > kMostRowsToSplit ? 1 : decode_splits(device, product.weight);
 }
 
 }  // namespace
 
-Plan plan_linear(const Device& device, const PackedWeight& weight, int64_t rows, std::string_view forced,
-                 bool ends_simply) {
-  const auto kernel = forced_kernel(device, forced, "linear");
-  // In the few rows' kernel every block fetches all of the input, which costs more than warpgroups do.
-  const bool is_too_wide =
-      device.is_hopper && weight.format == Format::int4 && rows > 4 && weight.padded_inputs() >= 3072;
-  if (kernel ? kernel == Kernel::few_rows : !is_too_wide) {
-    if (const auto plan = plan_few_rows(device, weight, rows)) return *plan;
-    require(!kernel, "{} cannot hold {} rows of {} inputs", forced, rows, weight.padded_inputs());
-  }
-  const bool wants_split = rows <= kGroupRows && weight.chunks > 32;  // which the dense kernel cannot do
-  if (kernel == Kernel::dense_tiles || (!kernel && device.is_hopper && ends_simply && !wants_split)) {
-    require(ends_simply, "{} cannot serve this weight, or what follows its product", forced);
-    return plan_dense_tiles(device, weight, rows);
-  }
-  const Kernel tiles =
-      rows <= int64_t{2} * tiled_shape(false, device.family).rows ? Kernel::short_tiles : Kernel::tall_tiles;
-  const Kernel chosen = kernel.value_or(device.is_hopper ? Kernel::product_warpgroups : tiles);
-  return chosen == Kernel::product_warpgroups ? plan_warpgroups(device, weight, rows)
-                                              : plan_tiles(device, weight, rows, chosen);
+int32_t decode_splits(const Device& device, const PackedWeight& weight) {
+  constexpr int32_t kChainsPerProcessor = 6;  // enough that their latency hides behind the memory's
+  constexpr int32_t kLargestCluster = 8;
+  constexpr int32_t kFewestChunks = 2;  // any fewer, and adding up the splits costs more than they save
+  const int64_t fitting = max_split_blocks(device.multiprocessors) / column_tiles(weight);
+  const int64_t wanted = ceil_div(kChainsPerProcessor * device.multiprocessors, weight.strips);
+  return static_cast<int32_t>(std::max<int64_t>(
+      std::min<int64_t>({wanted, fitting, kLargestCluster, weight.chunks / kFewestChunks}), 1));
 }
 
-void spread(const Device& device, Plan& plan) {
-  if (device.is_hopper && plan.blocks <= device.multiprocessors)
-    plan.shared_bytes = std::max(plan.shared_bytes, kHopperSharedBytes / 2);
+Plan plan_linear(const Device& device, const Product& product, std::string_view forced) {
+  const PackedWeight& weight = product.weight;
+  const auto kernel = forced_kernel(device, forced, "linear");
+  const bool is_forced_dense = kernel == Kernel::dense_tiles;
+  const int32_t splits = is_forced_dense && product.phase == Phase::any ? 1 : choose_splits(device, product);
+
+  if (kernel ? kernel == Kernel::few_rows : !device.is_hopper || !outgrows_few_rows(product)) {
+    if (const auto plan = plan_few_rows(device, product, splits)) return *plan;
+    require(!kernel, "{} cannot hold {} rows of {} inputs", forced, product.rows, weight.padded_inputs());
+  }
+  const bool suits_dense = product.ends_simply && splits == 1;
+  if (is_forced_dense || (!kernel && device.is_hopper && suits_dense && !outgrows_dense_tiles(product))) {
+    require(suits_dense, "{} cannot serve this weight, or what follows its product", forced);
+    return plan_dense_tiles(device, product);
+  }
+  if (kernel ? kernel == Kernel::product_warpgroups : device.is_hopper)
+    return plan_warpgroups(device, product, splits);
+  if (kernel) return plan_tiles(device, product, splits, *kernel);
+
+  const Plan short_tiles = plan_tiles(device, product, splits, Kernel::short_tiles);
+  const bool is_short = product.rows <= int64_t{2} * tiled_shape(false, device.family).rows;
+  return is_short && short_tiles.rows == product.rows
+             ? short_tiles
+             : plan_tiles(device, product, splits, Kernel::tall_tiles);
 }
 
 }  // namespace tercel::gpu

@@ -97,7 +97,12 @@ Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeigh
                  .window = spec.window,
                  .scale = spec.scale,
                  .changes = changes_of(spec, weights),
+                 .phase = i == 0 ? Phase::decode : Phase::prefill,
                  .follows_append = pass.cache && i == 0 && !scales_queries};
+    if (i == 0 && cache.shared_keys.starts) {
+      op.shared = batch.shared;
+      op.shared.keys = cache.shared_keys;
+    }
     // Whole sequences of one length lie a stride apart, which spares the kernels looking them up.
     if (!pass.cache && !queries.starts) {
       for (Heads* heads : {&op.queries, &op.keys, &op.values, &op.output})

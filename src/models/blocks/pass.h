@@ -22,10 +22,12 @@ struct Batch {
   };
 
   int64_t size = 0;
+  int64_t decode_rows = 0;          ///< the generated tokens, which come first
   const int32_t* tokens = nullptr;  ///< as `Embed::tokens`
   const Sampled* sampled = nullptr;
   const int32_t* positions = nullptr;
   const int32_t* types = nullptr;
+  SharedPrefixes shared;          ///< among the decode group; the tables have their keys
   std::vector<StepTable> tables;  ///< for `KvCache::layer`
   std::array<Group, 2> groups;    ///< decode, then prefill: each has a kernel that suits it
   int64_t outputs = 0;
@@ -62,10 +64,11 @@ struct Pass {
   /// Optional: sees each of the layers' GEMMs before it is queued, in the order of `LayerSpec::projections`.
   std::function<void(const Linear&)> observe;
 
-  /// A GEMM as this pass queues it. Only a pass over whole sequences asks to fetch the `next` weight
-  /// ahead: a decode step's kernels overlap, and fetch their own.
+  /// A GEMM as this pass queues it.
   Linear prepare(Linear op, const Weight* next) const {
-    if (!cache) op.next_weight = next;
+    op.phase = Phase::prefill;
+    op.decode_rows = batch.decode_rows;
+    op.next_weight = next;
     if (observe) observe(op);
     return op;
   }

@@ -26,7 +26,8 @@ TEST(DensePlanTest, TheSizesReachEveryShapeAndBothClusters) {
   std::set<int32_t> clusters;
   for (const auto [rows, outputs, inputs] : kSizes) {
     const auto weight = gpu::PackedWeight::layout(gpu::Format::dense, DType::float16, outputs, inputs);
-    const gpu::DenseTiling tiling = gpu::plan_dense_tiles({"cuda", "H100", 132, 0, true}, weight, rows).dense;
+    const gpu::DenseTiling tiling =
+        gpu::plan_dense_tiles({"cuda", "H100", 132, 0, true}, {weight, rows}).dense;
     shapes.insert(tiling.shape);
     clusters.insert(tiling.cluster);
   }

@@ -12,5 +12,5 @@ foreach(map IN LISTS TERCEL_EMULATED_MAPS)
   target_link_libraries(tercel_${name} PRIVATE tercel_emulator)
   target_compile_definitions(tercel_${name} PRIVATE TERCEL_EMULATED_NAME="${name}" TERCEL_LANES=${map}Lanes
                              TERCEL_EMULATES_AMD=$<NOT:$<STREQUAL:${map},Nvidia>>)
-  target_compile_options(tercel_${name} PRIVATE -O1 -fno-strict-aliasing $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  target_compile_options(tercel_${name} PRIVATE -O1 -ffp-contract=off -fno-strict-aliasing $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 endforeach()

@@ -52,6 +52,7 @@ TERCEL_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 TERCEL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 TERCEL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % Lanes::kCount); }
 TERCEL_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+TERCEL_DEVICE int settle(int value) { return value; }
 TERCEL_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / Lanes::kCount)); }
 
 TERCEL_DEVICE void sync_block() { __syncthreads(); }
@@ -112,6 +113,10 @@ TERCEL_DEVICE void write_shared_if(bool wanted, void* to, const Words<4>& words)
 
 TERCEL_DEVICE void touch(const int32_t* /*word*/) {}
 TERCEL_DEVICE void prefetch(const void* /*start*/, int /*bytes*/ = 0) {}
+struct Pace {
+  TERCEL_DEVICE explicit Pace(int /*cycles*/) {}
+  TERCEL_DEVICE void wait() {}
+};
 
 TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
@@ -154,9 +159,18 @@ TERCEL_DEVICE uint32_t on_pairs(uint32_t a, uint32_t b, const F& f) {
 }
 
 template <class T>
+TERCEL_DEVICE uint32_t spread_half(uint32_t pair, int half) {
+  return (pair >> 16 * half & 0xffff) * 0x00010001;
+}
+
+template <class T>
 TERCEL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return on_pairs<T>(a, b, [](auto x, auto y) { return x * y; });
 }
+
+/// Only NVIDIA's kernels use this.
+template <class T>
+TERCEL_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c);
 
 template <class T>
 TERCEL_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {

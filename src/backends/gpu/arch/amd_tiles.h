@@ -11,7 +11,7 @@ constexpr bool kHasBulkCopies = false;
 /// Never used.
 struct alignas(8) BulkCopy {
   TERCEL_DEVICE void init() {}
-  TERCEL_DEVICE void start(void* /*to*/, const void* /*from*/, int /*bytes*/) {}
+  TERCEL_DEVICE void start_if(bool /*wanted*/, void* /*to*/, const void* /*from*/, int /*bytes*/) {}
   TERCEL_DEVICE void await(uint32_t /*parity*/) {}
 };
 

@@ -39,6 +39,7 @@ inline int lane_index() { return thread_index() % Lanes::kCount; }
 inline int warp_index() { return thread_index() / Lanes::kCount; }
 
 inline int uniform(int value) { return value; }
+inline int settle(int value) { return value; }
 
 inline uint32_t shuffle(uint32_t word, int lane) {
   auto* words = static_cast<uint32_t*>(emulator::next_exchange());
@@ -52,6 +53,10 @@ inline uint32_t shuffle_xor(uint32_t word, int mask) { return shuffle(word, lane
 inline void prefetch(const void* start, int bytes = 1) {
   static_cast<void>(static_cast<const volatile char*>(start)[bytes - 1]);
 }
+struct Pace {
+  explicit Pace(int /*cycles*/) {}
+  void wait() {}
+};
 inline void touch(const int32_t* word) { prefetch(word); }
 inline int32_t increment_in_order(int32_t* counter) { return (*counter)++; }
 inline void increment_shared(int32_t* counter) { ++*counter; }
@@ -72,8 +77,21 @@ float half_of(uint32_t pair, int which) {
 }
 
 template <class T>
+uint32_t spread_half(uint32_t pair, int half) {
+  return (pair >> 16 * half & 0xffff) * 0x00010001;
+}
+
+template <class T>
 uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return make_pair<T>(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1));
+}
+
+template <class T>
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int which) {
+    return std::fma(half_of<T>(a, which), half_of<T>(b, which), half_of<T>(c, which));
+  };
+  return make_pair<T>(half(0), half(1));
 }
 
 template <class T>
@@ -96,8 +114,8 @@ template <class Kernel>
 void launch(const Grid& grid, const typename Kernel::Params& params) {
   static_assert(Kernel::kBlocksPerProcessor > 0);
   static_assert(most_shared_bytes<Kernel>() <= portable_shared_bytes(kFamily));
-  emulator::run(grid, Kernel::kThreads, Lanes::kCount, most_shared_bytes<Kernel>(),
-                [&] { Kernel::run(params); });
+  emulator::run(grid, grid.threads > 0 ? grid.threads : Kernel::kThreads, Lanes::kCount,
+                most_shared_bytes<Kernel>(), [&] { Kernel::run(params); });
 }
 
 }  // namespace tercel::gpu

@@ -27,8 +27,8 @@ class BulkCopy {
   }
 
   /// It spoils the target at once, and leaves the source's address there.
-  void start(void* to, const void* from, int bytes) {
-    if (lane_index() != 0) return;
+  void start_if(bool wanted, void* to, const void* from, int bytes) {
+    if (!wanted || lane_index() != 0) return;
     emulator::require_alignment(to);
     emulator::require_alignment(from);
     std::memcpy(std::memset(to, 0xff, bytes), &from, sizeof from);

@@ -44,6 +44,7 @@ void load_device_kernels() {}  // HIP loads a file's kernels together
 
 void launch_on_hip(const void* entry, int threads, int64_t most_shared_bytes, const Grid& grid,
                    const void* params) {
+  if (grid.threads > 0) threads = grid.threads;
   require(grid.blocks * threads <= std::numeric_limits<uint32_t>::max(),
           "the op needs {} blocks, too many for one launch", grid.blocks);
   require<DeviceError>(grid.shared_bytes <= most_shared_bytes, "a kernel asks for {} bytes of shared memory",

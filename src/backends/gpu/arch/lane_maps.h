@@ -21,8 +21,7 @@ struct NvidiaLanes {
   static constexpr int kYValues = kValues;
   static constexpr int kRows = 2;               ///< of X or Z that a lane has values from
   static constexpr int kRowPartners = 0b00011;  ///< lanes that differ only in these bits share their rows
-  static constexpr bool kTakesSubnormals = true;
-  static constexpr int kTransposedTiles = 1;  ///< that `load_y_transposed` gives at once
+  static constexpr int kTransposedTiles = 1;    ///< that `load_y_transposed` gives at once
 
   static constexpr int row_slot(int value) { return value / 2 % 2; }
   static constexpr int row(int lane, int slot) { return lane / 4 + 8 * slot; }
@@ -44,7 +43,6 @@ struct CdnaLanes {
   static constexpr int kYValues = kValues;
   static constexpr int kRows = 1;
   static constexpr int kRowPartners = 0b110000;
-  static constexpr bool kTakesSubnormals = false;
   static constexpr int kTransposedTiles = 4;
 
   static constexpr int row_slot(int /*value*/) { return 0; }
@@ -65,7 +63,6 @@ struct Rdna4Lanes {
   static constexpr int kYValues = kValues;
   static constexpr int kRows = 1;
   static constexpr int kRowPartners = 0b10000;
-  static constexpr bool kTakesSubnormals = false;
   static constexpr int kTransposedTiles = 2;
 
   static constexpr int row_slot(int /*value*/) { return 0; }

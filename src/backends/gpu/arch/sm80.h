@@ -34,7 +34,8 @@ TERCEL_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / Lanes::kC
 /// registers.
 TERCEL_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
-/// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+/// Hides where a value comes from. The compiler can then neither work it out again in every turn of a loop,
+/// nor hoist what follows from it out of one. The whole warp calls this.
 TERCEL_DEVICE int settle(int value) { return __shfl_xor_sync(~0U, value, 0); }
 
 TERCEL_DEVICE void sync_block() { __syncthreads(); }
@@ -158,6 +159,15 @@ constexpr bool kHasBulkCopies = true;
 constexpr bool kHasBulkCopies = false;
 #endif
 
+/// The copy engine does not queue behind reads of shared memory, and would overtake one that is held up.
+TERCEL_DEVICE void follow_reads() {
+#if CUDART_VERSION >= 12080  // the full fence waits for writes too
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 /// In shared memory, it follows one copy after another of data that is read once. A whole warp makes each
 /// call.
 class BulkCopy {
@@ -168,16 +178,16 @@ class BulkCopy {
   }
 
   /// The addresses and the size are multiples of 16 bytes. The warp has met since it last read the target.
-  TERCEL_DEVICE void start(void* to, const void* from, int bytes) {
+  TERCEL_DEVICE void start_if(bool wanted, void* to, const void* from, int bytes) {
     follow_reads();
     uint64_t policy = 0;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile(
-        "{ .reg .pred p; elect.sync _|p, 0xffffffff;\n"
+        "{ .reg .pred p; elect.sync _|p, 0xffffffff; setp.ne.and.b32 p, %5, 0, p;\n"
         "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
         "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
         "[%3], %4; }" ::"r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(barrier_.address()), "l"(policy)
+        "l"(from), "r"(bytes), "r"(barrier_.address()), "l"(policy), "r"(int{wanted})
         : "memory");
   }
 
@@ -185,15 +195,6 @@ class BulkCopy {
   TERCEL_DEVICE void await(uint32_t parity) { barrier_.await(parity); }
 
  private:
-  /// The copy engine does not queue behind reads of shared memory, and would overtake one that is held up.
-  TERCEL_DEVICE static void follow_reads() {
-#if CUDART_VERSION >= 12080  // the full fence waits for writes too
-    asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
-#else
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
-  }
-
   Barrier barrier_;
 };
 
@@ -211,6 +212,21 @@ TERCEL_DEVICE void prefetch([[maybe_unused]] const void* start, [[maybe_unused]]
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 #endif
 }
+
+/// Spaces out a loop's turns.
+class Pace {
+ public:
+  TERCEL_DEVICE explicit Pace(int cycles) : cycles_(cycles), due_(clock()) {}
+
+  TERCEL_DEVICE void wait() {
+    due_ += cycles_;
+    while (static_cast<int32_t>(due_ - static_cast<uint32_t>(clock())) > 0) __nanosleep(20);
+  }
+
+ private:
+  uint32_t cycles_;
+  uint32_t due_;
+};
 
 /// Returns the old value. Other blocks see what this one wrote before, and this one sees what they did.
 TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
@@ -248,9 +264,25 @@ TERCEL_DEVICE uint32_t make_pair(float low, float high) {
   }
 }
 
+/// A pair whose halves are both one half of the given pair. Float16 arithmetic does this to an operand for
+/// free.
+template <class T>
+TERCEL_DEVICE uint32_t spread_half(uint32_t pair, int half) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    return bits_of(half == 0 ? __low2half2(native<T>(pair)) : __high2half2(native<T>(pair)));
+  } else {
+    return bits_of(half == 0 ? __low2bfloat162(native<T>(pair)) : __high2bfloat162(native<T>(pair)));
+  }
+}
+
 template <class T>
 TERCEL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return bits_of(__hmul2(native<T>(a), native<T>(b)));
+}
+
+template <class T>
+TERCEL_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return bits_of(__hfma2(native<T>(a), native<T>(b), native<T>(c)));
 }
 
 template <class T>
@@ -310,13 +342,20 @@ TERCEL_DEVICE Operand<T> load_y(const T* tile, int stride, int column) {
                        lane_index() / 8 % 2 * 8);
 }
 
+template <class T>
+TERCEL_DEVICE Operand<T> load_matrices_transposed(const T* row) {
+  Operand<T> tile;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(tile.pairs[0]), "=r"(tile.pairs[1]), "=r"(tile.pairs[2]), "=r"(tile.pairs[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return tile;
+}
+
 /// y[t][j][k] = tile[k][column + j * kTransposedTiles + t]
 template <class T>
 TERCEL_DEVICE void load_y_transposed(const T* tile, int stride, int column, Operand<T> (&y)[1]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(y[0].pairs[0]), "=r"(y[0].pairs[1]), "=r"(y[0].pairs[2]), "=r"(y[0].pairs[3])
-               : "r"(shared_address(tile + column + lane_index() % 16 * stride + lane_index() / 16 * 8))
-               : "memory");
+  y[0] = load_matrices_transposed(tile + column + lane_index() % 16 * stride + lane_index() / 16 * 8);
 }
 
 /// Up to 8 rows, for `multiply_few`.

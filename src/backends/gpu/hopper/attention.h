@@ -33,8 +33,8 @@ struct Warpgroups {
     }
   }
 
-  /// No copy reaches the rows that a tile's heads leave over. Their scores are never used, but they have a
-  /// vote on when their warp rescales, and so on how it rounds.
+  /// No copy reaches the rows that a tile's heads leave over. Their scores are never used, but rubbish there
+  /// would send their warp down the slow path that rescales.
   TERCEL_DEVICE static void clear_unused_rows(const QueryTiling& tiling) {
     constexpr int kPanels = kShape.query_stages * kShape.head / kPanelWidth;
     constexpr int kInRow = kPanelBytes / sizeof(uint4);

@@ -123,10 +123,12 @@ class AttentionConsumer {
     const float scale = scale_left(op_, kChanged);
     if constexpr (kStart == Start::no) {
       OnlineSoftmax guess = softmax_;
-      if (__all_sync(~0U, guess.try_weigh(scores, scale, weights_))) {
+      const OnlineSoftmax::Added added = guess.try_weigh(scores, scale, weights_);
+      if (__all_sync(~0U, added.fits())) {
         softmax_ = guess;
       } else {
-        softmax_.weigh(scores, scale, weights_).apply(output_);
+        // Only the rows that overflowed change, so that no row's rounding depends on its neighbours.
+        softmax_.weigh(scores, scale, weights_, added.fitting_rows()).apply(output_);
       }
     } else {
       const OnlineSoftmax previous = softmax_;

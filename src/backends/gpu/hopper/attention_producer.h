@@ -92,9 +92,11 @@ class AttentionProducer {
       return sequence.visible(op_.window, entry.first_query + tiling.query_of(std::min(row, rows - 1)));
     };
 
-    // A tile that sees no key still takes one block, which is all hidden.
+    // Blocks start at multiples of their size, so that a row's sums do not depend on its tile. A tile that
+    // sees no key still takes one block, which is all hidden.
     const int box = params_.keys.box_tokens;
-    const Range keys{visible(0).begin / box * box, visible(rows - 1).end};
+    const int first_seen = visible(0).begin;
+    const Range keys{first_seen / kKeys * kKeys, visible(rows - 1).end};
     const auto blocks_to = [&](int end) { return std::max(1, ceil_div(end - keys.begin, kKeys)); };
 
     Barrier& full = claim_queries();
@@ -124,7 +126,8 @@ class AttentionProducer {
     int first = keys.begin;
     do {
       const int key = first + lane_index() * box;
-      const int tokens = lane_index() * box < kKeys ? std::clamp(keys.end - key, 0, box) : 0;
+      const int tokens =
+          lane_index() * box < kKeys && key + box > first_seen ? std::clamp(keys.end - key, 0, box) : 0;
       const Place place = tokens > 0 ? sequence.key_place(op_, key) : Place{};
       copy_block(params_.keys, place, kv_head, tokens);
       copy_block(params_.values, place, kv_head, tokens);

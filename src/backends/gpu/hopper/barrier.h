@@ -11,6 +11,14 @@ TERCEL_DEVICE void publish_barriers() {
   sync_block();
 }
 
+/// True in one lane of a whole warp. Unlike a test of the lane's index, it tells the compiler that there is
+/// one.
+TERCEL_DEVICE bool is_elected() {
+  uint32_t elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 /// The barriers of `kStages` buffers, which producers fill and whole warps consume, in turn.
 template <int kStages>
 struct Ring {
@@ -27,8 +35,8 @@ struct Ring {
     }
   };
 
-  TERCEL_DEVICE void init(int consumer_warps, int producers = 1) {
-    for (int i = 0; i < kStages; ++i) {
+  TERCEL_DEVICE void init(int consumer_warps, int producers = 1, int stages = kStages) {
+    for (int i = 0; i < stages; ++i) {
       full[i].init(producers);
       empty[i].init(consumer_warps);
     }
@@ -38,6 +46,13 @@ struct Ring {
   TERCEL_DEVICE void await_full(Turn turn) { full[turn.stage].await(turn.parity); }
   TERCEL_DEVICE void release(Turn turn) {
     if (lane_index() == 0) empty[turn.stage].arrive();
+  }
+  /// Likewise, if the turn has a stage. It takes no branch.
+  TERCEL_DEVICE void release_any(Turn turn) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     empty[0].address() + turn.stage * static_cast<int>(sizeof(Barrier))),
+                 "r"(int{lane_index() == 0 && turn.stage >= 0})
+                 : "memory");
   }
   /// Tells the producers of all a cluster's `blocks`.
   TERCEL_DEVICE void release(Turn turn, int blocks) {
@@ -55,18 +70,21 @@ struct Ring {
 
 /// All the threads of a cluster meet. Each then sees what the others wrote to shared memory.
 TERCEL_DEVICE void sync_cluster() {
+  sync_warp();
 #if CUDART_VERSION >= 12080  // a plain release would wait for global memory too
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n barrier.cluster.arrive.relaxed;" ::
-                   : "memory");
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;\n barrier.cluster.arrive.relaxed.aligned;" ::
+          : "memory");
 #else
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
 #endif
-  asm volatile("barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 /// Keeps a block's shared memory alive until the rest of its cluster has done with it.
 TERCEL_DEVICE void linger() {
-  asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+  sync_warp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\n barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 /// The same place in the shared memory of one of the cluster's blocks.

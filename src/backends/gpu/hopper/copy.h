@@ -31,6 +31,25 @@ TERCEL_DEVICE void share_panel(uint32_t to, const RowsMap& matrix, int row, int 
       : "memory");
 }
 
+/// Starts to copy one chunk of one slab, which will not be read again soon.
+TERCEL_DEVICE void copy_slab(uint32_t to, const SlabsMap& weight, int slab, int chunk, Barrier& barrier) {
+  uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&weight.map), "r"(chunk * weight.box_width), "r"(slab * weight.box_height), "r"(barrier.address()),
+      "l"(policy)
+      : "memory");
+}
+
+/// Has the L2 cache add to four aligned floats, so that this thread need not wait to read them.
+TERCEL_DEVICE void add_in_memory(float* to, const float (&addends)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(addends[0]), "f"(addends[1]),
+               "f"(addends[2]), "f"(addends[3])
+               : "memory");
+}
+
 /// Lets the copy engine see what this thread has written to shared memory.
 TERCEL_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -94,15 +94,13 @@ class DenseProduct {
   static void start(Stream* stream, const Plan& plan, const ProductParams& params) {
     const Linear& op = params.op;
     const PackedWeight& weight = params.weight;
-    const Matrix rows{weight.data, weight.dtype, params.outputs, weight.padded_inputs(),
-                      weight.padded_inputs()};
     launch<DenseProduct>(
         {.stream = stream,
          .blocks = plan.blocks,
          .shared_bytes = plan.shared_bytes,
          .cluster = plan.dense.cluster},
         {.input = {op.input, kShape.rows},
-         .weight = {rows, kShape.columns / plan.dense.cluster},
+         .weight = {weight.as_matrix(params.outputs), kShape.columns / plan.dense.cluster},
          .output = PatchMap(op.output),
          .next_weight = {params.next_weight, plan.blocks},
          .tiling = plan.dense,

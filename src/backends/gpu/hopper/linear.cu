@@ -1,200 +1,280 @@
-// The product for batches and prompts on Hopper.
+// The GEMM for batches and prefill on Hopper, with any weight format and any epilogue.
 //
-// The weight is wgmma's register operand. Each warp streams one strip through a ring of its own, as it does
-// for a few rows, and expands half a record while the tensor cores multiply the last. The rows come through a
-// ring that the block shares, and the last warp to leave a stage refills it, so no warp waits for another or
-// gives up its registers. When there are too few tiles to fill the device, a cluster splits a tile's inputs.
-#include "backends/gpu/hopper/copy.h"
+// The weight is wgmma's first operand, so a tile can have as few as 16 rows. Blocks are persistent. One
+// thread feeds a ring with weights and another with inputs, and each warpgroup multiplies a slab of 64
+// outputs. It expands half an int4 record in registers while the tensor cores multiply the last. Under
+// split-K each split is a block, and a cluster adds up its splits in shared memory.
+#include "backends/gpu/hopper/gating.h"
+#include "backends/gpu/hopper/linear_feed.h"
 #include "backends/gpu/hopper/warpgroup.h"
 #include "backends/gpu/kernels/epilogue.h"
-#include "backends/gpu/kernels/record_ring.h"
 
 namespace tercel::gpu::hopper {
 namespace {
 
-struct MappedProduct {
-  RowsMap input;
-  ProductParams product;
-};
+template <class Weights, int kRows, bool kIsCrowded>
+class WarpgroupProduct : ProductBlock<Weights, kRows> {
+  using Block = ProductBlock<Weights, kRows>;
+  static constexpr int kMostGroups = kIsCrowded ? kCrowdedGroups : product_shape(kRows).most_groups;
+  static constexpr bool kLendsRegisters = kRows >= 128 || kIsCrowded;
 
-template <class Weights, int kRows>
-class WarpgroupProduct {
  public:
   using Params = MappedProduct;
-  static constexpr int kThreads = product_shape(kRows).most_groups * kGroupThreads;
+  static constexpr int kThreads = (kMostGroups + 1) * kGroupThreads;
   static constexpr int kBlocksPerProcessor = 1;
 
   TERCEL_DEVICE static void run(const Params& params) {
-    WarpgroupProduct block(params);
-
-    if (thread_index() < block.tiling_.input_stages) block.gate(thread_index()).init();
-    if (thread_index() == 0) prefetch_map(params.input);
-    publish_barriers();
-    await_predecessor();
-    if (thread_index() == 0) {
-      TERCEL_LOOP
-      for (int stage = 0; stage < block.tiling_.input_stages && block.k_ + stage * kStageDepth < block.end_k_;
-           ++stage)
-        block.fetch_input(stage, block.k_ + stage * kStageDepth);
+    const Block block(params);
+    if (thread_index() == 0) block.ring().init(block.tiling.groups * kGroupWarps, 2, block.tiling.stages);
+    if (thread_index() == kLanes) {
+      prefetch_map(params.weight);
+      prefetch_map(params.input);
     }
+    publish_barriers();
 
-    Weights::with_reader(block.weight_, [&]<class Reader>(Reader) { block.template multiply<Reader>(); });
-    block.finish();
+    if (group_index() == 0) {
+      if constexpr (kLendsRegisters) Registers<kMostGroups>::give();
+      const int warp = uniform(warp_index());
+      if (warp == 0 && is_elected()) block.feed_weights();
+      if (warp == 1 && is_elected()) block.feed_inputs();
+    } else {
+      if constexpr (kLendsRegisters) Registers<kMostGroups>::take();
+      WarpgroupProduct(params).consume();
+    }
   }
 
  private:
   using T = typename Weights::Value;
+  using Turn = typename Block::Turn;
+  using Block::kStageDepth;
+  using Block::product;
+  using Block::tiling;
+  using Results = OutputTile<kGroupRows, kGroupThreads>;
 
-  static constexpr int kStageDepth = product_shape(kRows).stage_depth(Weights::kFormat);
-  static constexpr int kStageBytes = product_shape(kRows).stage_bytes(Weights::kFormat);
-  static constexpr int kBatch = Weights::kDepth / kTile / 2;  // steps that are expanded together
+  static constexpr bool kIsDense = Weights::kFormat == Format::dense;
+  static constexpr int kTiles = kRows / kTile;
+  static constexpr int kRoundRows = product_shape(kRows).stashed_rows(false);
+  static constexpr int kAllConsumers = 1 + kMostGroups;  // a hardware barrier, after each warpgroup's own
 
-  /// Guards a stage of the input's ring.
-  struct Gate {
-    TERCEL_DEVICE void init() {
-      full.init(1);
-      departed = 0;
+  TERCEL_DEVICE explicit WarpgroupProduct(const Params& params) : Block(params) {}
+
+  /// Among those that compute.
+  TERCEL_DEVICE static int group() { return thread_index() / kGroupThreads - 1; }
+
+  TERCEL_DEVICE void consume() {
+    this->for_each_tile([&](const ProductTile& tile) {
+      const int slab = tile.first_slab + uniform(group());
+      const int strip = slab * ProductShape::kSlabStrips + warp_index() % kGroupWarps;
+      const bool is_idle = slab >= tile.first_slab + tile.slabs;
+      Sums sums[kTiles];
+      const Sums first = first_sums(product, strip, this->split());
+      TERCEL_UNROLL
+      for (Sums& each : sums) each = first;
+      pin(sums);
+      if (is_idle) {
+        skip();
+      } else if constexpr (kIsDense) {
+        multiply_panels(sums);
+      } else {
+        Weights::with_reader(product.weight, [&]<class Reader>(Reader) { multiply_records<Reader>(sums); });
+      }
+      pin(sums);
+
+      // A block with only one tile keeps its sums where the rings were.
+      if (tiling.stash_offset == 0) meet_at(kAllConsumers, tiling.groups * kGroupThreads);
+      const Coordinate corner{tile.first_row, slab * kGroupRows};
+      const int rows =
+          is_idle ? 0 : std::min(static_cast<int>(product.op.output.rows) - tile.first_row, kRows);
+      if (this->params.gated_output.matrix.data) {
+        if (!is_idle) finish_gated(sums, corner);
+      } else {
+        product.splits.value() > 1 ? finish_split(sums, corner, rows) : finish_whole(sums, corner, rows);
+      }
+    });
+    await_patches<0>();
+  }
+
+  TERCEL_DEVICE Turn await_stage() {
+    const Turn turn = next_.take(tiling.stages);
+    this->ring().await_full(turn);
+    return turn;
+  }
+
+  /// A warpgroup that has no slab of a tile must still let the ring turn.
+  TERCEL_DEVICE void skip() {
+    TERCEL_LOOP
+    for (int i = 0; i < this->chunks().size() * Block::kStagesInChunk; ++i) {
+      const Turn turn = await_stage();
+      sync_warp();  // without this the compiler keeps the ring's state out of the uniform registers
+      this->ring().release(turn);
     }
-
-    Barrier full;
-    uint32_t departed;
-  };
-  static_assert(sizeof(Gate) == ProductTiling::kGateBytes);
-
-  TERCEL_DEVICE explicit WarpgroupProduct(const Params& params)
-      : params_(params),
-        weight_(params.product.weight),
-        tiling_(params.product.tiling),
-        first_row_(block_index() / tiling_.splits % tiling_.row_tiles * kRows),  // neighbours share weights
-        chunks_(first_chunk(split() + 1) - first_chunk(split())),
-        k_(first_chunk(split()) * Weights::kDepth),
-        end_k_(k_ + chunks_ * Weights::kDepth),
-        ring_(weight_, tiling_.ring, std::min(first_strip() + uniform(warp_index()), weight_.strips - 1),
-              first_chunk(split()), chunks_) {}
-
-  TERCEL_DEVICE int first_chunk(int split) const { return split * weight_.chunks / tiling_.splits; }
-  TERCEL_DEVICE int splits() const { return tiling_.splits.value(); }
-  TERCEL_DEVICE int split() const { return block_index() % tiling_.splits; }
-  TERCEL_DEVICE int first_strip() const {
-    return block_index() / tiling_.splits / tiling_.row_tiles * tiling_.strips;
   }
 
-  // Shared memory holds the input's ring, the warps' rings, and the gates.
-  TERCEL_DEVICE static uint32_t input(int stage) {
-    return shared_address(shared_memory()) + stage * kStageBytes;
-  }
-  TERCEL_DEVICE Gate& gate(int stage) const {
-    return reinterpret_cast<Gate*>(shared_memory() + tiling_.gates_offset)[stage];
-  }
-
-  TERCEL_DEVICE void fetch_input(int stage, int k) const {
-    Barrier& full = gate(stage).full;
-    full.arrive_expecting(kStageBytes);
-    TERCEL_UNROLL
-    for (int column = 0; column < kStageDepth; column += kPanelWidth)
-      copy_panel(input(stage) + column * kRows * 2, params_.input, first_row_, k + column, full);
-  }
-
-  /// Gives up the stage before the current one.
-  TERCEL_DEVICE void leave(int stage) const {
-    const int k = k_ + (tiling_.input_stages - 1) * kStageDepth;
-    if (stage < 0 || k >= end_k_ || lane_index() != 0) return;
-    const uint32_t others = tiling_.strips - 1;
-    if (atomicInc(&gate(stage).departed, others) == others) fetch_input(stage, k);
+  TERCEL_DEVICE void multiply_panels(Sums (&sums)[kTiles]) {
+    const int mine = uniform(group()) * kGroupRows * kPanelBytes;
+    Turn previous{-1};
+    int chunks = this->chunks().size();
+    TERCEL_LOOP
+    do {
+      const Turn turn = await_stage();
+      const Panels x(shared_address(this->weights(turn.stage)) + mine, kGroupRows);
+      const Panels y(Block::input(turn.stage), kRows);
+      begin_products();
+      TERCEL_UNROLL
+      for (int k = 0; k < kPanelWidth; k += kTile)
+        multiply_async<T, kTiles, true>(sums, x.at(0, k), y.at(0, k));
+      commit_products();
+      await_products<1>();
+      this->ring().release_any(previous);
+      previous = turn;
+    } while (--chunks > 0);
+    await_products<0>();
+    this->ring().release(previous);
   }
 
   template <class Reader>
-  TERCEL_DEVICE void multiply() {
-    Sums sums[kRows / kTile] = {};
-    pin(sums);
-    Operand<T> weights[2][kBatch] = {};
-
-    int stage = 0;
-    int previous = -1;
-    uint32_t parity = 0;
-    const std::byte* record = nullptr;
-    int unread = 0;  // in this stage of the weights
+  TERCEL_DEVICE void multiply_records(Sums (&sums)[kTiles]) {
+    constexpr int kBatch = kRows >= 128 ? 4 : 2;                     // steps that are expanded together
+    constexpr int kPending = kIsCrowded ? 0 : kRows >= 128 ? 1 : 2;  // batches
+    const int mine = (warp_index() - kGroupWarps) * product.weight.record_bytes;
+    Turn turn{-1};
+    int chunks = this->chunks().size();
     TERCEL_LOOP
     do {
-      if (unread == 0) record = ring_.await(), unread = ring_.kRecords;
-      Reader reader(weight_, record);
+      Turn previous = turn;
+      turn = await_stage();
+      const Reader reader(product.weight, this->weights(turn.stage) + mine);
       TERCEL_UNROLL
       for (int step = 0; step < Weights::kDepth / kTile; step += kBatch) {
         const int column = step * kTile % kStageDepth;
-        auto& batch = weights[step / kBatch % 2];
+        Operand<T> batch[kBatch];
         TERCEL_UNROLL
         for (int i = 0; i < kBatch; ++i) batch[i] = reader.step(step + i);
         pin(batch);
-        if (column == 0) gate(stage).full.await(parity);
-
-        const Panels rows(input(stage), kRows);
+        if (step > 0 && column == 0) previous = turn, turn = await_stage();
+        const Panels rows(Block::input(turn.stage), kRows);
         begin_products();
         TERCEL_UNROLL
         for (int i = 0; i < kBatch; ++i)
-          multiply_async<T, kRows / kTile, false>(sums, batch[i], rows.at(0, column + i * kTile));
+          multiply_async<T, kTiles, false>(sums, batch[i], rows.at(0, column + i * kTile));
         commit_products();
-        await_products<1>();
-        pin(weights[1 - step / kBatch % 2]);
-
-        if (column == 0) leave(previous);
-        if (column + kBatch * kTile == kStageDepth) {
-          previous = stage;
-          k_ += kStageDepth;
-          if (++stage == tiling_.input_stages) stage = 0, parity ^= 1;
-        }
+        await_products<kPending>();
+        if (column == (kPending - 1) * kBatch * kTile) this->ring().release_any(previous);
       }
-      record += weight_.record_bytes;
-      if (--unread == 0) ring_.release();
-    } while (--chunks_ > 0);
+      if constexpr (kPending == 0) this->ring().release(turn);
+    } while (--chunks > 0);
     await_products<0>();
-    pin(sums);
-    store(sums);
+    if constexpr (kPending > 0) this->ring().release(turn);
   }
 
-  /// The sums take the place of the rings.
-  TERCEL_DEVICE static float* stored(int row, int output, const ProductTiling& tiling) {
-    return reinterpret_cast<float*>(shared_memory()) + row * tiling.sum_stride() + output;
+  /// The sums pass through shared memory, so that a thread gets neighbouring outputs of one row.
+  TERCEL_DEVICE float* stashed(int rows, int row, int output) const {
+    return reinterpret_cast<float*>(shared_memory() + tiling.stash_offset) +
+           (group() * rows + row) * ProductShape::kSumStride + output;
   }
 
-  TERCEL_DEVICE void store(const Sums (&sums)[kRows / kTile]) const {
-    sync_block();
+  template <int kCount>
+  TERCEL_DEVICE void stash(const Sums* sums) const {
+    float* mine = stashed(kCount, 0, warp_index() % kGroupWarps * kTile);
     TERCEL_UNROLL
-    for (int t = 0; t < kRows / kTile; ++t) {
+    for (int t = 0; t < kCount / kTile; ++t) {
       for_each_sum(sums[t], [&](int output, int row, float sum) {
-        *stored(t * kTile + row, warp_index() * kTile + output, tiling_) = sum;
+        mine[(t * kTile + row) * ProductShape::kSumStride + output] = sum;
       });
     }
   }
 
-  /// Each of a cluster's blocks finishes some of the rows.
-  TERCEL_DEVICE void finish() const {
-    const ProductParams& product = params_.product;
-    const OutputTile tile{first_row_, first_strip() * kTile, tiling_.strips * kTile};
-    const int rows = std::min(static_cast<int>(product.op.output.rows) - first_row_, kRows);
-    const Range mine{split() * rows / tiling_.splits, (split() + 1) * rows / tiling_.splits};
-    const int threads = tiling_.strips * kLanes;
-    if (splits() == 1) {
-      sync_block();
-      constexpr int kAtOnce = kRows >= 128 ? 8 : 2;
-      return tile.finish_quickly<T, kAtOnce>(product, mine, threads, [&](int row, int output) {
-        return read_vector<Epilogue::kWidth>(stored(row, output, tiling_), DType::float32, kWhole);
-      });
+  TERCEL_DEVICE void finish_whole(const Sums (&sums)[kTiles], Coordinate corner, int rows) const {
+    TERCEL_LOOP
+    for (int first = 0; first < kRows && first < rows; first += kRoundRows) {
+      TERCEL_UNROLL
+      for (int row = 0; row < kRows; row += kRoundRows) {
+        if (row == first) stash<kRoundRows>(sums + row / kTile);
+      }
+      meet_at(1 + group(), kGroupThreads);
+      finish<kRows == 128 ? 2 : 4>(corner, {first, std::min(first + kRoundRows, rows)},
+                                   [&](int row, int output) {
+                                     return read_vector<Epilogue::kWidth>(
+                                         stashed(kRoundRows, row - first, output), DType::float32, kWhole);
+                                   });
+      meet_at(1 + group(), kGroupThreads);
     }
+  }
+
+  /// A slab of 64 outputs makes 32 results, so each tile of rows makes one patch.
+  TERCEL_DEVICE void finish_gated(const Sums (&sums)[kTiles], Coordinate corner) const {
+    constexpr int kPatchBytes = PatchMap::kValues * sizeof(T);
+    const uint32_t patches =
+        shared_address(shared_memory()) + tiling.stash_offset + group() * kTiles * kPatchBytes;
+    const auto gate_all = [&](Activation activation) {
+      TERCEL_UNROLL
+      for (int t = 0; t < kTiles; ++t) gate_tile<T>(product, activation, sums[t], patches + t * kPatchBytes);
+    };
+    await_patches<0>();
+    meet_at(1 + group(), kGroupThreads);
+    product.op.activation == Activation::silu ? gate_all(Activation::silu) : gate_all(Activation::gelu_tanh);
+    publish_shared();
+    meet_at(1 + group(), kGroupThreads);
+    if (lane_index() == 0) {
+      TERCEL_LOOP
+      for (int t = warp_index() % kGroupWarps; t < kTiles; t += kGroupWarps)
+        send_patch(this->params.gated_output, corner.row + t * kTile, corner.column / 2,
+                   patches + t * kPatchBytes, false);
+    }
+    sync_warp();
+  }
+
+  /// Each split's block finishes some of the rows.
+  TERCEL_DEVICE void finish_split(const Sums (&sums)[kTiles], Coordinate corner, int rows) const {
+    stash<kRows>(sums);
     sync_cluster();
-    tile.finish_quickly<T, 2>(product, mine, threads, [&](int row, int output) {
-      return add_parts(splits(), [&](int rank) { return in_block(stored(row, output, tiling_), rank); });
+    const Range mine{this->split() * rows / product.splits, (this->split() + 1) * rows / product.splits};
+    finish<2>(corner, mine, [&](int row, int output) {
+      return add_parts(product.splits.value(),
+                       [&](int split) { return in_block(stashed(kRows, row, output), split); });
     });
     linger();
   }
 
-  const Params& params_;
-  const PackedWeight& weight_;
-  const ProductTiling& tiling_;
-  int first_row_;
-  int chunks_;  ///< that are left
-  int k_;       ///< the first input of the current stage
-  int end_k_;
-  RecordRing<Weights> ring_;
+  /// Each form that a decoder has gets a loop of its own, with no branches left in it.
+  template <int kAtOnce, class Total>
+  TERCEL_DEVICE void finish(Coordinate corner, Range rows, const Total& total) const {
+    // Settling the thread's index keeps every form's addresses from being hoisted, and held in registers.
+    const Results results{corner.row, corner.column, settle(thread_index()) & (kGroupThreads - 1)};
+    const EpilogueForm actual = EpilogueForm::of(product);
+    if (actual == EpilogueForm{.dtype = DType::float32, .accumulate = true})
+      return add_to_residual<kAtOnce>(results, rows, total);
+    const auto is_done_as = [&](EpilogueForm form) {
+      if (form == actual) results.template finish<kAtOnce>(product, form, rows, total);
+      return form == actual;
+    };
+    if (is_done_as({dtype_of<T>()}) || is_done_as({.dtype = dtype_of<T>(), .appends = true})) return;
+    results.template finish<1>(product, actual, rows, total);
+  }
+
+  /// Each value gets a single addition, so the result does not depend on timing.
+  template <int kAtOnce, class Total>
+  TERCEL_DEVICE void add_to_residual(const Results& results, Range rows, const Total& total) const {
+    const Matrix& residual = product.op.output;
+    const int output = results.first_output + results.my_output();
+    if (output >= product.outputs) return;
+    float* first = static_cast<float*>(residual.data) + results.first_row * residual.stride + output;
+    TERCEL_LOOP
+    for (int row = rows.begin + results.my_row(); row < rows.end; row += kAtOnce * Results::kDown) {
+      Epilogue::Values sums[kAtOnce];
+      TERCEL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i)
+        sums[i] = total(std::min(row + i * Results::kDown, rows.end - 1), results.my_output());
+      TERCEL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (row + i * Results::kDown < rows.end)
+          add_in_memory(first + (row + i * Results::kDown) * residual.stride,
+                        Epilogue::in_full(product, sums[i]).at);
+      }
+    }
+  }
+
+  Turn next_;
 };
 
 }  // namespace
@@ -203,15 +283,31 @@ class WarpgroupProduct {
 namespace tercel::gpu {
 
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params) {
-  const Grid grid{stream, plan.blocks, plan.shared_bytes, plan.product.strips * kLanes, plan.splits};
-  const hopper::MappedProduct mapped{{params.op.input, plan.product.rows}, params};
+  const WarpgroupTiling& tiling = plan.warpgroups;
+  const Grid grid{stream, plan.blocks, plan.shared_bytes, (tiling.groups + 1) * hopper::kGroupThreads,
+                  plan.splits};
+  const Linear& op = params.op;
+  const bool gates_in_registers =
+      op.gated && !op.accumulate && plan.splits == 1 && params.output_is_whole &&
+      op.output.dtype == params.weight.dtype &&
+      (op.activation == Activation::silu || op.activation == Activation::gelu_tanh);
+  const hopper::MappedProduct mapped{{op.input, tiling.rows},
+                                     hopper::SlabsMap(params.weight),
+                                     gates_in_registers ? hopper::PatchMap(op.output) : hopper::PatchMap(),
+                                     params};
   with_format(params.weight, [&]<class Weights>(Weights) {
-    switch (plan.product.rows) {
-      case 16: return launch<hopper::WarpgroupProduct<Weights, 16>>(grid, mapped);
-      case 32: return launch<hopper::WarpgroupProduct<Weights, 32>>(grid, mapped);
-      case 64: return launch<hopper::WarpgroupProduct<Weights, 64>>(grid, mapped);
-      case 128: return launch<hopper::WarpgroupProduct<Weights, 128>>(grid, mapped);
-      default: return launch<hopper::WarpgroupProduct<Weights, 256>>(grid, mapped);
+    const auto launch_for = [&]<int kRows>(std::integral_constant<int, kRows>) {
+      if (tiling.groups > product_shape(kRows).most_groups)
+        return launch<hopper::WarpgroupProduct<Weights, kRows, can_crowd(Weights::kFormat, kRows)>>(grid,
+                                                                                                    mapped);
+      launch<hopper::WarpgroupProduct<Weights, kRows, false>>(grid, mapped);
+    };
+    switch (tiling.rows) {
+      case 16: return launch_for(std::integral_constant<int, 16>{});
+      case 32: return launch_for(std::integral_constant<int, 32>{});
+      case 64: return launch_for(std::integral_constant<int, 64>{});
+      case 128: return launch_for(std::integral_constant<int, 128>{});
+      default: return launch_for(std::integral_constant<int, 256>{});
     }
   });
 }

@@ -6,6 +6,13 @@
 
 namespace tercel::gpu::hopper {
 
+/// The offset of a value in a swizzled patch.
+template <class T>
+TERCEL_DEVICE uint32_t place_in_patch(int row, int column) {
+  constexpr int kRowBytes = PatchMap::kColumns * sizeof(T);
+  return row * kRowBytes + (column * sizeof(T) ^ row * kRowBytes / 128 * 16 % kRowBytes);
+}
+
 /// For one whole warp, which goes on while its last few patches are leaving.
 template <int kBytes>
 class Outbox {
@@ -19,7 +26,7 @@ class Outbox {
   /// Sends `kTiles` tiles of sums as values of type `T`, which is the same in every call.
   template <class T>
   TERCEL_DEVICE void send(const Sums* tiles, int row, int column) {
-    constexpr int kPatchBytes = PatchMap::kRows * PatchMap::kColumns * sizeof(T);
+    constexpr int kPatchBytes = PatchMap::kValues * sizeof(T);
     const uint32_t patch = address_ + offset_;
     offset_ = (offset_ + kPatchBytes) % kBytes;
     await_patches<kBytes / kPatchBytes - 1>();
@@ -37,23 +44,17 @@ class Outbox {
 
  private:
   template <class T>
-  TERCEL_DEVICE static uint32_t place(int row, int column) {
-    constexpr int kRowBytes = PatchMap::kColumns * sizeof(T);
-    return row * kRowBytes + (column * sizeof(T) ^ row * kRowBytes / 128 * 16 % kRowBytes);
-  }
-
-  template <class T>
   TERCEL_DEVICE static void put(uint32_t patch, int tile, const float* z) {
     const int lane = lane_index();
     if constexpr (std::is_same_v<T, float>) {
       TERCEL_UNROLL
       for (int v = 0; v < Lanes::kValues; v += 2) {
-        const uint32_t to =
-            patch + place<T>(Lanes::row(lane, Lanes::row_slot(v)), tile * kTile + Lanes::column(lane, v));
+        const uint32_t to = patch + place_in_patch<T>(Lanes::row(lane, Lanes::row_slot(v)),
+                                                      tile * kTile + Lanes::column(lane, v));
         asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(to), "f"(z[v]), "f"(z[v + 1]) : "memory");
       }
     } else {
-      const uint32_t to = patch + place<T>(lane % kTile, tile * kTile + lane / kTile * kVector);
+      const uint32_t to = patch + place_in_patch<T>(lane % kTile, tile * kTile + lane / kTile * kVector);
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                    "r"(make_pair<T>(z[0], z[1])), "r"(make_pair<T>(z[2], z[3])),
                    "r"(make_pair<T>(z[4], z[5])), "r"(make_pair<T>(z[6], z[7]))
@@ -69,7 +70,7 @@ class Outbox {
     TERCEL_LOOP
     for (int row = 0; row < PatchMap::kRows && first_row + row < to.rows && column < to.columns; ++row)
       static_cast<T*>(to.data)[(first_row + row) * to.stride + column] =
-          *static_cast<T*>(__cvta_shared_to_generic(patch + place<T>(row, lane_index())));
+          *static_cast<T*>(__cvta_shared_to_generic(patch + place_in_patch<T>(row, lane_index())));
     await_patches<0>();  // this one has no group of its own, so the others cannot be counted past it
   }
 

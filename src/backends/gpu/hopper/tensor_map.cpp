@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <optional>
 
-#include "backends/gpu/layouts.h"
 #include "core/check.h"
 
 namespace tercel::gpu::hopper {
@@ -23,16 +23,20 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+/// A map with no type moves words of this size.
+constexpr int32_t kWordBytes = 8;
+
 struct Axis {
   int64_t size;
   int64_t stride;
   int box;
 };
 
-/// A row of a box takes 64 or 128 bytes.
-CUtensorMap describe(void* origin, DType dtype, int64_t width, std::initializer_list<Axis> axes,
-                     cuuint32_t box_width = kPanelWidth) {
+/// Boxes whose rows take 64 or 128 bytes are swizzled.
+CUtensorMap describe(void* origin, std::optional<DType> dtype, int64_t width,
+                     std::initializer_list<Axis> axes, cuuint32_t box_width = kPanelWidth) {
   static const auto encode = find_encoder();
+  const int64_t value_bytes = dtype ? size_of(*dtype) : kWordBytes;
   constexpr int kMostAxes = 5;
   std::array<cuuint64_t, kMostAxes> sizes{static_cast<cuuint64_t>(width)};
   std::array<cuuint64_t, kMostAxes> strides{};
@@ -40,15 +44,17 @@ CUtensorMap describe(void* origin, DType dtype, int64_t width, std::initializer_
   const std::array<cuuint32_t, kMostAxes> steps{1, 1, 1, 1, 1};
   cuuint32_t rank = 1;
   for (const Axis& axis : axes) {
-    strides[rank - 1] = size_of(dtype) * axis.stride;
+    strides[rank - 1] = value_bytes * axis.stride;
     sizes[rank] = axis.size;
     box[rank++] = axis.box;
   }
-  const auto type = dtype == DType::float32   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+  const auto type = !dtype                    ? CU_TENSOR_MAP_DATA_TYPE_UINT64
+                    : dtype == DType::float32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                     : dtype == DType::float16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                                               : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  const auto swizzle =
-      box_width * size_of(dtype) == kPanelBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+  const auto swizzle = box_width * value_bytes == kPanelBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : box_width * value_bytes == 64        ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                              : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult result = encode(&map, type, rank, origin, sizes.data(), strides.data(), box.data(),
                                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
@@ -75,6 +81,15 @@ HeadsMap::HeadsMap(const Heads& heads, int head_size, int box_heads, int box_tok
 
 RowsMap::RowsMap(const Matrix& matrix, int box_rows)
     : map(describe(matrix.data, matrix.dtype, matrix.columns, {{matrix.rows, matrix.stride, box_rows}})) {}
+
+SlabsMap::SlabsMap(const PackedWeight& weight)
+    : box_width(weight.format == Format::dense ? kPanelWidth : weight.record_bytes / kWordBytes),
+      box_height(weight.format == Format::dense ? kGroupRows : ProductShape::kSlabStrips) {
+  const bool is_dense = weight.format == Format::dense;
+  const int64_t width = int64_t{weight.chunks} * box_width;
+  map = describe(weight.data, is_dense ? std::optional(weight.dtype) : std::nullopt, width,
+                 {{int64_t{weight.strips} * (is_dense ? kTile : 1), width, box_height}}, box_width);
+}
 
 PatchMap::PatchMap(const Matrix& matrix)
     : map(describe(matrix.data, matrix.dtype, matrix.columns, {{matrix.rows, matrix.stride, kRows}},

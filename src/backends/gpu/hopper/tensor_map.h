@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include "backends/gpu/layouts.h"
 #include "tercel/attention.h"
 
 namespace tercel::gpu::hopper {
@@ -31,12 +32,24 @@ struct RowsMap {
   CUtensorMap map;
 };
 
+/// Fetches one chunk of a *slab*, which is 64 of a weight's outputs: a panel if the weight is dense, and
+/// otherwise four records. Strips past the last become zeros.
+struct SlabsMap {
+  explicit SlabsMap(const PackedWeight& weight);
+
+  int32_t box_width;
+  int32_t box_height;
+  CUtensorMap map;
+};
+
 /// Writes *patches* of a matrix, as far as they lie inside it, but always in whole runs of 16 bytes. A patch
 /// is swizzled by the width of its rows.
 struct PatchMap {
   static constexpr int kRows = 16;
   static constexpr int kColumns = 32;
+  static constexpr int kValues = kRows * kColumns;
 
+  PatchMap() = default;
   explicit PatchMap(const Matrix& matrix);
 
   CUtensorMap map;

@@ -101,8 +101,9 @@ TERCEL_DEVICE void pin(Operand<T> (&tiles)[kTiles]) {
 /// Starts Z = X Y^T, or adds that to Z if it `kAdds`.
 template <class T, int kTiles, bool kAdds>
 TERCEL_DEVICE void multiply_async(Sums* z, uint64_t x, uint64_t y) {
-  static_assert(kTiles % 4 == 0 || kTiles == 2 || kTiles == 6);
+  static_assert(kTiles % 4 == 0 || kTiles <= 2 || kTiles == 6);
 #define TERCEL_DESCRIPTORS "l"(x), "l"(y), "n"(int{kAdds})
+  TERCEL_WGMMA(1, 16, "%8, %9, %10, 1, 1, 0, 0", TERCEL_DESCRIPTORS);
   TERCEL_WGMMA(2, 32, "%16, %17, %18, 1, 1, 0, 0", TERCEL_DESCRIPTORS);
   TERCEL_WGMMA(4, 64, "%32, %33, %34, 1, 1, 0, 0", TERCEL_DESCRIPTORS);
   TERCEL_WGMMA(6, 96, "%48, %49, %50, 1, 1, 0, 0", TERCEL_DESCRIPTORS);

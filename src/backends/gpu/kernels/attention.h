@@ -9,28 +9,30 @@
 
 namespace tercel::gpu {
 
-/// Only a block that is `kGeneral` changes scores, or takes heads that are not aligned.
-template <class T, int kHead, bool kGeneral, bool kSplitKeys>
+/// Only a block that is `kGeneral` changes scores, or takes heads that are not aligned. `kSharedTiles` is as
+/// in `AttentionShape`.
+template <class T, int kHead, bool kGeneral, int kSharedTiles = 0>
 class AttentionBlock {
  public:
-  static constexpr AttentionShape shape() { return {kHead, kSplitKeys, kFamily}; }
+  static constexpr AttentionShape shape() { return {kHead, kSharedTiles, kFamily}; }
+  static constexpr bool kSplitKeys = kSharedTiles > 0;
   static constexpr int kWarps = shape().warps;
   static constexpr int kRows = shape().rows;
   static constexpr int kKeys = shape().keys;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kKeyTiles = kSplitKeys ? 1 : kKeys / kTile;  ///< for each warp
-  using Scores = Sums[kKeyTiles];
-  using Output = Sums[kHead / kTile];
+  static constexpr int kDealt =
+      Lanes::kTransposedTiles;  ///< neighbouring channels go to so many tiles in turn
 
   /// Of a tile of keys or of values. Beside a wide head's sums, RDNA has the registers to hold only a part.
   using CacheCopies = Copies<ceil_div(kKeyTiles* kTile* kHead / kVector, kSplitKeys ? kLanes : kThreads),
-                             kFamily == Family::rdna && kSplitKeys ? 512 / kHead : 8>;
+                             kFamily == Family::rdna && kSharedTiles != 0 ? 512 / kHead : 8>;
 
   /// Calls `f(channel, first, second)` for each pair of channels that this lane has of one of its rows.
-  template <class F>
-  TERCEL_DEVICE static void for_each_pair(const Output& output, int slot, const F& f) {
+  template <int kTiles, class F>
+  TERCEL_DEVICE static void for_each_pair(Sums (&output)[kTiles], int slot, const F& f) {
     TERCEL_UNROLL
-    for (int i = 0; i < kHead / kTile * Lanes::kValues; ++i) {
+    for (int i = 0; i < kTiles * Lanes::kValues; ++i) {
       const int t = i / Lanes::kValues;
       const int v = i % Lanes::kValues;
       if (Lanes::row_slot(v) != slot || (kDealt > 1 ? t : v) % 2 == 1) continue;
@@ -48,7 +50,7 @@ class AttentionBlock {
         group_(params.group),
         kv_head_(tile / params.row_tiles % params.kv_heads),
         first_row_((params.row_tiles.value() - 1 - tile % params.row_tiles) * kRows),
-        sequence_(op_, tile / params.row_tiles / params.kv_heads),
+        sequence_(read_sequence(op_, tile / params.row_tiles / params.kv_heads)),
         seen_by_all_{visible(std::max(rows() - 1, 0)).begin, visible(0).end} {}
 
   /// May be zero or less, if the sequence is shorter than the longest.
@@ -60,79 +62,94 @@ class AttentionBlock {
   TERCEL_DEVICE Range keys() const { return {visible(0).begin, visible(std::max(rows() - 1, 0)).end}; }
 
   /// The row of the tile that is in one of this lane's slots.
-  TERCEL_DEVICE static int row_in(int slot) { return warp_row() + Lanes::row(lane_index(), slot); }
+  TERCEL_DEVICE static int row_in(int slot, int row_tile = 0) {
+    return warp_row(row_tile) + Lanes::row(lane_index(), slot);
+  }
+
+  TERCEL_DEVICE int kv_head() const { return kv_head_; }
 
   /// The keys before this one are older than all of the sequence's queries.
   TERCEL_DEVICE int first_new_key() const { return sequence_.keys - sequence_.queries; }
 
   // Keys and values are fetched a tile at a time: by the whole block, or by each warp if they split the keys.
 
-  /// Some keys, no more than a tile of which is wanted.
+  /// A tile of keys, which starts at a multiple of its size. Those that are not wanted become zeros.
   struct Run {
-    Range keys;
+    /// Those of its rows that are wanted.
+    TERCEL_DEVICE Range rows() const {
+      return {std::max(wanted.begin - first, 0), std::min(wanted.end - first, kKeyTiles * kTile)};
+    }
+
+    int first;
+    Range wanted;
     Place place;  ///< of the first, if `kIsInOnePage`
   };
 
-  /// Such a kernel's tiles must start at multiples of their size.
   static constexpr bool kIsInOnePage = kSplitKeys && !kGeneral;
 
-  TERCEL_DEVICE Place place_of(Range keys) const {
-    return keys.size() > 0 ? sequence_.key_place(op_, keys.begin) : Place{};
+  TERCEL_DEVICE Place place_of(int first, Range wanted) const {
+    return first < wanted.end && first + kTile > wanted.begin ? sequence_.key_place(op_, first) : Place{};
   }
 
   TERCEL_DEVICE void fetch_queries() const {
     Copies<ceil_div(kRows * kHead / kVector, kThreads)> copies;
-    fetch<kRows, kThreads>(copies, query_tile(), rows(), [&](int row) { return head_of(op_.queries, row); });
+    fetch<kRows, kThreads>(copies, query_tile(), {0, rows()},
+                           [&](int row) { return head_of(op_.queries, row); });
     commit_copies();
     copies.land();
   }
   TERCEL_DEVICE void fetch_keys(CacheCopies& copies, const Run& run) const {
-    fetch_cache(copies, op_.keys, run, key_tile());
+    fetch_cache(copies, op_.keys, run, key_tile() + own_keys());
   }
   TERCEL_DEVICE void fetch_values(CacheCopies& copies, const Run& run) const {
-    fetch_cache(copies, op_.values, run, value_tile());
+    fetch_cache(copies, op_.values, run, value_tile() + own_keys());
   }
 
-  TERCEL_DEVICE static void score(Scores& scores) {
+  // Operands, from a channel on. `tile` counts tiles of 16 keys within the block's.
+
+  TERCEL_DEVICE static Operand<T> queries_at(int row_tile, int channel) {
+    return load_x(query_tile() + warp_row(row_tile) * kStride, kStride, channel);
+  }
+  TERCEL_DEVICE static OperandY<T> keys_at(int tile, int channel) {
+    return load_y(key_tile() + tile * kTile * kStride, kStride, channel);
+  }
+  TERCEL_DEVICE static void values_at(int tile, int channel, OperandY<T> (&values)[kDealt]) {
+    load_y_transposed(value_tile() + tile * kTile * kStride, kStride, channel, values);
+  }
+
+  /// Adds the products of this warp's rows with all the block's keys.
+  TERCEL_DEVICE static void score(Sums (&scores)[kKeyTiles]) {
     TERCEL_UNROLL
     for (int channel = 0; channel < kHead; channel += kTile) {
-      const Operand<T> queries = load_x(query_tile() + warp_row() * kStride, kStride, channel);
+      const Operand<T> queries = queries_at(0, channel);
       TERCEL_UNROLL
-      for (int t = 0; t < kKeyTiles; ++t)
-        multiply(scores[t], queries, load_y(key_tile() + t * kTile * kStride, kStride, channel));
+      for (int t = 0; t < kKeyTiles; ++t) multiply(scores[t], queries, keys_at(t, channel));
     }
   }
 
-  /// Turns the scores of the keys from `first` on into weights, and adds their values to the output.
-  TERCEL_DEVICE void accumulate(Scores& scores, int first, OnlineSoftmax& softmax, Output& output) const {
+  /// Changes the scores of the keys from `first` on as the op asks, and hides those that a row does not see.
+  TERCEL_DEVICE void prepare(Sums (&scores)[kKeyTiles], int first, int row_tile = 0) const {
+    if (!kGeneral && first >= seen_by_all_.begin && first + kKeyTiles * kTile <= seen_by_all_.end) return;
     TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {
-      if (kGeneral) change(scores, slot, first, op_, sequence_, identify(std::min(row_in(slot), rows() - 1)));
-      if (first < seen_by_all_.begin) hide_before(scores, slot, first, visible(row_in(slot)).begin);
-      if (first + kKeyTiles * kTile > seen_by_all_.end)
-        hide_from(scores, slot, first, visible(row_in(slot)).end);
-    }
-    Operand<T> weights[kKeyTiles];
-    softmax.weigh(scores, scale_left(op_, kGeneral), weights).apply(output);
-    TERCEL_UNROLL
-    for (int t = 0; t < kKeyTiles; ++t) {
-      TERCEL_UNROLL
-      for (int c = 0; c < kHead / kTile; c += kDealt) {
-        OperandY<T> values[kDealt];
-        load_y_transposed(value_tile() + t * kTile * kStride, kStride, c * kTile, values);
-        TERCEL_UNROLL
-        for (int i = 0; i < kDealt; ++i) multiply(output[c + i], weights[t], values[i]);
-      }
+      const int row = std::min(settle(row_in(slot, row_tile)), rows() - 1);
+      if (changes_scores()) change(scores, slot, first, op_, sequence_, identify(row));
+      if (first < seen_by_all_.begin) hide_before(scores, slot, first, visible(row).begin);
+      if (first + kKeyTiles * kTile > seen_by_all_.end) hide_from(scores, slot, first, visible(row).end);
     }
   }
+
+  /// What the prepared scores must still be multiplied by.
+  TERCEL_DEVICE float scale() const { return scale_left(op_, changes_scores()); }
 
   TERCEL_DEVICE float conclude(int row, float largest, float total, bool leads) const {
     return gpu::conclude(op_, sequence_, identify(row), largest, total, leads);
   }
 
-  TERCEL_DEVICE T* head_of(const Heads& heads, int row) const {
+  template <class Value = T>
+  TERCEL_DEVICE Value* head_of(const Heads& heads, int row) const {
     const QueryRow at = identify(row);
-    return static_cast<T*>(heads.data) + sequence_.query_offset(heads, at.query, at.head);
+    return static_cast<Value*>(heads.data) + sequence_.query_offset(heads, at.query, at.head);
   }
 
   /// Writes an even channel of the output and the next, as far as the head has them.
@@ -149,31 +166,44 @@ class AttentionBlock {
 
  private:
   static constexpr int kStride = shape().stride;
-  static constexpr int kDealt = Lanes::kTransposedTiles;  // neighbouring channels go to so many tiles in turn
 
-  TERCEL_DEVICE static T* query_tile() { return reinterpret_cast<T*>(shared_memory()); }
-  TERCEL_DEVICE static T* key_tile() {
-    return query_tile() + (kRows + (kSplitKeys ? warp_index() * kTile : 0)) * kStride;
-  }
+  TERCEL_DEVICE static T* key_tile() { return reinterpret_cast<T*>(shared_memory()); }
   TERCEL_DEVICE static T* value_tile() { return key_tile() + kKeys * kStride; }
-  TERCEL_DEVICE static int warp_row() { return kSplitKeys ? 0 : warp_index() * kTile; }
+  TERCEL_DEVICE static T* query_tile() { return value_tile() + kKeys * kStride; }
+  /// Where the keys or values that this warp fetches start, in their tile.
+  TERCEL_DEVICE static int own_keys() { return kSplitKeys ? warp_index() * kTile * kStride : 0; }
+  TERCEL_DEVICE static int warp_row(int row_tile) { return (kSplitKeys ? row_tile : warp_index()) * kTile; }
+
+  /// Tells the compiler that all lanes read the same lengths, and so take the same branches.
+  TERCEL_DEVICE static AttentionSequence read_sequence(const Attention& op, int index) {
+    AttentionSequence sequence(op, index);
+    for (int32_t* each : {&sequence.first_query, &sequence.queries, &sequence.first_key, &sequence.keys,
+                          &sequence.first_position})
+      *each = uniform(*each);
+    return sequence;
+  }
+
+  /// A block that is general only for its strides or pages still rounds as the others do.
+  TERCEL_DEVICE bool changes_scores() const { return kGeneral && !is_plain(op_); }
 
   TERCEL_DEVICE QueryRow identify(int row) const {
     return {(first_row_ + row) / group_, kv_head_ * group_.value() + (first_row_ + row) % group_};
   }
   TERCEL_DEVICE Range visible(int row) const { return sequence_.visible(op_.window, identify(row).query); }
 
-  /// Starts to copy `count` heads to a tile. The rest of it becomes zeros, whatever lies beyond them.
+  /// Starts to copy heads to some `rows` of a tile. The rest of it becomes zeros, whatever lies around them.
   template <int kCount, int kHelpers, class Mine, class Locate>
-  TERCEL_DEVICE void fetch(Mine& copies, T* tile, int count, const Locate& locate) const {
+  TERCEL_DEVICE void fetch(Mine& copies, T* tile, Range rows, const Locate& locate) const {
+    const auto is_wanted = [&](int row, int channel) {
+      return row >= rows.begin && row < rows.end && channel < op_.shape.head_size;
+    };
     const int helper = kHelpers == kThreads ? thread_index() : lane_index();
     if (!is_aligned_) {
       TERCEL_LOOP
       for (int i = helper; i < kCount * kHead; i += kHelpers) {
         const int row = i / kHead;
         const int channel = i % kHead;
-        tile[shared_offset(row, channel, kStride)] =
-            row < count && channel < op_.shape.head_size ? locate(row)[channel] : T{};
+        tile[shared_offset(row, channel, kStride)] = is_wanted(row, channel) ? locate(row)[channel] : T{};
       }
       return;
     }
@@ -186,14 +216,16 @@ class AttentionBlock {
     // The lanes that share a row each look up a different round's, so all the page numbers are fetched at
     // once.
     static_assert(kRounds <= kVectors && kVectors <= kLanes);
-    const T* found = locate(std::min(first + lane_index() % kVectors * kAtOnce, count - 1));
+    const T* found =
+        rows.size() > 0
+            ? locate(std::clamp(first + lane_index() % kVectors * kAtOnce, rows.begin, rows.end - 1))
+            : tile;
     TERCEL_UNROLL
     for (int i = 0; i < kRounds; ++i) {
       const int row = first + i * kAtOnce;
       const T* head = from_lane(found, lane_index() / kVectors * kVectors + i);
       if (kAtOnce > kCount && row >= kCount) continue;
-      copies.start(i, tile + shared_offset(row, channel, kStride), head + channel,
-                   row < count && channel < op_.shape.head_size);
+      copies.start(i, tile + shared_offset(row, channel, kStride), head + channel, is_wanted(row, channel));
     }
   }
 
@@ -201,18 +233,17 @@ class AttentionBlock {
     const auto head_at = [&](Place place) {
       return static_cast<const T*>(cache.data) + offset_in(cache, place.outer, place.token, kv_head_);
     };
-    const int count = std::min(run.keys.size(), kKeyTiles * kTile);
-    if (count > 0 && kIsInOnePage) {
-      fetch_strided(copies, tile, count, head_at(run.place), cache.token);
-    } else if (count > 0) {
-      fetch<kKeyTiles * kTile, kSplitKeys ? kLanes : kThreads>(copies, tile, count, [&](int key) {
-        return head_at(sequence_.key_place(op_, run.keys.begin + key));
-      });
+    const Range rows = run.rows();
+    if constexpr (kIsInOnePage) {
+      fetch_strided(copies, tile, rows.size() > 0 ? rows.end : 0, head_at(run.place), cache.token);
+    } else {
+      fetch<kKeyTiles * kTile, kSplitKeys ? kLanes : kThreads>(
+          copies, tile, rows, [&](int key) { return head_at(sequence_.key_place(op_, run.first + key)); });
     }
     commit_copies();
   }
 
-  /// `fetch` for one warp, of heads that are evenly spaced.
+  /// `fetch` for one warp, of the first `count` heads of a run that lies in one page.
   TERCEL_DEVICE void fetch_strided(CacheCopies& copies, T* tile, int count, const T* head,
                                    int64_t stride) const {
     constexpr int kVectors = kHead / kVector;

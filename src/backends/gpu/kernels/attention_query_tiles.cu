@@ -7,7 +7,7 @@ namespace {
 
 template <class T, int kHead, bool kGeneral>
 struct QueryTiles {
-  using Block = AttentionBlock<T, kHead, kGeneral, false>;
+  using Block = AttentionBlock<T, kHead, kGeneral>;
   using Params = AttentionParams;
   static constexpr int kThreads = Block::kThreads;
   static constexpr int kBlocksPerProcessor = kHead == 256 || kGeneral ? 2 : 3;
@@ -18,22 +18,27 @@ struct QueryTiles {
     const Block block(params, block_in_order());
     if (block.rows() <= 0) return;
     OnlineSoftmax softmax;
-    typename Block::Output output = {};
+    Sums output[kHead / kTile] = {};
     const Range keys = block.keys();
     if (keys.size() > 0) block.fetch_queries();
     typename Block::CacheCopies next_keys;
-    block.fetch_keys(next_keys, {keys});
-    for (int first = keys.begin; first < keys.end; first += Block::kKeys) {
+    // Tiles of keys start at multiples of their size, so that a row's sums do not depend on its block.
+    const int start = keys.size() > 0 ? keys.begin / Block::kKeys * Block::kKeys : keys.end;
+    if (start < keys.end) block.fetch_keys(next_keys, {start, keys});
+    for (int first = start; first < keys.end; first += Block::kKeys) {
       await_copies<0>(next_keys);
       sync_block();
       typename Block::CacheCopies values;
-      block.fetch_values(values, {{first, keys.end}});
-      typename Block::Scores scores = {};
-      block.score(scores);
+      block.fetch_values(values, {first, keys});
+      Sums scores[Block::kKeyTiles] = {};
+      Block::score(scores);
       await_copies<0>(values);
       sync_block();
-      block.fetch_keys(next_keys, {{first + Block::kKeys, keys.end}});
-      block.accumulate(scores, first, softmax, output);
+      if (first + Block::kKeys < keys.end) block.fetch_keys(next_keys, {first + Block::kKeys, keys});
+      block.prepare(scores, first);
+      Operand<T> weights[Block::kKeyTiles];
+      softmax.weigh(scores, block.scale(), weights).apply(output);
+      add_values(weights, output);
     }
 
     TERCEL_UNROLL
@@ -46,6 +51,20 @@ struct QueryTiles {
       Block::for_each_pair(output, slot, [&](int channel, float first, float second) {
         block.write_pair(head, channel, first * factor, second * factor);
       });
+    }
+  }
+
+  TERCEL_DEVICE static void add_values(const Operand<T> (&weights)[Block::kKeyTiles],
+                                       Sums (&output)[kHead / kTile]) {
+    TERCEL_UNROLL
+    for (int t = 0; t < Block::kKeyTiles; ++t) {
+      TERCEL_UNROLL
+      for (int c = 0; c < kHead / kTile; c += Block::kDealt) {
+        OperandY<T> values[Block::kDealt];
+        Block::values_at(t, c * kTile, values);
+        TERCEL_UNROLL
+        for (int i = 0; i < Block::kDealt; ++i) multiply(output[c + i], weights[t], values[i]);
+      }
     }
   }
 };

@@ -1,4 +1,5 @@
-// What follows a product: bias, activation, gate, residual, rotation and the write to the cache.
+// How a GEMM's sums start, and what follows them: activation, gate, residual, rotation and the write to the
+// cache.
 #pragma once
 
 #include "backends/gpu/kernels/values.h"
@@ -11,19 +12,21 @@ namespace tercel::gpu {
 TERCEL_DEVICE float gelu(float x, const GeluCurve& curve) {
   float power = curve.coefficients[0];
   TERCEL_UNROLL
-  for (int i = 1; i <= GeluCurve::kDegree; ++i) power = power * fabsf(x) + curve.coefficients[i];
-  return fmaxf(x, 0) - fabsf(x) * fast_exp2(power);
+  for (int i = 1; i <= GeluCurve::kDegree; ++i) power = fmaf(power, fabsf(x), curve.coefficients[i]);
+  return fmaf(-fabsf(x), fast_exp2(power), fmaxf(x, 0));
 }
 
 template <int kCount>
 TERCEL_DEVICE void activate(Vector<kCount>& values, Activation activation) {
   if (activation == Activation::none) return;
-  if (activation == Activation::silu || activation == Activation::gelu_tanh) {
-    // Both are x * sigmoid(a x + b x^3).
-    const float a = -kLog2E * (activation == Activation::silu ? 1 : 1.59576912F);
-    const float b = activation == Activation::silu ? 0 : a * 0.044715F;
+  if (activation == Activation::silu) {
     TERCEL_UNROLL
-    for (float& x : values.at) x *= fast_reciprocal(1 + fast_exp2(x * (a + b * x * x)));
+    for (float& x : values.at) x *= fast_reciprocal(1 + fast_exp2(-kLog2E * x));
+    return;
+  }
+  if (activation == Activation::gelu_tanh) {
+    TERCEL_UNROLL
+    for (float& x : values.at) x = gelu(x, GeluCurve::by_tanh());
     return;
   }
   TERCEL_LOOP
@@ -35,6 +38,19 @@ TERCEL_DEVICE void activate(Vector<kCount>& values, Activation activation) {
                      ? (x < 0 ? 0 : x)
                      : twice * fast_reciprocal(1 + fast_exp2(-twice * kLog2E * x)) - (twice - 1));
   }
+}
+
+/// What a split's sums start as, for a strip whose outputs are the rows of a tile: the bias, or else zeros.
+TERCEL_DEVICE Sums first_sums(const ProductParams& params, int strip, int split) {
+  Sums sums{};
+  if (!params.op.bias || split > 0) return sums;
+  TERCEL_UNROLL
+  for (int v = 0; v < Lanes::kValues; ++v) {
+    const int output = strip * kTile + Lanes::row(lane_index(), Lanes::row_slot(v));
+    sums.values[v] =
+        params.op.bias[std::min(output, params.outputs - 1)] * fast_reciprocal(params.weight.unit);
+  }
+  return sums;
 }
 
 /// All that an epilogue branches on.
@@ -53,8 +69,8 @@ struct EpilogueForm {
   bool is_whole = true;
 };
 
-/// Finishes four neighbouring outputs, of any number of rows. The constructor reads only weights, and
-/// `prepare` does the rest of the reading, so a kernel can have both under way before it has the sums.
+/// Finishes four neighbouring outputs, of any number of rows. `prepare` does all the reading, so a kernel can
+/// have that under way before it has the sums.
 class Epilogue {
  public:
   static constexpr int kWidth = ProductParams::kFinishedAtOnce;
@@ -65,10 +81,21 @@ class Epilogue {
     Values extra{};      ///< the residual, or two cosines and two sines
   };
 
+  /// Takes sums out of the weight's unit, which is exact.
+  TERCEL_DEVICE static Values in_full(const ProductParams& params, Values sums) {
+    TERCEL_UNROLL
+    for (float& sum : sums.at) sum *= params.weight.unit;
+    return sums;
+  }
+
+  TERCEL_DEVICE static Vector<2> gate(const Values& y, Activation activation, Vector<2> addends) {
+    Vector<2> gates{y.at[0], y.at[2]};
+    activate(gates, activation);
+    return {fmaf(gates.at[0], y.at[1], addends.at[0]), fmaf(gates.at[1], y.at[3], addends.at[1])};
+  }
+
   Epilogue() = default;
   TERCEL_DEVICE Epilogue(const ProductParams& params, EpilogueForm form, int output) : output_(output) {
-    if (params.op.bias)
-      bias_ = read_vector<kWidth>(params.op.bias + output, DType::float32, params.outputs - output);
     if (form.appends) head_ = output / params.head_size;
   }
 
@@ -85,21 +112,23 @@ class Epilogue {
   TERCEL_DEVICE void finish(const ProductParams& params, EpilogueForm form, const Row& row, Values y) const {
     const float* extra = row.extra.at;
     if (!row.to) return;
-    TERCEL_UNROLL
-    for (int i = 0; i < kWidth; ++i) y.at[i] += bias_.at[i];
-    if (form.gated) {
-      Vector<2> gates{y.at[0], y.at[2]};
-      activate(gates, form.activation);
+    y = in_full(params, y);
+    if (form.gated)
       return write_vector(row.to, form.dtype, count(params, form),
-                          Vector<2>{gates.at[0] * y.at[1] + extra[0], gates.at[1] * y.at[3] + extra[1]});
-    }
+                          gate(y, form.activation, {extra[0], extra[1]}));
     if (form.appends) {
-      y = {y.at[0] * extra[0] - y.at[1] * extra[2], y.at[1] * extra[0] + y.at[0] * extra[2],
-           y.at[2] * extra[1] - y.at[3] * extra[3], y.at[3] * extra[1] + y.at[2] * extra[3]};
+      y = {fmaf(y.at[0], extra[0], -y.at[1] * extra[2]), fmaf(y.at[1], extra[0], y.at[0] * extra[2]),
+           fmaf(y.at[2], extra[1], -y.at[3] * extra[3]), fmaf(y.at[3], extra[1], y.at[2] * extra[3])};
     } else {
       activate(y, form.activation);
+      // The dense kernel's copy engine can only add values of the output's own type, so all kernels do that.
+      const bool rounds_first = form.accumulate && form.dtype != DType::float32;
       TERCEL_UNROLL
-      for (int i = 0; i < kWidth; ++i) y.at[i] += extra[i];
+      for (int i = 0; i < kWidth; ++i) {
+        if (rounds_first)
+          y.at[i] = widen_bits(static_cast<uint16_t>(narrow_pair(y.at[i], 0, form.dtype)), form.dtype);
+        if (form.accumulate) y.at[i] += extra[i];
+      }
     }
     write_vector(row.to, form.dtype, count(params, form), y);
   }
@@ -132,54 +161,42 @@ class Epilogue {
 
   int output_ = 0;
   int head_ = 0;
-  Values bias_{};
 };
 
-/// A block's share of a product's result.
+/// A share of a GEMM's result, `kOutputs` wide, that `kThreads` neighbouring threads finish.
+template <int kOutputs, int kThreads>
 struct OutputTile {
-  int64_t first_row;
-  int first_output;
-  int outputs;
+  static constexpr int kAcross = kOutputs / Epilogue::kWidth;
+  static constexpr int kDown = kThreads / kAcross;
 
-  /// Finishes some of its rows with all the block's `threads`. `total(row, output)` gives four sums.
+  /// This thread's first row and output, within the tile.
+  TERCEL_DEVICE int my_row() const { return thread / kAcross; }
+  TERCEL_DEVICE int my_output() const { return thread % kAcross * Epilogue::kWidth; }
+
+  /// Finishes some of its rows. `total(row, output)` gives four sums.
   template <int kAtOnce, class Total>
-  TERCEL_DEVICE void finish(const ProductParams& params, EpilogueForm form, Range rows, int threads,
+  TERCEL_DEVICE void finish(const ProductParams& params, EpilogueForm form, Range rows,
                             const Total& total) const {
-    const int across = outputs / Epilogue::kWidth;
-    const int down = threads / across;
-    const int output = thread_index() % across * Epilogue::kWidth;
-    const Epilogue epilogue(params, form, first_output + output);
+    const Epilogue epilogue(params, form, first_output + my_output());
     TERCEL_LOOP
-    for (int row = rows.begin + thread_index() / across; row < rows.end; row += kAtOnce * down) {
+    for (int row = rows.begin + my_row(); row < rows.end; row += kAtOnce * kDown) {
       Epilogue::Row prepared[kAtOnce];  // together, so that their reads overlap
       TERCEL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        if (row + i * down < rows.end)
-          prepared[i] = epilogue.prepare(params, form, first_row + row + i * down);
+        if (row + i * kDown < rows.end)
+          prepared[i] = epilogue.prepare(params, form, first_row + row + i * kDown);
       }
       TERCEL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
-        if (row + i * down < rows.end)
-          epilogue.finish(params, form, prepared[i], total(row + i * down, output));
+        if (row + i * kDown < rows.end)
+          epilogue.finish(params, form, prepared[i], total(row + i * kDown, my_output()));
       }
     }
   }
 
-  /// Likewise, with a loop of its own for each form that a decoder has. That loop has no branches left.
-  template <class T, int kAtOnce, class Total>
-  TERCEL_DEVICE void finish_quickly(const ProductParams& params, Range rows, int threads,
-                                    const Total& total) const {
-    const EpilogueForm actual = EpilogueForm::of(params);
-    const auto is_done_as = [&](EpilogueForm form) {
-      if (form == actual) finish<kAtOnce>(params, form, rows, threads, total);
-      return form == actual;
-    };
-    if (is_done_as({dtype_of<T>()}) || is_done_as({.dtype = dtype_of<T>(), .appends = true}) ||
-        is_done_as({dtype_of<T>(), Activation::silu, true}) ||
-        is_done_as({.dtype = DType::float32, .accumulate = true}))
-      return;
-    finish<1>(params, actual, rows, threads, total);
-  }
+  int64_t first_row;
+  int first_output;
+  int thread;  ///< which of them this is
 };
 
 /// The sum of `part(i)` for each i below `count`, in order, with several reads under way at once.

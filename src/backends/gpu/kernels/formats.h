@@ -1,9 +1,8 @@
 // How the products fetch a weight's records and turn them into operands. The weight is always X: its
 // outputs are the rows of a tile. Each format has
 //   Stream(weight, strip, chunk)   whose `fetch_if` has a warp start `kCopies` of the next record, and
-//   Reader(weight, record)         whose `step(s)`, for each s in turn, is the record's next 16 inputs.
-// A *span* is the steps that share their scales and zeros. With few sums, it is cheaper to multiply by each
-// `raw` step, and then to `correct` the span's sums.
+//   Reader(weight, record)         whose `step(s)` is the s-th 16 of the record's inputs.
+// A *span* is the steps that share their scales and zeros. Every kernel multiplies by the same 16-bit values.
 #pragma once
 
 #include <type_traits>
@@ -25,8 +24,7 @@ struct DenseFormat {
     Stream() = default;
     TERCEL_DEVICE Stream(const PackedWeight& weight, int strip, int chunk)
         : from_(reinterpret_cast<const T*>(weight.data) +
-                (int64_t{strip} * kTile + row()) * weight.padded_inputs() + chunk * kDepth + column()),
-          chunk_(chunk) {}
+                (int64_t{strip} * kTile + row()) * weight.padded_inputs() + chunk * kDepth + column()) {}
 
     template <class Mine>
     TERCEL_DEVICE void fetch_if(bool wanted, Mine& copies, int first_copy, const PackedWeight& weight,
@@ -40,10 +38,6 @@ struct DenseFormat {
                          from_ + down * stride);
       }
       from_ += kDepth;
-      if (++chunk_ == weight.chunks) {
-        chunk_ = 0;
-        from_ += (kTile - 1) * stride;
-      }
     }
 
    private:
@@ -52,23 +46,17 @@ struct DenseFormat {
     TERCEL_DEVICE static int column() { return lane_index() % kVectors * kVector; }
 
     const T* from_;
-    int chunk_;
   };
 
   class Reader {
    public:
-    static constexpr int kSpan = kDepth / kTile;
+    static constexpr bool kHoldsRecord = false;
 
     Reader() = default;
     TERCEL_DEVICE Reader(const PackedWeight&, const std::byte* record)
         : tile_(reinterpret_cast<const T*>(record)) {}
 
     TERCEL_DEVICE Operand<T> step(int step) const { return load_x(tile_, kStride, step * kTile); }
-    TERCEL_DEVICE Operand<T> raw(int index) const { return step(index); }
-    TERCEL_DEVICE static float correct(int /*slot*/, float sum, float /*inputs*/, float total) {
-      return total + sum;
-    }
-    static constexpr float unit(int /*slot*/) { return 1; }
 
    private:
     const T* tile_;
@@ -105,6 +93,24 @@ struct CodeOrder {
   }
 };
 
+/// On NVIDIA, 16-bit arithmetic competes with the tensor cores, so a pair of codes expands in a single FMA
+/// where it can. A nibble by itself is a subnormal number. Its zero is a power of two, so zero * scale is
+/// exact, and code * scale - zero * scale is rounded only once. The stored scale makes up for the subnormals'
+/// tiny step.
+struct SubnormalCodes {
+  /// The lowest bit of the nibbles of a lane's row. Leaving every other nibble where it is saves a shift, but
+  /// bfloat16 has no room there for a code plus an offset.
+  static constexpr int place_of(int slot, DType dtype, bool has_zeros) {
+    return dtype == DType::bfloat16 && has_zeros ? 0 : 4 * slot;
+  }
+
+  /// What the scales of a lane's row are multiplied by. The first factor is the reciprocal of the step.
+  static constexpr double gain_of(int slot, const PackedWeight& weight) {
+    return (weight.dtype == DType::float16 ? 0x1p24 : 0x1p133) / weight.unit /
+           (1 << place_of(slot, weight.dtype, weight.has_zeros));
+  }
+};
+
 template <class T>
 struct Int4Format {
   using Value = T;
@@ -127,11 +133,7 @@ struct Int4Format {
         const bool exists = i + 1 < kCopies || offset + mine() < weight.record_bytes;
         copies.stream_if(wanted && exists, first_copy + i, record + mine() + offset, from_ + offset);
       }
-      skip(weight, 1);
-    }
-
-    TERCEL_DEVICE void skip(const PackedWeight& weight, int records) {
-      from_ += records * weight.record_bytes;
+      from_ += weight.record_bytes;
     }
 
    private:
@@ -140,96 +142,83 @@ struct Int4Format {
     const std::byte* from_;
   };
 
-  /// With spans of two steps, it reads any record.
-  template <int kSteps, bool kMayHaveZeros = true>
+  /// Holds a lane's share of a record in registers. With spans of two steps, it reads any record of a weight
+  /// that does not expand by FMA.
+  template <int kSpan, bool kMayHaveZeros = true>
   class Reader {
    public:
-    static constexpr int kSpan = kSteps;
+    static constexpr bool kHoldsRecord = true;
 
     Reader() = default;
-    TERCEL_DEVICE Reader(const PackedWeight& weight, const std::byte* record)
-        : record_(record),
-          groups_(kSpan * kTile == kDepth ? 1 : weight.groups),
-          has_zeros_(kMayHaveZeros && weight.has_zeros) {}
-
-    TERCEL_DEVICE Operand<T> step(int step) {
-      // Set into the lowest bits of 128 in bfloat16, or of 1024 in float16, a nibble adds itself. So does the
-      // next nibble up in float16's 64, which saves every other pair a shift.
-      return expand(step, [&](uint32_t word, int pair) {
-        const int slot = Lanes::row_slot(2 * pair);
-        const int place = kIsFloat16 ? pair % 2 * 4 : 0;
-        const uint32_t base = (place == 0 ? kBase : 0x5400) * kBoth;
-        const uint32_t codes = mask_and_set(word >> (4 * pair - place), 0xf * kBoth << place, base);
-        const uint32_t zero = add_pairs<T>(base, zeros_.at[slot].bits * kBoth);
-        return multiply_pairs<T>(subtract_pairs<T>(codes, zero), scales_.at[slot].bits * kBoth);
-      });
-    }
-
-    /// (code + kOffset) * unit(slot)
-    TERCEL_DEVICE Operand<T> raw(int step) {
-      return expand(step, [&](uint32_t word, int pair) {
-        if (kIsSubnormal) return word >> pair / 2 * 8 & 0xf * kBoth << pair % 2 * 4;
-        return mask_and_set(word >> 4 * pair, 0xf * kBoth, kBase * kBoth);
-      });
-    }
-
-    /// Adds a span's result to a total, in units. It needs the sum of the span's inputs too.
-    TERCEL_DEVICE float correct(int slot, float sum, float inputs, float total) const {
-      const float zero = fmaf(kMayHaveZeros ? to_float(zeros_.at[slot]) : 8, unit(slot), kOffset);
-      return fmaf(to_float(scales_.at[slot]), fmaf(-zero, inputs, sum), total);
-    }
-    static constexpr float unit(int slot) { return !kIsSubnormal ? 1 : slot == 0 ? 0x1p-24F : 0x1p-20F; }
-
-   private:
-    using Entries = Packet<T, Lanes::kRows>;
-    static constexpr uint32_t kBoth = 0x00010001;
-    static constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
-    static constexpr uint32_t kBase = kIsFloat16 ? 0x6400 : 0x4300;
-    static constexpr uint16_t kEight = kIsFloat16 ? 0x4800 : 0x4100;
-
-    /// A nibble by itself is a subnormal float16. Not all matrix instructions take those.
-    static constexpr bool kIsSubnormal = kIsFloat16 && Lanes::kTakesSubnormals;
-    static constexpr float kOffset = kIsSubnormal ? 0 : kIsFloat16 ? 1024 : 128;
-
-    /// Of `convert(word, pair)` for each of a step's pairs.
-    template <class Convert>
-    TERCEL_DEVICE Operand<T> expand(int step, const Convert& convert) {
-      if (step % CodeOrder::kStepsInPacket == 0) {
-        const int packet = step / CodeOrder::kStepsInPacket * kLanes + lane_index();
-        codes_ = read_shared<Packet<uint32_t>>(record_ + packet * sizeof codes_);
+    TERCEL_DEVICE Reader(const PackedWeight& weight, const std::byte* record) {
+      TERCEL_UNROLL
+      for (int i = 0; i < kPackets; ++i)
+        codes_[i] = read_shared<Packet<uint32_t>>(record + (i * kLanes + lane_index()) * sizeof codes_[i]);
+      const int groups = kSpans == 1 ? 1 : weight.groups;
+      const T* mine = reinterpret_cast<const T*>(record + PackedWeight::kCodeBytes) +
+                      CodeOrder::entry_of(Lanes::row(lane_index(), 0));
+      TERCEL_UNROLL
+      for (int span = 0; span < kSpans; ++span) {
+        const T* scales = mine + span * groups / kSpans * kTile;
+        scales_[span] = read_shared<Entries>(scales);
+        zeros_[span] = static_cast<Entries>(kEight * kBoth);
+        if (kMayHaveZeros && (kSpans == 1 || weight.has_zeros))
+          zeros_[span] = read_shared<Entries>(scales + groups * kTile);
       }
-      if (step % kSpan == 0) start_group(step * groups_ / (kDepth / kTile));
+    }
 
+    TERCEL_DEVICE Operand<T> step(int step) const {
       Operand<T> weights;
       TERCEL_UNROLL
       for (int i = 0; i < CodeOrder::kPairsInStep; ++i) {
         const int pair = step % CodeOrder::kStepsInPacket * CodeOrder::kPairsInStep + i;
-        weights.pairs[i] = convert(codes_.at[pair / CodeOrder::kPairsInWord], pair % CodeOrder::kPairsInWord);
+        const uint32_t word = codes_[step / CodeOrder::kStepsInPacket].at[pair / CodeOrder::kPairsInWord];
+        weights.pairs[i] = expand(word, pair % CodeOrder::kPairsInWord, step / kSpan);
       }
       return weights;
     }
 
-    TERCEL_DEVICE void start_group(int group) {
-      const T* mine = reinterpret_cast<const T*>(record_ + PackedWeight::kCodeBytes) + group * kTile +
-                      CodeOrder::entry_of(Lanes::row(lane_index(), 0));
-      scales_ = read_shared<Entries>(mine);
-      TERCEL_UNROLL
-      for (T& zero : zeros_.at) zero.bits = kEight;
-      if (has_zeros_) zeros_ = read_shared<Entries>(mine + groups_ * kTile);
+   private:
+    using Entries =
+        std::conditional_t<Lanes::kRows == 2, uint32_t, uint16_t>;  ///< a value for each of a lane's rows
+    static constexpr int kPackets = kDepth / kTile / CodeOrder::kStepsInPacket;
+    static constexpr int kSpans = kDepth / kTile / kSpan;
+    static constexpr uint32_t kBoth = 0x00010001;
+    static constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
+    static constexpr uint32_t kBase = kIsFloat16 ? 0x6400 : 0x4300;
+    static constexpr uint32_t kEight = kIsFloat16 ? 0x4800 : 0x4100;
+
+    TERCEL_DEVICE uint32_t expand(uint32_t word, int pair, int span) const {
+      const int slot = Lanes::row_slot(2 * pair);
+      const uint32_t scale = spread_half<T>(scales_[span], slot);
+      const uint32_t zero = spread_half<T>(zeros_[span], slot);
+      if constexpr (kSpans == 1 && kFamily == Family::nvidia) {
+        const int place = SubnormalCodes::place_of(slot, dtype_of<T>(), kMayHaveZeros);
+        // Adding 16 - zero, as integers, makes 16 the zero of every group.
+        const uint32_t shift =
+            kMayHaveZeros ? subtract_pairs<T>((kBase + 16) * kBoth, zero) & 0x1f * kBoth : 0;
+        const uint32_t codes = (word >> (4 * pair - place) & 0xf * kBoth << place) + (shift << place);
+        const uint32_t minus_zero = (0x8000 | (kMayHaveZeros ? 16 : 8) << place) * kBoth;
+        return multiply_add_pairs<T>(codes, scale, multiply_pairs<T>(minus_zero, scale));
+      } else {
+        // Set into the lowest bits of 128 in bfloat16, or of 1024 in float16, a nibble adds itself. So does
+        // the next nibble up in float16's 64, which saves every other pair a shift.
+        const int place = kIsFloat16 ? pair % 2 * 4 : 0;
+        const uint32_t base = (place == 0 ? kBase : 0x5400) * kBoth;
+        const uint32_t codes = mask_and_set(word >> (4 * pair - place), 0xf * kBoth << place, base);
+        return multiply_pairs<T>(subtract_pairs<T>(codes, add_pairs<T>(base, zero)), scale);
+      }
     }
 
-    const std::byte* record_;
-    int groups_;
-    bool has_zeros_;
-    Packet<uint32_t> codes_{};
-    Entries scales_{};
-    Entries zeros_{};
+    Packet<uint32_t> codes_[kPackets];
+    Entries scales_[kSpans];
+    Entries zeros_[kSpans];
   };
 
   /// Calls `f` with a value of the quickest reader that suits the weight.
   template <class F>
   TERCEL_DEVICE static void with_reader(const PackedWeight& weight, const F& f) {
-    if (weight.groups > 1) return f(Reader<2>{});
+    if (kFamily == Family::nvidia ? !weight.expands_by_fma : weight.groups > 1) return f(Reader<2>{});
     weight.has_zeros ? f(Reader<kDepth / kTile>{}) : f(Reader<kDepth / kTile, false>{});
   }
 };

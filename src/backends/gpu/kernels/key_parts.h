@@ -12,11 +12,16 @@
 
 namespace tercel::gpu {
 
+/// How many of a sequence's first keys the pass over shared prefixes has dealt with.
+TERCEL_DEVICE int shared_keys(const AttentionParams& params, int sequence) {
+  const int most = params.prefix.spans * SharedPrefixes::kMultiple;
+  return most > 0 ? std::min(params.op.shared.lengths[sequence], most) : 0;
+}
+
 /// For one whole warp. The host does not know the lengths, so each warp works this out for itself.
 class KeyPart {
  public:
-  TERCEL_DEVICE explicit KeyPart(const AttentionParams& params) : params_(params) {
-    const int block = params.backwards_from > 0 ? params.backwards_from - block_index() : block_index();
+  TERCEL_DEVICE KeyPart(const AttentionParams& params, int block) : params_(params) {
     strand = block % params.strands;
     sequence = block / params.strands / params.splits;
     index = block / params.strands % params.splits;
@@ -25,17 +30,19 @@ class KeyPart {
 
   /// Reads the lengths, and returns whether any sequence has a use for this part.
   TERCEL_DEVICE bool settle() {
-    if (params_.spare_parts == 0) return true;
+    if (params_.keys.spare_parts == 0) return true;
     const int batch = params_.op.batch;
     const int even = count;
     const int total = keys_before(batch);
     const bool is_spare = sequence >= batch;
-    if (!is_spare && int64_t{length_of(sequence)} * params_.spare_parts <= int64_t{total} * even) return true;
+    if (!is_spare &&
+        int64_t{uniform(length_of(sequence))} * params_.keys.spare_parts <= int64_t{total} * even)
+      return true;
 
-    const int stretch = total / params_.spare_parts + 1;
+    const int stretch = total / params_.keys.spare_parts + 1;
     const int spare = (sequence - batch) * even + index;
     if (is_spare) sequence = owner_of((spare + 1) * stretch - 1);
-    count = std::clamp(1 + length_of(sequence) / stretch, even, int{kMostKeyParts});
+    count = std::clamp(1 + uniform(length_of(sequence)) / stretch, even, int{kMostKeyParts});
     if (count == even) return !is_spare;
     first_spare_ = keys_before(sequence) / stretch;
     if (is_spare) index = spare - first_spare_ + 1;
@@ -64,7 +71,8 @@ class KeyPart {
     const Extents& keys = op.key_extents;
     if (which >= op.batch) return 0;
     const uint32_t start = keys.ends && keys.starts ? keys.starts[which] : 0;
-    const uint32_t length = (keys.ends ? keys.ends : keys.lengths)[which] - start;
+    const uint32_t length =
+        (keys.ends ? keys.ends : keys.lengths)[which] - start - shared_keys(params_, which);
     const uint32_t most = std::min(op.window.left, int{kLongest});
     return static_cast<int>(std::min(length, most));
   }
@@ -97,6 +105,63 @@ class KeyPart {
 
   const AttentionParams& params_;
   int first_spare_ = 0;
+};
+
+/// How a sequence's leaves are dealt to its parts, and the slots in which those leave their partial results.
+///
+/// Parts take whole *grains*, which are spans or, when those would be too few, single leaves. A part fills a
+/// slot for each grain. The exception is a first part that takes spans: it folds them itself, into the first
+/// slot. So it can take any number, and does when the others have run out of slots.
+template <int kLeafKeys>
+class LeafShares {
+ public:
+  static constexpr int kSpanLeaves = SharedPrefixes::kMultiple / kLeafKeys;
+
+  /// Each of the `parts` has `slots`.
+  TERCEL_DEVICE LeafShares(Range keys, int parts, int slots, bool may_take_leaves)
+      : leaves{keys.begin / kLeafKeys, std::max(ceil_div(keys.end, kLeafKeys), keys.begin / kLeafKeys + 1)},
+        by_leaf(may_take_leaves && leaves.size() <= std::min(parts * slots, int{kMostLoneLeaves}) &&
+                are_spans_uneven(leaves.size(), parts)),
+        first_grain(by_leaf ? leaves.begin : leaves.begin / kSpanLeaves),
+        grains((by_leaf ? leaves.end : ceil_div(leaves.end, kSpanLeaves)) - first_grain),
+        used_parts(std::min(parts, grains)),
+        slots_(slots) {
+    slot_shift = uniform(first_grain + (by_leaf ? 0 : grains_before(1) - 1));
+    filled_slots = uniform(first_grain + grains - slot_shift);
+  }
+
+  TERCEL_DEVICE Range leaves_of(int part) const { return {first_leaf_of(part), first_leaf_of(part + 1)}; }
+
+  Range leaves;  ///< at least one
+  bool by_leaf;
+  int first_grain;
+  int grains;
+  int used_parts;
+  int slot_shift;  ///< is taken from a grain's number to give its slot's
+  int filled_slots;
+
+ private:
+  /// Beyond this, reading a partial result for each leaf would take longer than the extra blocks save.
+  static constexpr int kMostLoneLeaves = 64;
+
+  /// Whether dealing whole spans would leave some part with two leaves more than dealing leaves does.
+  TERCEL_DEVICE static bool are_spans_uneven(int leaves, int parts) {
+    const int spans = ceil_div(leaves, kSpanLeaves);
+    const int last =
+        spans % parts == 1 ? (leaves - 1) % kSpanLeaves + 1 : kSpanLeaves;  // of the busiest part's spans
+    return std::min((ceil_div(spans, parts) - 1) * kSpanLeaves + last, leaves) > ceil_div(leaves, parts) + 1;
+  }
+
+  TERCEL_DEVICE int grains_before(int part) const {
+    const int even = part * grains / used_parts;
+    return part == 0 || by_leaf ? even : std::max(even, grains - (used_parts - part) * slots_);
+  }
+  TERCEL_DEVICE int first_leaf_of(int part) const {
+    return std::clamp((first_grain + grains_before(part)) * (by_leaf ? 1 : kSpanLeaves), leaves.begin,
+                      leaves.end);
+  }
+
+  int slots_;
 };
 
 }  // namespace tercel::gpu

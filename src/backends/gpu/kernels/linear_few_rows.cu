@@ -1,8 +1,8 @@
-// The product for decoding, whose time is that of reading the weights once.
+// The GEMM for decoding a few sequences, whose time is that of reading the weights once.
 //
-// A block takes some whole strips, which are one run of records, and each warp streams a share of that run
-// through a ring of its own, so the main loop has no block barrier. The rings fill while the previous kernel
-// still runs. The block norms a single row for itself, and adds up its warps' sums at the end.
+// A block takes some whole strips. Each warp takes one split of some of them, and streams its records through
+// a ring of its own, so the main loop has no block barrier. The rings fill while the previous kernel still
+// runs. The block norms a single row for itself, and adds up the splits at the end.
 #include "backends/gpu/kernels/epilogue.h"
 #include "backends/gpu/kernels/norm.h"
 #include "backends/gpu/kernels/record_ring.h"
@@ -14,37 +14,34 @@ template <class Weights>
 class FewRows {
  public:
   using Params = ProductParams;
-  static constexpr int kWarps = FewRowsShape::kWarps;
-  static constexpr int kThreads = kWarps * kLanes;
+  static constexpr int kThreads = FewRowsShape::kMostWarps * kLanes;
   static constexpr int kBlocksPerProcessor = 2;                        // its own, and the next kernel's
   static constexpr int kSharedBytes = portable_shared_bytes(kFamily);  // but for Hopper's plans
 
   TERCEL_DEVICE static void run(const Params& params) {
     FewRows block(params);
-    block.ring_.prefetch(params.tiling.prefetched_stages);
+    const Sums opening = first_sums(params, block.walk_.strips.begin, block.split_);
+    const Team team{norm_warps(params.op.input.columns, kLanes), block.sums(0, 0)};
     const NormRow::Held<kHeld> norm_weights(
-        params.op.norm.weight, params.input_is_plain ? static_cast<int>(params.op.input.columns) : 0,
-        block.whole_block());
+        params.op.norm.weight,
+        params.input_is_plain && team.index() == 0 ? static_cast<int>(params.op.input.columns) : 0, team);
+    // The last warp streams no weights, so the endings start from there, and wait for their reads meanwhile.
+    int place = block.threads() - 1 - thread_index();
+    Ending ending = block.locate(place);
+    block.look_ahead(block.tiling_.while_waiting);
     await_predecessor_only();
-    block.stage_input(norm_weights);
-
-    // A team finishes a row. Its last warp goes first, as the block's last has the fewest records.
-    const Team team{block.rows_ == 1 ? kWarps : block.rows_ == 2 ? kWarps / 2 : 1, nullptr};
-    int output =
-        team.index() < block.rows_ ? (team.threads() - 1 - team.thread()) * Epilogue::kWidth : kUnbounded;
-    Ending ending;
-    if (output < block.strips_ * kTile) ending = block.prepare(team.index(), output);
+    block.stage_input(team, norm_weights);
+    block.prepare(ending);
     release_successor();
+    block.look_ahead(block.tiling_.while_running);
 
     Weights::with_reader(params.weight,
-                         [&]<class Reader>(Reader) { block.template multiply_records<Reader>(); });
+                         [&]<class Reader>(Reader) { block.template multiply<Reader>(opening); });
     sync_block();
-    while (output < block.strips_ * kTile) {
-      ending.epilogue.finish(
-          params, EpilogueForm::of(params), ending.row,
-          add_parts(ending.parts, [&](int i) { return ending.sums + i * block.rows_ * kTile; }));
-      output += team.threads() * Epilogue::kWidth;
-      if (output < block.strips_ * kTile) ending = block.prepare(team.index(), output);
+    while (ending.row < block.rows_) {
+      block.finish(ending);
+      ending = block.locate(place += block.threads());
+      block.prepare(ending);
     }
   }
 
@@ -52,47 +49,61 @@ class FewRows {
   using T = typename Weights::Value;
   static constexpr int kRecords = RecordRing<Weights>::kRecords;
   static constexpr int kHeld = 4;
-  static_assert(FewRowsShape::kMaxRows <= kWarps);
 
-  /// All that a thread needs, but for the sums themselves, to finish some outputs of a row.
+  /// Four outputs of one row, for a thread to finish.
   struct Ending {
+    int row;
+    int output;  ///< from the block's first
     Epilogue epilogue;
-    Epilogue::Row row;
-    const float* sums = nullptr;  ///< of the first warp that has any
-    int parts = 0;
+    Epilogue::Row prepared;
   };
 
   TERCEL_DEVICE explicit FewRows(const Params& params)
       : params_(params),
         weight_(params.weight),
+        tiling_(params.few_rows),
         rows_(static_cast<int>(params.op.output.rows)),
-        first_strip_(block_index() * (params.tiling.strips - 1) +
-                     std::min(block_index(), params.tiling.full_blocks)),
-        strips_(params.tiling.strips - (block_index() < params.tiling.full_blocks ? 0 : 1)),
-        share_(takes_turns() ? kRecords : ceil_div(strips_ * weight_.chunks, kWarps * kRecords) * kRecords),
-        records_(uniform(std::min(takes_turns() ? int{kUnbounded} : share_,
-                                  strips_ * weight_.chunks - warp_index() * share_))),
-        strip_(uniform(warp_index() * share_ / weight_.chunks)),
-        chunk_(uniform(warp_index() * share_ - strip_ * weight_.chunks)),
-        ring_(weight_, params.tiling.ring, first_strip_ + strip_, chunk_, records_),
+        strips_{first_strip_of(block_index()), first_strip_of(block_index() + 1)},
+        split_(uniform(warp_index()) % params.splits),
+        walk_(walk_of(uniform(warp_index()) / params.splits)),
+        ring_(weight_, tiling_.ring, walk_),
         operands_{input(), input_stride(), rows_} {}
 
-  /// Then every warp has a part of every strip, and no stage lies across two. Otherwise a warp's share is one
-  /// run.
-  TERCEL_DEVICE bool takes_turns() const { return params_.tiling.ring.turns > 1; }
-
-  TERCEL_DEVICE static T* input() { return reinterpret_cast<T*>(shared_memory()); }
-  TERCEL_DEVICE int input_stride() const { return shared_stride(weight_.padded_inputs(), kFamily); }
-  TERCEL_DEVICE Team whole_block() const { return {kWarps, sums(0, 0)}; }
-
-  /// A warp's sums for a strip, [rows, 16]. In runs, strips and warps both only advance, so no two meet in
-  /// one place.
-  TERCEL_DEVICE float* sums(int strip, int warp) const {
-    return reinterpret_cast<float*>(shared_memory() + params_.tiling.sums_offset) +
-           (strip * params_.tiling.ring.turns + warp) * rows_ * kTile;
+  TERCEL_DEVICE int first_strip_of(int block) const {
+    return block * (tiling_.strips - 1) + std::min(block, tiling_.full_blocks);
   }
 
-  TERCEL_DEVICE void stage_input(const NormRow::Held<kHeld>& norm_weights) const {
+  /// A *crew* has a warp for each split.
+  TERCEL_DEVICE RecordWalk walk_of(int crew) const {
+    return {{crew < tiling_.crews ? strips_.begin + crew : strips_.end, strips_.end},
+            tiling_.crews,
+            {first_chunk_of(split_, params_.splits, weight_),
+             first_chunk_of(split_ + 1, params_.splits, weight_)}};
+  }
+
+  TERCEL_DEVICE int threads() const { return tiling_.warps * kLanes; }
+  TERCEL_DEVICE static T* input() { return reinterpret_cast<T*>(shared_memory()); }
+  TERCEL_DEVICE int input_stride() const { return shared_stride(weight_.padded_inputs(), kFamily); }
+
+  /// The sums of one split of one of the block's strips, as [rows, 16].
+  TERCEL_DEVICE float* sums(int strip, int split) const {
+    return reinterpret_cast<float*>(shared_memory() + tiling_.sums_offset) +
+           (strip * params_.splits.value() + split) * rows_ * kTile;
+  }
+
+  TERCEL_DEVICE void look_ahead(const Lookahead& ahead) const {
+    if (!kHasBulkCopies || uniform(warp_index()) != tiling_.warps - 1) return;
+    Pace pace(ahead.cycles);
+    TERCEL_LOOP
+    for (int run = block_index(); run < ahead.runs; run += tiling_.blocks) {
+      if (lane_index() == 0)
+        prefetch(params_.next_weight.data + ahead.offset + int64_t{run} * ahead.stride, ahead.bytes);
+      pace.wait();
+    }
+    sync_warp();
+  }
+
+  TERCEL_DEVICE void stage_input(const Team& team, const NormRow::Held<kHeld>& norm_weights) const {
     const Linear& op = params_.op;
     const int width = weight_.padded_inputs();
     if (params_.input_is_ready) {
@@ -100,7 +111,7 @@ class FewRows {
       for (int row = 0; row < rows_; ++row) {
         const T* from = static_cast<const T*>(op.input.data) + row * op.input.stride;
         TERCEL_LOOP
-        for (int k = thread_index() * kVector; k < width; k += kThreads * kVector) {
+        for (int k = thread_index() * kVector; k < width; k += threads() * kVector) {
           Copies<1, 0>().start(0, input() + shared_offset(row, k, input_stride()), from + k,
                                k < op.input.columns);
         }
@@ -110,112 +121,83 @@ class FewRows {
     } else {
       const NormalizeParams staging{{op.input, op.rows, op.norm, {input(), dtype_of<T>(), 1, width}},
                                     weight_.order};
-      const NormRow row(staging, 0, whole_block());
+      const NormRow row(staging, team.index(), team);
       params_.input_is_plain ? row.normalize_plain(norm_weights) : row.normalize();
     }
     sync_block();
   }
 
+  /// A chain's products cannot overlap each other, so the ring's upkeep goes between them.
   template <class Reader>
-  TERCEL_DEVICE void multiply_records() {
-    const int advance = kRecords * params_.tiling.ring.turns;
-    Sums total{};
+  TERCEL_DEVICE void multiply(Sums total) {
+    if (walk_.strips.size() <= 0) return;
+    Reader readers[kRecords];
+    read_stage(readers);
     TERCEL_LOOP
-    for (; records_ > 0; records_ -= advance) {
-      // With no branch between them, the records hide each other's latencies.
-      const std::byte* record = ring_.await();
-      Sums parts[kRecords] = {};
-      TERCEL_UNROLL
-      for (int i = 0, chunk = chunk_; i < kRecords; ++i, chunk = chunk + 1 == weight_.chunks ? 0 : chunk + 1)
-        multiply_record(Reader(weight_, record + i * weight_.record_bytes), chunk, parts[i]);
-      ring_.release();
-
-      if (takes_turns() || (chunk_ + kRecords <= weight_.chunks && records_ > kRecords)) {
-        TERCEL_UNROLL
-        for (const Sums& part : parts) add(part, total);
-        chunk_ += advance;
-        if (chunk_ >= weight_.chunks) end_strip<Reader>(total);
-        continue;
+    for (int strip = walk_.strips.begin; strip < walk_.strips.end; strip += walk_.step) {
+      TERCEL_LOOP
+      for (int chunk = walk_.chunks.begin; chunk < walk_.chunks.end; chunk += kRecords) {
+        multiply_record</*kReleases=*/true>(readers[0], chunk, total);
+        const Reader last = readers[kRecords - 1];
+        if (chunk + kRecords < walk_.chunks.end || strip + walk_.step < walk_.strips.end) read_stage(readers);
+        if (kRecords > 1 && chunk + 1 < walk_.chunks.end) multiply_record<false>(last, chunk + 1, total);
       }
-      TERCEL_UNROLL
-      for (int i = 0; i < kRecords; ++i) {
-        if (i >= records_) break;
-        add(parts[i], total);
-        if (++chunk_ == weight_.chunks || i + 1 == records_) end_strip<Reader>(total);
-      }
+      float* to = sums(strip - strips_.begin, split_);
+      for_each_sum(total, [&](int output, int row, float sum) {
+        if (row < FewRowsShape::kMaxRows && row < rows_) to[row * kTile + output] = sum;
+      });
+      if (strip + walk_.step < walk_.strips.end) total = first_sums(params_, strip + walk_.step, split_);
     }
   }
 
   template <class Reader>
-  TERCEL_DEVICE void multiply_record(Reader reader, int chunk, Sums& total) const {
-    Operand<T> ones;
+  TERCEL_DEVICE void read_stage(Reader (&readers)[kRecords]) {
+    static_assert(kRecords == (Reader::kHoldsRecord ? 2 : 1));
+    const std::byte* stage = ring_.await();
     TERCEL_UNROLL
-    for (uint32_t& pair : ones.pairs) pair = make_pair<T>(1, 1);
+    for (int i = 0; i < kRecords; ++i) readers[i] = {weight_, stage + i * weight_.record_bytes};
+  }
 
+  template <bool kReleases, class Reader>
+  TERCEL_DEVICE void multiply_record(const Reader& reader, int chunk, Sums& total) {
+    constexpr int kSteps = Weights::kDepth / kTile;
     TERCEL_UNROLL
-    for (int first = 0; first < Weights::kDepth / kTile; first += Reader::kSpan) {
-      Sums products{};
-      Sums inputs{};
+    for (int step = 0; step < kSteps; step += 2) {
+      OperandY<T> rows[2];
+      operands_.load(chunk * Weights::kDepth, step * kTile, rows);
       TERCEL_UNROLL
-      for (int step = first; step < first + Reader::kSpan; step += 2) {
-        OperandY<T> rows[2];
-        operands_.load(chunk * Weights::kDepth, step * kTile, rows);
-        TERCEL_UNROLL
-        for (int i = 0; i < 2; ++i) {
-          multiply_few(products, reader.raw(step + i), rows[i]);
-          if constexpr (Weights::kFormat == Format::int4) multiply_few(inputs, ones, rows[i]);
-        }
-      }
-      TERCEL_UNROLL
-      for (int v = 0; v < Lanes::kValues; ++v) {
-        if (Lanes::column(0, v) < FewRowsShape::kMaxRows)
-          total.values[v] =
-              reader.correct(Lanes::row_slot(v), products.values[v], inputs.values[v], total.values[v]);
-      }
+      for (int j = 0; j < 2; ++j) multiply_few(total, reader.step(step + j), rows[j]);
+      if (kReleases && step == (Reader::kHoldsRecord ? 0 : kSteps - 2)) ring_.release();
     }
   }
 
-  TERCEL_DEVICE static void add(const Sums& part, Sums& total) {
-    TERCEL_UNROLL
-    for (int v = 0; v < Lanes::kValues; ++v) total.values[v] += part.values[v];
+  /// The block's endings are numbered row by row.
+  TERCEL_DEVICE Ending locate(int place) const {
+    const int across = strips_.size() * (kTile / Epilogue::kWidth);
+    const int output = place % across * Epilogue::kWidth;
+    return {place / across, output, {params_, EpilogueForm::of(params_), strips_.begin * kTile + output}};
   }
 
-  template <class Reader>
-  TERCEL_DEVICE void end_strip(Sums& total) {
-    TERCEL_UNROLL
-    for (int v = 0; v < Lanes::kValues; ++v) total.values[v] *= 1 / Reader::unit(Lanes::row_slot(v));
-    for_each_sum(total, [&](int output, int row, float sum) {
-      if (row < FewRowsShape::kMaxRows && row < rows_) sums(strip_, warp_index())[row * kTile + output] = sum;
-    });
-    total = {};
-    chunk_ = std::max(chunk_ - weight_.chunks, 0);
-    ++strip_;
+  TERCEL_DEVICE void prepare(Ending& ending) const {
+    if (ending.row < rows_)
+      ending.prepared = ending.epilogue.prepare(params_, EpilogueForm::of(params_), ending.row);
   }
 
-  /// `output` counts from the block's first.
-  TERCEL_DEVICE Ending prepare(int row, int output) const {
-    const EpilogueForm form = EpilogueForm::of(params_);
-    const Epilogue epilogue(params_, form, first_strip_ * kTile + output);
-    const int strip = output / kTile;
-    const int first = takes_turns() ? 0 : strip * weight_.chunks / share_;
-    const int end = takes_turns() ? kWarps : ceil_div((strip + 1) * weight_.chunks, share_);
-    return {epilogue, epilogue.prepare(params_, form, row), sums(strip, first) + row * kTile + output % kTile,
-            end - first};
+  TERCEL_DEVICE void finish(const Ending& ending) const {
+    const float* first = sums(ending.output / kTile, 0) + ending.row * kTile + ending.output % kTile;
+    ending.epilogue.finish(
+        params_, EpilogueForm::of(params_), ending.prepared,
+        add_parts(params_.splits.value(), [&](int split) { return first + split * rows_ * kTile; }));
   }
 
   const Params& params_;
   const PackedWeight& weight_;
+  const FewRowsTiling& tiling_;
   int rows_;
-  int first_strip_;
-  int strips_;
-  int share_;  ///< records from one warp's first to the next's
-
-  // From this warp's next record to the end of its share.
-  int records_;
-  int strip_;
-  int chunk_;
+  Range strips_;  ///< the block's
+  int split_;     ///< this warp's
+  RecordWalk walk_;
   RecordRing<Weights> ring_;
-
   FewOperands<T> operands_;
 };
 
@@ -223,7 +205,8 @@ class FewRows {
 
 void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& params) {
   with_format(params.weight, [&](auto format) {
-    launch<FewRows<decltype(format)>>({stream, plan.blocks, plan.shared_bytes}, params);
+    launch<FewRows<decltype(format)>>({stream, plan.blocks, plan.shared_bytes, plan.few_rows.warps * kLanes},
+                                      params);
   });
 }
 

@@ -1,6 +1,6 @@
 // The product for batches and prompts. A block takes a tile of rows by 128 outputs, and streams the records
-// and the rows' inputs through one ring. When there are too few tiles to fill the device, several blocks
-// split a tile's inputs, and the last of them to finish adds up their parts.
+// and the rows' inputs through one ring. Under split-K each split is a block, and the last of a
+// tile's blocks to finish adds up their parts.
 #include "backends/gpu/kernels/epilogue.h"
 #include "backends/gpu/kernels/formats.h"
 
@@ -27,7 +27,13 @@ class Tiled {
     await_predecessor();
     for (int i = 0; i < kStages - 1; ++i) block.fetch_input(i);
 
-    Sums sums[kWarpStrips][kRows / kTile] = {};
+    WarpSums sums;
+    TERCEL_UNROLL
+    for (int s = 0; s < kWarpStrips; ++s) {
+      const Sums first = first_sums(params, block.first_output_ / kTile + strip(s), block.split_);
+      TERCEL_UNROLL
+      for (Sums& tile : sums[s]) tile = first;
+    }
     Weights::with_reader(params.weight, [&]<class Reader>(Reader) {
       for (int i = 0; i < block.chunks_; ++i) {
         block.weight_copies_.land();
@@ -52,15 +58,15 @@ class Tiled {
   static constexpr int kOutputs = TiledShape::kOutputs;
 
   TERCEL_DEVICE explicit Tiled(const Params& params) : params_(params), weight_(params.weight) {
-    const int splits = params.split.splits;
+    const Divisor& splits = params.splits;
     split_ = block_in_order() % splits;
     const int row_tiles = ceil_div(static_cast<int>(params.op.output.rows), kRows);
     tile_ = block_in_order() / splits;
     first_row_ = tile_ % row_tiles * kRows;  // neighbouring blocks share their weights
     first_output_ = tile_ / row_tiles * kOutputs;
     rows_ = std::min(static_cast<int>(params.op.output.rows) - first_row_, int{kRows});
-    first_chunk_ = split_ * weight_.chunks / splits;
-    chunks_ = (split_ + 1) * weight_.chunks / splits - first_chunk_;
+    first_chunk_ = first_chunk_of(split_, splits, weight_);
+    chunks_ = first_chunk_of(split_ + 1, splits, weight_) - first_chunk_;
     TERCEL_UNROLL
     for (int s = 0; s < kWarpStrips; ++s) {
       streams_[s] = {weight_, std::min(first_output_ / kTile + strip(s), weight_.strips - 1), first_chunk_};
@@ -133,20 +139,20 @@ class Tiled {
   TERCEL_DEVICE void finish(const WarpSums& sums) const {
     constexpr int kPart = kRows * kOutputs;
     const SplitSpace& split = params_.split;
-    const bool is_whole = split.splits == 1;
+    const int splits = params_.splits.value();
+    const bool is_whole = splits == 1;
     float* parts =
-        is_whole ? reinterpret_cast<float*>(shared_memory()) : split.partials + tile_ * split.splits * kPart;
+        is_whole ? reinterpret_cast<float*>(shared_memory()) : split.partials + tile_ * splits * kPart;
     const int stride = is_whole ? TiledShape::kSumStride : kOutputs;
     store(sums, parts + split_ * kPart, stride);
     sync_block();
     if (!is_whole &&
-        !is_last_to_arrive(split.arrivals + tile_, split.splits, reinterpret_cast<int32_t*>(shared_memory())))
+        !is_last_to_arrive(split.arrivals + tile_, splits, reinterpret_cast<int32_t*>(shared_memory())))
       return;
 
-    OutputTile{first_row_, first_output_, kOutputs}.finish<kTall ? 2 : 1>(
-        params_, EpilogueForm::of(params_), {0, rows_}, kThreads, [&](int row, int output) {
-          return add_parts(split.splits,
-                           [&](int part) { return parts + part * kPart + row * stride + output; });
+    OutputTile<kOutputs, kThreads>{first_row_, first_output_, thread_index()}.template finish<kTall ? 2 : 1>(
+        params_, EpilogueForm::of(params_), {0, rows_}, [&](int row, int output) {
+          return add_parts(splits, [&](int part) { return parts + part * kPart + row * stride + output; });
         });
   }
 

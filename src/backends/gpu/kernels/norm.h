@@ -20,11 +20,13 @@ struct Moments {
       mean = share * Team{team.warps, static_cast<float*>(team.scratch) + kMostWarps}.reduce(mean, Add{});
     }
     float squares = 0;
-    each([&](float x) { squares += (x - mean) * (x - mean); });
-    factor = fast_rsqrt(share * team.reduce(squares, Add{}) + norm.epsilon);
+    each([&](float x) { squares = fmaf(x - mean, x - mean, squares); });
+    factor = fast_rsqrt(fmaf(share, team.reduce(squares, Add{}), norm.epsilon));
   }
 
-  TERCEL_DEVICE float apply(float x) const { return (x - mean) * factor; }
+  TERCEL_DEVICE float apply(float x, float weight, float bias) const {
+    return fmaf((x - mean) * factor, weight, bias);
+  }
 
   float mean = 0;
   float factor = 1;
@@ -62,7 +64,7 @@ class NormRow {
         const int column = order_ ? order_[k] : k;
         values[i] = read(input_, op_.input.dtype, column);
         if (norm.kind != Norm::Kind::none)
-          values[i] = moments.apply(values[i]) * norm.weight[column] + (norm.bias ? norm.bias[column] : 0);
+          values[i] = moments.apply(values[i], norm.weight[column], norm.bias ? norm.bias[column] : 0);
         if constexpr (kAccumulates) values[i] += static_cast<const float*>(output_)[k];
       }
       TERCEL_UNROLL
@@ -115,7 +117,7 @@ class NormRow {
     const auto store = [&](int k, Packet<float> x, const Packet<float>& weight, const Packet<float>& addend) {
       const Packet<float> bias = op_.norm.bias ? fetch(op_.norm.bias, k) : Packet<float>{};
       TERCEL_UNROLL
-      for (int i = 0; i < 4; ++i) x.at[i] = moments.apply(x.at[i]) * weight.at[i] + bias.at[i];
+      for (int i = 0; i < 4; ++i) x.at[i] = moments.apply(x.at[i], weight.at[i], bias.at[i]);
       if constexpr (kAccumulates) {
         TERCEL_UNROLL
         for (int i = 0; i < 4; ++i) x.at[i] += addend.at[i];

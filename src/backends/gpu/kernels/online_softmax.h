@@ -20,10 +20,19 @@ TERCEL_DEVICE void for_row(Sums (&tiles)[kTiles], int slot, const F& f) {
   }
 }
 
-/// What each of a lane's rows must be multiplied by.
-struct RowFactors {
+/// The largest value in one of this lane's rows. The whole warp calls this.
+template <int kTiles>
+TERCEL_DEVICE float row_record(Sums (&tiles)[kTiles], int slot) {
+  float record = -INFINITY;
+  for_row(tiles, slot, [&](float score, int) { record = fmaxf(record, score); });
+  return reduce_lanes<Lanes::kRowPartners>(record, Max{});
+}
+
+/// A value for each of a lane's rows.
+struct RowValues {
   float at[Lanes::kRows];
 
+  /// Multiplies each row by its value.
   template <int kTiles>
   TERCEL_DEVICE void apply(Sums (&tiles)[kTiles]) const {
     TERCEL_UNROLL
@@ -40,15 +49,15 @@ struct OnlineSoftmax {
   }
 
   /// Turns scores, which are yet to be multiplied by a positive `scale`, into weights. Returns what brings
-  /// the sums so far into line with them.
+  /// the sums so far into line with them. The slots whose bits are set in `kept` keep their largest scores.
   template <class T, int kKeyTiles>
-  TERCEL_DEVICE RowFactors weigh(Sums (&scores)[kKeyTiles], float scale, Operand<T> (&weights)[kKeyTiles]) {
-    RowFactors decay;
+  TERCEL_DEVICE RowValues weigh(Sums (&scores)[kKeyTiles], float scale, Operand<T> (&weights)[kKeyTiles],
+                                uint32_t kept = 0) {
+    RowValues decay;
     TERCEL_UNROLL
     for (int slot = 0; slot < Lanes::kRows; ++slot) {
-      float record = -INFINITY;
-      for_row(scores, slot, [&](float score, int) { record = fmaxf(record, score); });
-      record = fmaxf(largest[slot], scale * reduce_lanes<Lanes::kRowPartners>(record, Max{}));
+      float record = fmaxf(largest[slot], scale * row_record(scores, slot));
+      if ((kept >> slot & 1) != 0) record = largest[slot];
       decay.at[slot] = fast_exp2(largest[slot] - record);
       largest[slot] = record;
       totals[slot] *= decay.at[slot];
@@ -57,13 +66,35 @@ struct OnlineSoftmax {
     return decay;
   }
 
+  /// The sums of the weights that this lane has just made, for each of its rows.
+  struct Added {
+    static constexpr float kHeaviest = 4096;
+
+    /// Whether every weight fits its type.
+    TERCEL_DEVICE bool fits() const {
+      bool all = true;
+      TERCEL_UNROLL
+      for (const float sum : at) all &= sum < kHeaviest;
+      return all;
+    }
+
+    /// A bit for each slot whose whole row fits. The whole warp calls this.
+    TERCEL_DEVICE uint32_t fitting_rows() const {
+      uint32_t slots = 0;
+      TERCEL_UNROLL
+      for (int slot = 0; slot < Lanes::kRows; ++slot) slots |= (at[slot] < kHeaviest ? 1U : 0U) << slot;
+      return reduce_lanes<Lanes::kRowPartners>(slots, [](uint32_t a, uint32_t b) { return a & b; });
+    }
+
+    float at[Lanes::kRows] = {};
+  };
+
   /// Likewise, but against the largest scores of earlier keys. That needs no maximum, no shuffle and no
-  /// rescaling, and is as accurate so long as the weights fit their type. Returns whether this lane's did.
+  /// rescaling, and is as accurate so long as the weights fit their type.
   template <class T, int kKeyTiles>
-  TERCEL_DEVICE bool try_weigh(const Sums (&scores)[kKeyTiles], float scale,
-                               Operand<T> (&weights)[kKeyTiles]) {
-    constexpr float kHeaviest = 4096;
-    float added[Lanes::kRows] = {};
+  TERCEL_DEVICE Added try_weigh(const Sums (&scores)[kKeyTiles], float scale,
+                                Operand<T> (&weights)[kKeyTiles]) {
+    Added added;
     TERCEL_UNROLL
     for (int i = 0; i < kKeyTiles * Lanes::kValues; i += 2) {
       const int slot = Lanes::row_slot(i % Lanes::kValues);
@@ -71,15 +102,11 @@ struct OnlineSoftmax {
       const float first = fast_exp2(fmaf(pair[0], scale, -largest[slot]));
       const float second = fast_exp2(fmaf(pair[1], scale, -largest[slot]));
       weights[i / Lanes::kValues].pairs[i % Lanes::kValues / 2] = make_pair<T>(first, second);
-      added[slot] += first + second;
+      added.at[slot] += first + second;
     }
-    bool fits = true;
     TERCEL_UNROLL
-    for (int slot = 0; slot < Lanes::kRows; ++slot) {
-      totals[slot] += added[slot];
-      fits &= added[slot] < kHeaviest;
-    }
-    return fits;
+    for (int slot = 0; slot < Lanes::kRows; ++slot) totals[slot] += added.at[slot];
+    return added;
   }
 
   /// Of a whole row. Each lane keeps only its own part.
@@ -87,54 +114,6 @@ struct OnlineSoftmax {
 
   float largest[Lanes::kRows];
   float totals[Lanes::kRows] = {};
-};
-
-/// Four channels of a row's result for some of its keys. In memory, a row is `head` sums, the largest score
-/// and the total.
-struct PartialResult {
-  Packet<float> sums{};
-  float largest = kNoScore;
-  float total = 0;
-
-  TERCEL_DEVICE static PartialResult load(const float* row, int head, int channel) {
-    const auto state = *reinterpret_cast<const Packet<float, 2>*>(row + head);
-    return {*reinterpret_cast<const Packet<float>*>(row + channel), state.at[0], state.at[1]};
-  }
-
-  TERCEL_DEVICE void store(float* row, int head, int channel) const {
-    *reinterpret_cast<Packet<float>*>(row + channel) = sums;
-    if (channel == 0) *reinterpret_cast<Packet<float, 2>*>(row + head) = {{largest, total}};
-  }
-
-  /// Merges `count` rows that are `stride` apart.
-  template <int kAtOnce>
-  TERCEL_DEVICE static PartialResult merge(const float* rows, int count, int stride, int head, int channel) {
-    PartialResult merged;
-    TERCEL_LOOP
-    for (int first = 0; first < count; first += kAtOnce) {
-      PartialResult parts[kAtOnce];
-      TERCEL_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i < count) parts[i] = load(rows + (first + i) * stride, head, channel);
-      }
-      float record = merged.largest;
-      TERCEL_UNROLL
-      for (const PartialResult& part : parts) record = fmaxf(record, part.largest);
-      PartialResult next{.largest = record};
-      next.add(merged);
-      TERCEL_UNROLL
-      for (const PartialResult& part : parts) next.add(part);
-      merged = next;
-    }
-    return merged;
-  }
-
-  TERCEL_DEVICE void add(const PartialResult& part) {
-    const float weight = fast_exp2(part.largest - largest);
-    total += part.total * weight;
-    TERCEL_UNROLL
-    for (int i = 0; i < 4; ++i) sums.at[i] += part.sums.at[i] * weight;
-  }
 };
 
 }  // namespace tercel::gpu

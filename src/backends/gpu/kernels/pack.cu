@@ -44,7 +44,8 @@ struct PackStrip {
     if (output >= params.outputs || input >= params.inputs) return;
     const int64_t entry = input / params.group_size * params.outputs + output;
     const int place = thread_index() / kTile * kTile + CodeOrder::entry_of(thread_index() % kTile);
-    write(scales, weight.dtype, place, params.scales[entry]);
+    const double gain = weight.expands_by_fma ? SubnormalCodes::gain_of(place % Lanes::kRows, weight) : 1;
+    write(scales, weight.dtype, place, params.scales[entry] * static_cast<float>(gain));
     if (weight.has_zeros) write(scales, weight.dtype, weight.groups * kTile + place, params.zeros[entry]);
   }
 };

@@ -1,45 +1,50 @@
-// One warp's run of a weight's records, streamed through shared memory with no help from other warps.
+// One warp's share of a weight's records, streamed through shared memory with no help from other warps.
 #pragma once
 
 #include "backends/gpu/kernels/formats.h"
+#include "core/attention_rules.h"
 
 namespace tercel::gpu {
+
+/// The same chunks of each of some evenly spaced strips.
+struct RecordWalk {
+  Range strips;
+  int step;  ///< from one strip to the next
+  Range chunks;
+};
 
 template <class Weights>
 class RecordRing {
  public:
+  /// In a stage. The last stage of a strip may have fewer, and then the others are rubbish.
   static constexpr int kRecords = RingShape::records_in_stage(Weights::kFormat);
 
-  /// The run starts at a chunk of a strip, and may go on into the next strips. The ring fills at once.
-  TERCEL_DEVICE RecordRing(const PackedWeight& weight, const RingShape& shape, int strip, int chunk,
-                           int records)
-      : weight_(weight), shape_(shape), unfetched_(records) {
+  /// The ring fills at once.
+  TERCEL_DEVICE RecordRing(const PackedWeight& weight, const RingShape& shape, const RecordWalk& walk)
+      : weight_(weight), shape_(shape), walk_(walk), unfetched_(walk.chunks.size()) {
     const int first = uniform(warp_index()) * shape.stages;
-    buffer_ = shared_memory() + shape.offset + first * kRecords * weight.record_bytes;
-    end_ = buffer_ + shape.stages * kRecords * weight.record_bytes;
-    copy_ = reinterpret_cast<BulkCopy*>(shared_memory() + shape.copies_offset) + first;
+    buffers_ = shared_memory() + shape.offset + first * stage_bytes();
+    bulk_copies_ = reinterpret_cast<BulkCopy*>(shared_memory() + shape.copies_offset) + first;
+    if (walk.strips.size() <= 0) return;
     if constexpr (kIsBulk) {
-      source_ = weight.data + (int64_t{strip} * weight.chunks + chunk) * weight.record_bytes;
       TERCEL_LOOP
-      for (int stage = 0; stage < shape.stages; ++stage) copy_[stage].init();
+      for (int stage = 0; stage < shape.stages; ++stage) bulk_copies_[stage].init();
       sync_warp();
-    } else {
-      source_ = {weight, strip, chunk};
     }
     TERCEL_LOOP
     for (int stage = 0; stage < shape.stages; ++stage) fill();
   }
 
-  /// The next `kRecords`, which stay until `release`. Any past the end of the run are rubbish.
+  /// The next stage, which stays until `release`.
   TERCEL_DEVICE const std::byte* await() {
     if constexpr (kIsBulk) {
-      copy_->await(parity_);
+      bulk_copies_[stage_].await(parity_);
     } else {
       await_copies<RingShape::kLeastStages - 1>(copies_);
       if constexpr (kHoldsCopies) fill();  // into the registers that are now free
       sync_warp();
     }
-    return buffer_;
+    return buffers_ + stage_ * stage_bytes();
   }
 
   TERCEL_DEVICE void release() {
@@ -47,54 +52,50 @@ class RecordRing {
     if constexpr (!kHoldsCopies) fill();
   }
 
-  /// Hints at the stages that follow those in the ring.
-  TERCEL_DEVICE void prefetch(int stages) const {
-    if constexpr (kIsBulk) {
-      if (const int ahead = lane_index() * advance(); lane_index() < stages && ahead + kRecords <= unfetched_)
-        gpu::prefetch(source_ + ahead * weight_.record_bytes, kRecords * weight_.record_bytes);
-    }
-  }
-
  private:
   static constexpr bool kIsBulk = kHasBulkCopies && Weights::kFormat == Format::int4;
   static_assert(sizeof(BulkCopy) == RingShape::kCopyBytes);
 
-  TERCEL_DEVICE int advance() const { return kRecords * shape_.turns; }
+  TERCEL_DEVICE int stage_bytes() const { return kRecords * weight_.record_bytes; }
+  TERCEL_DEVICE int next_chunk() const { return walk_.chunks.end - unfetched_; }
+  TERCEL_DEVICE const std::byte* source() const {
+    return weight_.data +
+           (int64_t{walk_.strips.begin} * weight_.chunks + next_chunk()) * weight_.record_bytes;
+  }
 
-  /// Refills this stage, and moves on to the next.
+  /// Refills this stage, and moves on to the next. It avoids branches, so that it can hide among the
+  /// products.
   TERCEL_DEVICE void fill() {
-    const int stage_bytes = kRecords * weight_.record_bytes;
+    std::byte* buffer = buffers_ + stage_ * stage_bytes();
+    const bool has_strip = walk_.strips.size() > 0;
     if constexpr (kIsBulk) {
-      if (unfetched_ > 0)
-        copy_->start(buffer_, source_, std::min(unfetched_ * weight_.record_bytes, stage_bytes));
-      source_ += advance() * weight_.record_bytes;
+      bulk_copies_[stage_].start_if(has_strip, buffer, source(),
+                                    std::min(unfetched_, int{kRecords}) * weight_.record_bytes);
     } else {
+      typename Weights::Stream from(weight_, has_strip ? walk_.strips.begin : 0, next_chunk());
       TERCEL_UNROLL
       for (int i = 0; i < kRecords; ++i)
-        source_.fetch_if(i < unfetched_, copies_, i * Weights::kCopies, weight_,
-                         buffer_ + i * weight_.record_bytes);
-      if constexpr (Weights::kFormat == Format::int4) source_.skip(weight_, advance() - kRecords);
+        from.fetch_if(has_strip && i < unfetched_, copies_, i * Weights::kCopies, weight_,
+                      buffer + i * weight_.record_bytes);
       commit_copies();
     }
-    unfetched_ -= advance();
-    buffer_ += stage_bytes;
-    ++copy_;
-    if (buffer_ != end_) return;
-    buffer_ -= shape_.stages * stage_bytes;
-    copy_ -= shape_.stages;
-    parity_ ^= 1;
+    const bool ends_strip = unfetched_ <= kRecords;
+    walk_.strips.begin += ends_strip ? walk_.step : 0;
+    unfetched_ = ends_strip ? walk_.chunks.size() : unfetched_ - kRecords;
+    const bool wraps = stage_ + 1 == shape_.stages;
+    stage_ = wraps ? 0 : stage_ + 1;
+    parity_ ^= wraps ? 1 : 0;
   }
 
   const PackedWeight& weight_;
   const RingShape& shape_;
-
-  int unfetched_;
-  std::conditional_t<kIsBulk, const std::byte*, typename Weights::Stream> source_;
+  RecordWalk walk_;  ///< from the strip that is being fetched
+  int unfetched_;    ///< of that strip's records
   Copies<kRecords * Weights::kCopies> copies_;
 
-  std::byte* buffer_;
-  const std::byte* end_;
-  BulkCopy* copy_;
+  std::byte* buffers_;
+  BulkCopy* bulk_copies_;
+  int stage_ = 0;
   uint32_t parity_ = 1;  ///< until the first filling is done
 };
 

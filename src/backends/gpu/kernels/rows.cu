@@ -9,22 +9,18 @@ namespace {
 /// A block of teams, each of which takes a row.
 template <int kValuesInLane>
 struct RowTeams {
-  static constexpr int kWarps = 8;
+  static constexpr int kWarps = kMostNormWarps;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kSharedBytes = Moments::kScratchBytes;
 
-  static constexpr int warps_for(const Matrix& output) {
-    int warps = 1;
-    while (warps < kWarps && warps * kLanes * kValuesInLane < output.columns) warps *= 2;
-    return warps;
-  }
+  static constexpr int warps_for(int64_t columns) { return norm_warps(columns, kLanes, kValuesInLane); }
 
   TERCEL_DEVICE static int64_t row_of(const Team& team) {
     return int64_t{block_index()} * (kWarps >> log2_of_power(team.warps)) + team.index();
   }
 
-  static Grid grid(Stream* stream, const Matrix& output) {
-    return {stream, ceil_div(output.rows, kWarps / warps_for(output)), kSharedBytes};
+  static Grid grid(Stream* stream, int64_t rows, int64_t columns) {
+    return {stream, ceil_div(rows, kWarps / warps_for(columns)), kSharedBytes};
   }
 };
 
@@ -38,7 +34,7 @@ struct EmbedRows : RowTeams<32> {
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
     const Embed& op = params.op;
-    const Team team{warps_for(op.output), shared_memory()};
+    const Team team{warps_for(op.output.columns), shared_memory()};
     const int64_t row = std::min(row_of(team), op.output.rows - 1);
     const int width = row == row_of(team) ? static_cast<int>(op.output.columns) : 0;
     const int32_t token = token_to_embed(op, row);
@@ -91,7 +87,7 @@ struct EmbedRows : RowTeams<32> {
     const Vector weight = read_vector(norm.weight + column, DType::float32, count);
     const Vector bias = norm.bias ? read_vector(norm.bias + column, DType::float32, count) : Vector<>{};
     TERCEL_UNROLL
-    for (int i = 0; i < kVector; ++i) x.at[i] = moments.apply(x.at[i]) * weight.at[i] + bias.at[i];
+    for (int i = 0; i < kVector; ++i) x.at[i] = moments.apply(x.at[i], weight.at[i], bias.at[i]);
     return x;
   }
 };
@@ -104,7 +100,7 @@ struct NormalizeRows : RowTeams<16> {
 
   TERCEL_DEVICE static void run(const Params& params) {
     const Normalize& op = params.op;
-    const Team team{warps_for(op.output), shared_memory()};
+    const Team team{warps_for(op.input.columns), shared_memory()};
     const NormRow::Held<kHeld> weights(op.norm.weight,
                                        params.is_plain ? static_cast<int>(op.input.columns) : 0, team);
     await_predecessor();
@@ -176,7 +172,7 @@ struct NormalizeShortRows {
         Vector<> y;
         TERCEL_UNROLL
         for (int j = 0; j < kVector; ++j)
-          y.at[j] = moments.apply(value(i, j)) * weights[i].at[j] + biases[i].at[j];
+          y.at[j] = moments.apply(value(i, j), weights[i].at[j], biases[i].at[j]);
         write_vector(element(op.output.data, kType, row * op.output.stride + column), kType, kWhole, y);
       });
     }
@@ -186,11 +182,11 @@ struct NormalizeShortRows {
 }  // namespace
 
 void launch_embed(Stream* stream, const EmbedParams& params) {
-  launch<EmbedRows>(EmbedRows::grid(stream, params.op.output), params);
+  launch<EmbedRows>(EmbedRows::grid(stream, params.op.output.rows, params.op.output.columns), params);
 }
 
 void launch_normalize(Stream* stream, const NormalizeParams& params) {
-  const Grid grid = NormalizeRows<false>::grid(stream, params.op.output);
+  const Grid grid = NormalizeRows<false>::grid(stream, params.op.output.rows, params.op.input.columns);
   if (params.op.accumulate) return launch<NormalizeRows<true>>(grid, params);
   if (params.short_blocks == 0) return launch<NormalizeRows<false>>(grid, params);
   with_half_type(params.op.output.dtype, [&]<class T>(T) {

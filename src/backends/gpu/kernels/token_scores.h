@@ -40,36 +40,74 @@ struct Distribution {
   TERCEL_DEVICE float luck(int32_t token, float score, float best) const {
     return (score - best) * sharpness + gumbel_noise(noise, token);
   }
+
+  /// Within a fifth of `kRoughness` of `luck`, for any token that has a chance, and far cheaper.
+  TERCEL_DEVICE float rough_luck(int32_t token, float score, float best) const {
+    constexpr float kLn2 = 1 / kLog2E;
+    const float u = uniform_noise(noise, token);
+    const float exponential = u < 1.0F / 64 ? u * fmaf(u, 0.5F, 1) : -kLn2 * fast_log2(1 - u);
+    return fmaf(-kLn2, fast_log2(exponential), (score - best) * sharpness);
+  }
+  static constexpr float kRoughness = 1e-3F;
 };
 
 struct TokenScores {
+  static constexpr int kMine = Segment::kTokens / kLanes;  ///< of a segment's tokens, in a lane
+
+  TERCEL_DEVICE static int32_t token_at(int segment, int i) {
+    return segment * Segment::kTokens + i * kLanes + lane_index();
+  }
+
+  /// Tokens past the last have no chance.
+  TERCEL_DEVICE Vector<kMine> read(int segment) const {
+    Vector<kMine> scores;
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i)
+      scores.at[i] = token_at(segment, i) < count ? data[token_at(segment, i)] : -INFINITY;
+    return scores;
+  }
+
   /// Calls `f(token, score)` for this lane's tokens of a segment, in order.
   template <class F>
   TERCEL_DEVICE void visit(int segment, const F& f) const {
-    constexpr int kMine = Segment::kTokens / kLanes;
-    const int first = segment * Segment::kTokens + lane_index();
-    float scores[kMine];
-    TERCEL_UNROLL
-    for (int i = 0; i < kMine; ++i) scores[i] = data[std::min(first + i * kLanes, count - 1)];
+    const Vector<kMine> scores = read(segment);
     TERCEL_UNROLL
     for (int i = 0; i < kMine; ++i) {
-      if (first + i * kLanes < count) f(first + i * kLanes, scores[i]);
+      if (token_at(segment, i) < count) f(token_at(segment, i), scores.at[i]);
     }
   }
 
   /// By one warp. NaN counts as infinity, so that it is never missed.
   TERCEL_DEVICE void summarize(int segment, bool draws) const {
+    const Vector<kMine> scores = read(segment);
     Candidate best;
-    visit(segment, [&](int32_t token, float score) {
-      best = Better{}(best, {score <= INFINITY ? score : INFINITY, token});
-    });
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i) {
+      if (!(scores.at[i] <= best.score))
+        best = {scores.at[i] <= INFINITY ? scores.at[i] : INFINITY, token_at(segment, i)};
+    }
     best = reduce_lanes(best, Better{});
     float mass = 0;
+    float lucks[kMine];
+    float luckiest = -INFINITY;
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i) {
+      mass += distribution.mass(scores.at[i], best.score);
+      lucks[i] = draws ? distribution.rough_luck(token_at(segment, i), scores.at[i], best.score) : -INFINITY;
+      luckiest = fmaxf(luckiest, lucks[i]);
+    }
+
+    // Only tokens that come close get their exact luck. That is nearly always one.
+    const float close = reduce_lanes(luckiest, Max{}) - Distribution::kRoughness;
+    uint32_t rivals = 0;
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i) rivals |= (lucks[i] > close ? 1U : 0U) << i;
     Candidate drawn;
-    visit(segment, [&](int32_t token, float score) {
-      mass += distribution.mass(score, best.score);
-      if (draws) drawn = Better{}(drawn, {distribution.luck(token, score, best.score), token});
-    });
+    TERCEL_LOOP
+    for (; rivals != 0; rivals &= rivals - 1) {
+      const int32_t token = token_at(segment, log2_of_power(static_cast<int32_t>(rivals & (0 - rivals))));
+      drawn = Better{}(drawn, {distribution.luck(token, data[token], best.score), token});
+    }
     const Segment summary{best.score, best.token, reduce_lanes(mass, Add{}),
                           reduce_lanes(drawn, Better{}).token};
     if (lane_index() == 0) summaries[segment] = summary;

@@ -15,6 +15,7 @@ function(tercel_rocm_module name lanes pattern)
   target_include_directories(tercel_${name} SYSTEM PRIVATE ${TERCEL_ROCM_ROOT}/include)
   target_compile_definitions(tercel_${name} PRIVATE __HIP_PLATFORM_AMD__ TERCEL_LANES=${lanes}
                              TERCEL_MODULE_TARGETS="${own_targets}" TERCEL_ALL_TARGETS="${all_targets}")
+  target_compile_options(tercel_${name} PRIVATE -ffp-contract=off) # as for CUDA
   if(TERCEL_STRICT)
     target_compile_options(tercel_${name} PRIVATE "$<$<COMPILE_LANGUAGE:HIP>:-Werror>")
   endif()

@@ -1,0 +1,137 @@
+// A request's answer has the same bits in any company, in any chunks, from the prefix cache and after
+// preemption.
+#include "engine/shared_prefixes.h"
+#include "support/device.h"
+#include "support/requests.h"
+
+namespace tercel::testing {
+namespace {
+
+class InvarianceTest : public ::testing::TestWithParam<std::string> {
+ protected:
+  /// The emulators take a share of the requests that real devices do.
+  static int32_t few_if_emulated(int32_t count) {
+    return GetParam().starts_with("emulated") ? count / 4 : count;
+  }
+
+  static void expect_same(const Output& actual, const Output& expected) {
+    EXPECT_EQ(actual.token_ids, expected.token_ids);
+    EXPECT_EQ(logprobs_of(actual.logprobs), logprobs_of(expected.logprobs));
+  }
+
+  /// Returns the cache's bytes for a token.
+  static int64_t token_bytes(const Engine& engine) {
+    return engine.info().cache_bytes / engine.info().cache_tokens;
+  }
+};
+
+// The models are wide enough for split-K.
+TEST_P(InvarianceTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
+  for (const char* kind : {R"({"hidden_size": 112, "intermediate_size": 256, "torch_dtype": "bfloat16"})",
+                           R"({"hidden_size": 112, "intermediate_size": 512,
+                               "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}})"}) {
+    const TinyModel model(kind);
+    Engine alone(model.path(), {.device = GetParam(), .threads = 1, .max_batch = 1, .prefix_cache = false});
+    Engine crowded(model.path(), {.device = GetParam(),
+                                  .threads = 3,
+                                  .cache_bytes = few_if_emulated(448) * token_bytes(alone),
+                                  .step_tokens = 37,
+                                  .page_size = 8});
+    std::vector<Request> requests(few_if_emulated(32));
+    for (int32_t i = 0; i < std::ssize(requests); ++i)
+      requests[i] =
+          greedy(random_prompt(1 + i * 37 % few_if_emulated(180), i % 4), few_if_emulated(20 + i * 11 % 60));
+    requests.push_back(
+        {.prompt = {1}, .sampling = {.temperature = 0.8}, .seed = 42, .max_tokens = 20, .logprobs = 0});
+
+    const std::vector<Output> outputs = run_together(crowded, requests);
+    for (size_t i = 0; i < requests.size(); ++i) expect_same(outputs[i], alone.generate(requests[i]));
+    EXPECT_GT(crowded.stats().preemptions, 0);
+
+    const Request turn = next_turn(requests[3], crowded.generate(requests[3]));
+    const Output continued = crowded.generate(turn);
+    EXPECT_GT(continued.cached_tokens, 0);
+    expect_same(continued, alone.generate(turn));
+    EXPECT_EQ(crowded.stats().free_pages, crowded.stats().total_pages);
+  }
+}
+
+TEST_P(InvarianceTest, FreeingAWindowsPagesChangesNoBit) {
+  for (const char* kind :
+       {kMixedWindows, R"({"model_type": "mistral", "sliding_window": 33, "hidden_size": 32,
+                                              "num_attention_heads": 2})"}) {
+    const TinyModel model(kind);
+    Engine whole(
+        model.path(),
+        {.device = GetParam(), .threads = 1, .max_batch = 1, .page_size = 256, .prefix_cache = false});
+    Engine small(model.path(), {.device = GetParam(),
+                                .threads = 2,
+                                .cache_bytes = 128 * token_bytes(whole),
+                                .step_tokens = 23,
+                                .page_size = 8});
+    ASSERT_EQ(small.info().max_context, 256);
+
+    std::vector<Request> requests(few_if_emulated(16));
+    for (int32_t i = 0; i < std::ssize(requests); ++i)
+      requests[i] =
+          greedy(random_prompt(1 + i * 176 / few_if_emulated(16), i % 4), few_if_emulated(80 - i * 3));
+    const std::vector<Output> outputs = run_together(small, requests);
+    for (size_t i = 0; i < requests.size(); ++i) expect_same(outputs[i], whole.generate(requests[i]));
+    EXPECT_TRUE(small.stats().preemptions > 0 || small.info().device.runs_ahead);
+
+    // A device with two orders of sums reuses no generated token.
+    Request turn = greedy(random_prompt(150, 9), 20);
+    for (const int32_t cached : small.info().device.has_one_order ? Ints{0, 168, 192, 208} : Ints{0, 144}) {
+      const Output output = small.generate(turn);
+      EXPECT_EQ(output.cached_tokens, cached);
+      expect_same(output, whole.generate(turn));
+      turn = next_turn(turn, output);
+    }
+    EXPECT_EQ(small.logits(turn.prompt), whole.logits(turn.prompt));
+    EXPECT_EQ(small.stats().free_pages, small.stats().total_pages);
+  }
+}
+
+TEST_P(InvarianceTest, ReadingALongPrefixOnceChangesNoBit) {
+  const TinyModel model(R"({"model_type": "mistral", "sliding_window": 20, "max_position_embeddings": 2048,
+      "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32,
+      "layer_types": ["sliding_attention", "full_attention"]})");
+  Engine engine(model.path(), {.device = GetParam(), .cache_bytes = 1 << 20, .step_tokens = 300});
+  std::vector<Request> requests(21, greedy(random_prompt(1090), 3));
+  for (int32_t i = 0; i < 20; ++i) requests[i].prompt.push_back(i % 3);
+  requests.back().prompt.resize(9);
+  std::vector<Output> alone;
+  for (const size_t i : {0, 1, 2, 20}) alone.push_back(engine.generate(requests[i]));
+
+  const std::vector<Output> outputs = run_together(engine, requests);
+  for (size_t i = 0; i < outputs.size(); ++i) expect_same(outputs[i], alone[i < 20 ? i % 3 : 3]);
+}
+
+INSTANTIATE_TEST_SUITE_P(On, InvarianceTest, ::testing::ValuesIn(device_names()),
+                         [](const auto& info) { return as_identifier(info.param); });
+
+TEST(SharedPrefixesTest, ARunEndsWhereALongerOneWouldSaveLess) {
+  // Each letter is a page of 1,024 tokens.
+  const std::vector<std::string> texts{"sAAAAAAA", "x",        "sBBBBBBB", "sAAAAAAA",
+                                       "sBBBBBBB", "sAAAAAAA", "tt",       "sBBBBBCC"};
+  PrefixTree tree(1);
+  Step step;
+  for (const std::string& text : texts) {
+    const auto sequence = std::make_shared<Sequence>();
+    std::vector<Prefix*>& nodes = sequence->progress.cache.prefixes;
+    for (const int32_t page : text)
+      nodes.push_back(&tree.extend(nodes.empty() ? nullptr : nodes.back(), "", Ints(1024, page)));
+    step.push_back({sequence, 1024 * static_cast<int32_t>(text.size()), 1});
+  }
+  const auto shapes_of = [&](std::span<Piece> pieces) {
+    std::vector<std::pair<int32_t, int32_t>> shapes;
+    for (const PrefixRun& run : gather_shared_prefixes(pieces, 1024, 4))
+      shapes.emplace_back(run.pieces, run.keys / 1024);
+    return shapes;
+  };
+  EXPECT_THAT(shapes_of(std::span(step).first(4)), ::testing::IsEmpty());  // too little to pay for a launch
+  EXPECT_THAT(shapes_of(step), ::testing::UnorderedElementsAre(std::pair(3, 8), std::pair(3, 6)));
+}
+
+}  // namespace
+}  // namespace tercel::testing
