@@ -4,7 +4,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS binding/*.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
-tercel_unity(_native ${sources})
+# `tercel explain` runs the GPU back end's host side, with no GPU behind it.
+file(GLOB gpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/gpu/*.cpp)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources} ${gpu_sources})
+tercel_unity(_native ${sources} ${gpu_sources})
+target_compile_definitions(_native PRIVATE TERCEL_WITH_HOPPER=true)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD ${TERCEL_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_native PRIVATE tercel tercel_internals)

@@ -9,6 +9,8 @@
 #include "engine/loaded_model.h"
 #include "models/checkpoint_spec.h"
 #include "models/footprint.h"
+#include "models/outline.h"
+#include "paper_gpu.h"
 
 namespace tercel::python {
 namespace {
@@ -22,7 +24,61 @@ void explain_cache(const ModelSpec& model, int32_t context, nb::dict& facts) {
   facts["sequence_bytes"] = layout.page_bytes() * layout.peak_pages(context, gpu::kStepTokens);
 }
 
-nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max_context) {
+/// Has `streams` sequences decode their second token, or prefill `prompt` tokens each.
+void run_step(Backend& backend, const ModelSpec& model, ModelWeights weights, DType dtype, int32_t context,
+              int32_t streams, std::optional<int32_t> prompt) {
+  const int32_t count = prompt.value_or(1);
+  const CacheLayout layout(cache_shapes(model, context), dtype, EngineOptions().page_size);
+  const Decoder decoder(backend, model, std::move(weights), dtype,
+                        {int64_t{streams} * count, streams, context});
+  const KvCache cache(backend, layout, 1);
+  StepRunner runner(backend, decoder, cache,
+                    backend.allocate(backend.workspace_bytes(decoder.workspace_limits())), model.vocabulary);
+  Step step;
+  for (int32_t i = 0; i < streams; ++i)
+    step.push_back(blank_piece(layout, count, prompt ? Phase::prefill : Phase::decode));
+  take_launches();
+  runner.launch(std::move(step));
+}
+
+/// Takes `streams` whole sequences through an encoder's layers.
+void run_pass(Backend& backend, const ModelSpec& model, const ModelWeights& weights, DType dtype,
+              int32_t streams, int32_t length) {
+  const int64_t tokens = int64_t{streams} * length;
+  const Transformer transformer(backend, model, dtype, tokens, length);
+  const Activations residual(backend, model.has_narrow_residual ? dtype : DType::float32, tokens,
+                             model.width);
+  const Buffer workspace = backend.allocate(backend.workspace_bytes({tokens, model.widest_input()}));
+  const int32_t* ids = workspace.data<int32_t>();
+  const Batch batch{.size = tokens,
+                    .tokens = ids,
+                    .positions = ids,
+                    .types = ids,
+                    .groups = {{{}, {streams, {.max_length = length}}}}};
+  take_launches();
+  transformer.forward({backend, {nullptr, workspace.bytes()}, batch}, weights, residual.first(tokens));
+}
+
+nb::list explain_launches(const CheckpointSpec& checkpoint,
+                          const std::optional<QuantizationConfig>& quantization, int32_t context,
+                          int32_t streams, std::optional<int32_t> prompt) {
+  ModelSpec model = checkpoint.transformer();
+  model.limit_context(context);
+  const std::unique_ptr<Backend> backend = open_paper_gpu();
+  const DType dtype = choose_dtype({}, model, backend->info());
+  ModelWeights weights = outline_weights(*backend, model, quantization, dtype);
+  if (checkpoint.is_encoder()) {
+    run_pass(*backend, model, weights, dtype, streams, *prompt);
+  } else {
+    run_step(*backend, model, std::move(weights), dtype, context, streams, prompt);
+  }
+  nb::list launches;
+  for (const auto& [work, kernel] : take_launches()) launches.append(nb::make_tuple(work, kernel));
+  return launches;
+}
+
+nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max_context, int32_t streams,
+                 std::optional<int32_t> prompt) {
   const Settings config = Settings::read(folder / "config.json");
   const CheckpointSpec checkpoint = CheckpointSpec::read(folder, config);
   const bool generates = !checkpoint.is_encoder();
@@ -30,22 +86,39 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
   const auto quantization = QuantizationConfig::read(config, folder);
   const int32_t longest = model.positions - model.first_position();
   check_range("max_context", max_context, longest);
+  const int32_t context = max_context.value_or(longest);
+  constexpr int32_t kUsualLength = 512;
+  if (!generates && !prompt) prompt = std::min(context, kUsualLength);
+  check_range("the prompt's length", prompt, context);
+  const int64_t tokens = int64_t{streams} * prompt.value_or(1);
+  const int32_t most = generates ? 2 * gpu::kStepTokens : std::max(gpu::kBatchTokens, context);
+  require(tokens <= most,
+          "streams times prompt is {} tokens, and by default one step takes at most {}: more go in chunks",
+          tokens, most);
+  if (generates) GenerationConfig::read(folder, config);  // which may refuse the model
 
   const WeightFootprint weights = WeightFootprint::of(model, quantization);
   nb::dict facts;
   facts["family"] = model.family;
   facts["generates"] = generates;
+  facts["has_head"] = !generates && std::get<EncoderSpec>(checkpoint.model).logits.has_value();
   facts["layers"] = model.layers.size();
-  facts["context"] = max_context.value_or(longest);
+  facts["context"] = context;
   facts["int4"] = quantization.has_value();
   facts["parameters"] = weights.parameters;
   facts["weight_bytes"] = weights.bytes;
-  if (generates) explain_cache(model, max_context.value_or(longest), facts);
+  if (generates) explain_cache(model, context, facts);
+  facts["streams"] = streams;
+  facts["prompt"] = prompt;
+  facts["launches"] = explain_launches(checkpoint, quantization, context, streams, prompt);
   return facts;
 }
 
 }  // namespace
 
-void bind_explanation(nb::module_& module) { module.def("explain", explain, nb::arg(), nb::arg().none()); }
+void bind_explanation(nb::module_& module) {
+  module.def("explain", explain, nb::arg("folder"), nb::arg("max_context") = nb::none(),
+             nb::arg("streams") = 1, nb::arg("prompt") = nb::none());
+}
 
 }  // namespace tercel::python

@@ -16,18 +16,42 @@ MODELS = tiny_families.saved()
 def test_it_counts_the_parameters_that_transformers_saved(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(MODELS[name]["config"]))
     expected = sum(map(math.prod, MODELS[name]["shapes"].values()))
-    assert _native.explain(tmp_path, None)["parameters"] == expected
+    assert _native.explain(tmp_path)["parameters"] == expected
 
 
 def test_an_int4_decoder():
     result = tercel("explain", ROOT / "examples/qwen2-7b-gptq-int4")
-    assert result.stdout.splitlines() == [
+    assert result.stdout.splitlines()[:5] == [
         "Tercel runs this qwen2 model, to generate text.",
         "Weights   5.5 GB with its layers in int4, for 7,615,616,512 parameters",  # as Qwen2-7B's card says
         "Context   32,768 tokens",
         "KV cache  57.3 kB for a token in 16 bits, in 28 layers",  # 28 * 2 * 4 * 128 * 2 bytes
         "          1.9 GB for a sequence that fills the context",
     ]
+
+
+def test_a_layer_decodes_one_token_in_five_launches():
+    lines = tercel("explain", ROOT / "examples/qwen2-7b-gptq-int4").stdout.splitlines()
+    assert lines[6] == f"On an H100, a decode step of 1 sequence is {1 + 28 * 5 + 3} launches:"
+    assert lines[8].startswith("  28 x | norm, GEMM of 1 x 3584 to 4608, RoPE, KV append ")
+    assert [line.split(":")[0].split()[-1] for line in lines[8:13]] == [
+        "linear/few-rows",
+        "attention/split-keys-tma",
+        *["linear/few-rows"] * 3,
+    ]
+
+
+def test_the_last_layer_of_a_prefill_finishes_only_the_last_token():
+    launches = _native.explain(ROOT / "examples/qwen2-7b-gptq-int4", streams=2, prompt=300)["launches"]
+    gates = [work for work, _ in launches if "gate" in work]
+    assert gates == ["GEMM of 600 x 3584 to 37888, gate"] * 27 + ["GEMM of 2 x 3584 to 37888, gate"]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_family_has_its_launches(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[name]["config"]))
+    facts = _native.explain(tmp_path)
+    assert [work for work, _ in facts["launches"]].count("attention") == facts["layers"]
 
 
 def test_sliding_layers_take_under_a_quarter_of_a_full_cache(golden):
@@ -41,8 +65,26 @@ def test_sliding_layers_take_under_a_quarter_of_a_full_cache(golden):
     assert facts["sequence_bytes"] <= 32768 * facts["token_bytes"] / 4
 
 
-def test_it_says_why_a_model_does_not_run(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(MODELS["llama"]["config"] | {"is_causal": False}))
+def test_an_encoder_has_no_cache_and_reads_as_far_as_its_settings_say(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["modernbert"]["config"]))
+    (tmp_path / "tokenizer_config.json").write_text('{"model_max_length": 20}')
+    text = tercel("explain", tmp_path).stdout
+    assert ("to embed." in text, "Context   20 tokens" in text, "RoPE" in text, "KV" in text) == (
+        True,
+        True,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value"),
+    [("config.json", "is_causal", False), ("generation_config.json", "num_beams", 4)],
+)
+def test_it_says_why_a_model_does_not_run(tmp_path, file, key, value):
+    files = {"config.json": MODELS["llama"]["config"], "generation_config.json": {}}
+    for name, settings in (files | {file: files[file] | {key: value}}).items():
+        (tmp_path / name).write_text(json.dumps(settings))
     result = tercel("explain", tmp_path)
     assert (result.returncode, result.stdout) == (1, "")
-    assert "is_causal" in result.stderr
+    assert key in result.stderr

@@ -1,28 +1,50 @@
 """`tercel explain`."""
 
+import itertools
 import json
-from collections.abc import Iterator
-from typing import Annotated, Any
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, TypeVar
 
 from typer import Option
 
 from tercel import _native
 from tercel.cli import models
 from tercel.cli.terminal import write
+from tercel.prompts.sentence_settings import SentenceSettings
+from tercel.prompts.text_reader import stated_length
+from tercel.prompts.tokenizer import Tokenizer
+
+_T = TypeVar("_T")
 
 
 def explain(
     model: models.Model = None,
     max_context: Annotated[int | None, Option(min=1, max=1 << 24, help="Tokens in a sequence.")] = None,
+    streams: Annotated[int, Option(min=1, max=4096, help="Sequences in the step that is shown.")] = 1,
+    prompt: Annotated[
+        int | None,
+        Option(min=1, max=1 << 16, help="Show a prefill of so many tokens each, not a decode step."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
-    """Say whether a model runs, and in how much memory."""
-    facts = _native.explain(models.find(model, weights=False, check=_native.is_encoder), max_context)
-    write("".join(f"{line}\n" for line in ([json.dumps(facts)] if as_json else _lines(facts))))
+    """Show a model's fit, memory and kernels."""
+    folder = models.find(model, weights=False, check=_native.is_encoder)
+    facts = _native.explain(folder, max_context, streams, prompt)
+    Tokenizer(folder).source()  # which may refuse the model
+    if not facts["generates"]:
+        facts["context"] = min(stated_length(folder, SentenceSettings(folder)), facts["context"])
+    lines = [json.dumps(facts)] if as_json else [*_memory(facts), "", *_step(facts)]
+    write("".join(f"{line}\n" for line in lines))
 
 
-def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    purpose = "to generate text" if facts["generates"] else "to embed, classify or rerank"
+def _memory(facts: dict[str, Any]) -> Iterator[str]:
+    purpose = (
+        "to generate text"
+        if facts["generates"]
+        else "to classify or rerank"
+        if facts["has_head"]
+        else "to embed"
+    )
     form = "with its layers in int4" if facts["int4"] else "in 16 bits"
     yield f"Tercel runs this {facts['family']} model, {purpose}."
     yield f"Weights   {_size(facts['weight_bytes'])} {form}, for {facts['parameters']:,} parameters"
@@ -33,6 +55,36 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     if facts["sliding_layers"]:
         yield f"          {facts['sliding_layers']} layers keep only a window of {facts['window']:,} tokens"
     yield f"          {_size(facts['sequence_bytes'])} for a sequence that fills the context"
+
+
+def _step(facts: dict[str, Any]) -> Iterator[str]:
+    launches, streams = facts["launches"], facts["streams"]
+    kind = "a pass" if not facts["generates"] else "a prefill step" if facts["prompt"] else "a decode step"
+    length = f" of {facts['prompt']:,} tokens" if facts["prompt"] else ""
+    batch = f"{streams:,} sequence{'s' * (streams > 1)}{length}"
+    yield f"On an H100, {kind} of {batch} is {len(launches)} launches:"
+    width = max(len(work) for work, _ in launches)
+    for times, run in _repeats(launches):
+        for index, (work, kernel) in enumerate(run):
+            margin = "" if times == 1 else f"{times} x |" if index == 0 else "|"
+            plan, _, costs = kernel.partition("; ")
+            yield f"{margin:>8} {work:{width}}  {plan}"
+            if costs:
+                yield f"{'|' * (times > 1):>8} {'':{width}}    {costs}"
+    yield "A GEMM's sizes are rows x inputs to outputs."
+
+
+def _repeats(items: Sequence[_T]) -> Iterator[tuple[int, Sequence[_T]]]:
+    """Cuts the items into runs, each with the number of times that it comes in a row."""
+
+    def times(size: int) -> int:
+        return next(n for n in itertools.count(1) if items[n * size : (n + 1) * size] != items[:size])
+
+    while items:
+        size = max(range(1, len(items) // 2 + 2), key=lambda size: size * (times(size) - 1))
+        count = times(size)
+        yield count, items[:size]
+        items = items[count * size :]
 
 
 def _size(count: int) -> str:

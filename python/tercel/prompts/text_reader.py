@@ -48,7 +48,7 @@ class TextReader:
     def __init__(self, folder: Path, model: _native.EncoderInfo, max_length: int | None) -> None:
         self.settings = SentenceSettings(folder)
         if max_length is None:
-            max_length = min(_stated_length(folder, self.settings), model.max_length)
+            max_length = min(stated_length(folder, self.settings), model.max_length)
         elif not isinstance(max_length, Integral) or not _LEAST_LENGTH <= max_length <= model.max_length:
             raise InvalidArgument(
                 f"max_length is {max_length!r}, expected {_LEAST_LENGTH} to {model.max_length}"
@@ -222,7 +222,7 @@ def _room(frame: Frame, length: int) -> int:
     return length - len(frame)
 
 
-def _stated_length(folder: Path, settings: SentenceSettings) -> int:
+def stated_length(folder: Path, settings: SentenceSettings) -> int:
     stated = read_json(folder / "tokenizer_config.json") | settings.tokenizer
     length = stated.get("model_max_length", stated.get("max_len")) or 1e30
     if not isinstance(length, int | float) or not length >= _LEAST_LENGTH:

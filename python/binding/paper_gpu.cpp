@@ -1,0 +1,124 @@
+#include "paper_gpu.h"
+
+#include <fmt/ranges.h>
+
+#include <utility>
+
+#include "backends/gpu/launchers.h"
+#include "backends/gpu/runtime.h"
+
+extern "C" tercel::Backend* tercel_create_backend();
+
+namespace tercel::python {
+namespace {
+
+thread_local std::vector<Launch> written_launches;
+
+}  // namespace
+
+std::unique_ptr<Backend> open_paper_gpu() { return std::unique_ptr<Backend>(tercel_create_backend()); }
+std::vector<Launch> take_launches() { return std::exchange(written_launches, {}); }
+
+}  // namespace tercel::python
+
+namespace tercel::gpu {
+namespace {
+
+class PaperStream final : public Stream {
+  void copy(void* /*to*/, const void* /*from*/, size_t /*bytes*/) override {}
+  Task mark() override {
+    return [] {};
+  }
+  Task record(Task ops) override { return ops; }
+};
+
+void write_down(std::string work, std::string kernel) {
+  python::written_launches.push_back({std::move(work), std::move(kernel)});
+}
+
+void describe(const RotaryAppend& op, std::vector<std::string>& parts) {
+  if (op.query_norm.kind != Norm::Kind::none) parts.emplace_back("QK norm");
+  if (op.rotary.size > 0) parts.emplace_back("RoPE");
+  if (op.pages.table) parts.emplace_back("KV append");
+}
+
+void write_down(const Plan& plan, const ProductParams& params) {
+  const Linear& op = params.op;
+  std::vector<std::string> parts;
+  if (!params.input_is_ready && op.norm.kind != Norm::Kind::none) parts.emplace_back("norm");
+  parts.push_back(fmt::format("GEMM of {} x {} to {}", plan.rows, op.input.columns, params.outputs));
+  if (op.activation != Activation::none) parts.emplace_back(op.gated ? "gate" : "activation");
+  if (params.appends) describe(params.append, parts);
+  if (op.accumulate) parts.emplace_back("residual");
+  write_down(fmt::format("{}", fmt::join(parts, ", ")), to_string(plan));
+}
+
+void write_down(const Plan& plan, const AttentionParams& /*params*/) {
+  write_down("attention", to_string(plan));
+}
+
+}  // namespace
+
+Device open_device() {
+  return {.backend = "cuda", .name = "an H100", .multiprocessors = 132, .is_hopper = true};
+}
+void load_device_kernels() {}
+size_t free_device_memory() { return size_t{80} << 30; }
+
+Buffer allocate_device(size_t bytes) {
+  alignas(256) static std::byte anywhere;
+  return {&anywhere, bytes, [](void*, size_t) {}};
+}
+
+Buffer allocate_pinned(size_t bytes) {
+  return {new std::byte[bytes](), bytes,
+          [](void* memory, size_t) { delete[] static_cast<std::byte*>(memory); }};
+}
+
+std::unique_ptr<Stream> create_device_stream() { return std::make_unique<PaperStream>(); }
+std::unique_ptr<Stream> borrow_device_stream(void* /*handle*/) { return create_device_stream(); }
+
+void launch_few_rows(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
+void launch_tiled(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
+void launch_warpgroups(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
+void launch_dense_tiles(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
+void launch_query_tiles(Stream*, const Plan& plan, const AttentionParams& params) {
+  write_down(plan, params);
+}
+void launch_shared_prefix(Stream*, const Plan& plan, const AttentionParams& params) {
+  write_down(plan, params);
+}
+void launch_split_keys(Stream*, const Plan& plan, const AttentionParams& params) { write_down(plan, params); }
+void launch_mapped_split_keys(Stream*, const Plan& plan, const AttentionParams& params) {
+  write_down(plan, params);
+}
+void launch_warpgroups(Stream*, const Plan& plan, const AttentionParams& params) { write_down(plan, params); }
+
+void launch_embed(Stream*, const EmbedParams&) { write_down("embedding", "embed"); }
+void launch_normalize(Stream*, const NormalizeParams& params) {
+  const char* work = params.op.norm.kind != Norm::Kind::none ? "norm"
+                     : params.op.rows                        ? "gather"
+                                                             : "conversion";
+  write_down(fmt::format("{}{}", work, params.op.accumulate ? ", residual" : ""), "normalize");
+}
+void launch_combine(Stream*, const Combine&) { write_down("scaling", "combine"); }
+void launch_rotary_append(Stream*, const RotaryAppend& op) {
+  std::vector<std::string> parts;
+  describe(op, parts);
+  write_down(fmt::format("{}", fmt::join(parts, ", ")), "rotary-append");
+}
+void launch_sample(Stream*, const SampleParams&) {
+  write_down("maxima and sums of the logits, by segment", "sample/summarize");
+  write_down("sampling", "sample/choose");
+}
+
+// No step has these.
+void launch_probe(Stream*, DType, ProbeTiles*) {}
+void launch_padding(Stream*, const RemovePadding&) {}
+void launch_padding(Stream*, const RestorePadding&) {}
+void launch_pool(Stream*, const Pool&) {}
+void launch_quantize(Stream*, const Quantize&) {}
+void launch_dequantize(Stream*, const Dequantize&) {}
+void launch_pack(Stream*, const PackParams&) {}
+
+}  // namespace tercel::gpu
