@@ -55,7 +55,7 @@ build-tests:
 	cmake --build build/test
 
 test-packages: install
-	$(BIN)/pip install --quiet pytest safetensors openai playwright $(if $(ONNXRUNTIME_ROOT),onnxruntime 'onnx==1.22.*')
+	$(BIN)/pip install --quiet pytest safetensors ml_dtypes openai playwright $(if $(ONNXRUNTIME_ROOT),onnxruntime 'onnx==1.22.*')
 
 # Compiles the ROCm back end and checks its machine code. That needs no GPU, and without ROCm it fetches a compiler.
 ifeq ($(ROCM_PATH)$(wildcard /opt/rocm),)
@@ -82,7 +82,7 @@ clean:
 # What it does not hold itself it takes from .venv, so both run one build of Tercel.
 build/oracles/created: .venv/created
 	python3 -m venv --clear build/oracles
-	$(ORACLES)/pip install --quiet --no-compile torch transformers sentence-transformers
+	$(ORACLES)/pip install --quiet --no-compile torch transformers sentence-transformers compressed-tensors
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
 	  >"$$($(ORACLES)/python $(SITE_PACKAGES))/tercel.pth"
 	@touch $@

@@ -139,7 +139,7 @@ class Backend {
  protected:
   // These see only valid ops that have work to do.
   virtual std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) = 0;
-  virtual std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType dtype) = 0;
+  virtual std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) = 0;
   virtual void run(const Context& context, const Embed& op) = 0;
   virtual void run(const Context& context, const Normalize& op) = 0;
   virtual void run(const Context& context, const Linear& op) = 0;

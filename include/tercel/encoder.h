@@ -31,7 +31,7 @@ struct EncoderInfo {
   std::string family;
   DeviceInfo device;
   DType dtype = DType::float32;
-  bool int4 = false;
+  std::optional<CodeType> quantization;  ///< of the first matrix that is quantized
   int32_t vocabulary = 0;
   int32_t token_types = 0;  ///< 0 if the model ignores them
   int32_t max_length = 0;   ///< of a sequence, as far as the model has positions

@@ -44,9 +44,9 @@ struct EngineInfo {
   std::string family;
   DeviceInfo device;
   DType dtype = DType::float32;
-  bool int4 = false;
-  int32_t vocabulary = 0;    ///< the width of the logits
-  int32_t known_tokens = 0;  ///< those from here on only pad the logits, and are never chosen
+  std::optional<CodeType> quantization;  ///< of the first matrix that is quantized
+  int32_t vocabulary = 0;                ///< the width of the logits
+  int32_t known_tokens = 0;              ///< those from here on only pad the logits, and are never chosen
   int32_t max_context = 0;
   int64_t cache_tokens = 0;  ///< that fit if every layer keeps them all; sliding windows make room for more
   int64_t cache_bytes = 0;

@@ -14,8 +14,9 @@ namespace tercel {
 /// Which of a checkpoint's dense weights are rounded while it loads.
 enum class Quantization : uint8_t {
   none,
-  int4,     ///< the layers'
-  int4_all  ///< a decoder's output layer's too
+  int4,      ///< the layers'
+  int4_all,  ///< a decoder's output layer's too
+  fp8        ///< the layers', with a scale for each output
 };
 
 struct DenseMatrix {
@@ -25,28 +26,47 @@ struct DenseMatrix {
   std::shared_ptr<const std::byte> values;  ///< [outputs, inputs]
 };
 
-/// The canonical int4 form: weight = (code - zero) * scale, with a zero and a scale for each group of
-/// consecutive inputs of each output. The last group may be short.
-struct Int4Matrix {
-  static constexpr int kCodesPerWord = 8;
+/// What a quantized weight's codes are.
+enum class CodeType : uint8_t {
+  int4,  ///< unsigned
+  int8,  ///< unsigned
+  fp8,   ///< E4M3, with no infinity. No code may be NaN
+  fp4    ///< E2M1
+};
+
+constexpr int code_bits(CodeType code_type) {
+  return code_type == CodeType::int4 || code_type == CodeType::fp4 ? 4 : 8;
+}
+constexpr bool is_integer(CodeType code_type) {
+  return code_type == CodeType::int4 || code_type == CodeType::int8;
+}
+
+/// The one form of quantized weights: weight = (code - zero) * scale, with a scale for each group of
+/// consecutive inputs of each output. The last group may be short. Only integers have zeros.
+struct QuantizedMatrix {
+  static constexpr int kCodesPerWord = 8;  ///< of 4 bits
 
   int64_t outputs = 0;
   int64_t inputs = 0;
-  int64_t group_size = 0;  ///< 32, 64, a multiple of 128, or at least `inputs`
+  int64_t group_size = 0;  ///< 32, 64, a multiple of 128, or at least `inputs`; for FP4, also 16
 
-  std::shared_ptr<const uint32_t> codes;  ///< [words(), outputs]; input k is nibble k % 8 of word k / 8
+  std::shared_ptr<const uint32_t> codes;  ///< [words(), outputs]; inputs fill each word from its lowest bits
   std::vector<float> scales;              ///< [groups(), outputs]
-  std::vector<uint8_t> zeros;             ///< [groups(), outputs]
+  std::vector<uint8_t> zeros;             ///< [groups(), outputs], or empty
 
   /// Optional, a permutation: input k multiplies column order[k] of the activations. It lets a layer whose
   /// groups are scattered (GPTQ's activation order) be stored with its groups together.
   std::vector<int32_t> order;
+  CodeType code_type = CodeType::int4;
 
-  int64_t words() const { return (inputs + kCodesPerWord - 1) / kCodesPerWord; }
+  int64_t words() const { return (inputs * code_bits(code_type) + 31) / 32; }
   int64_t groups() const { return (inputs + group_size - 1) / group_size; }
 };
 
-using HostMatrix = std::variant<DenseMatrix, Int4Matrix>;
+/// One that keeps the default code type.
+using Int4Matrix = QuantizedMatrix;
+
+using HostMatrix = std::variant<DenseMatrix, QuantizedMatrix>;
 
 /// A matrix that a back end has packed for its own kernels. Only that back end can use it.
 class Weight {

@@ -6,6 +6,7 @@
 #include "backends/gpu/device.h"
 #include "binding.h"
 #include "core/check.h"
+#include "core/codes.h"
 #include "engine/loaded_model.h"
 #include "models/checkpoint_spec.h"
 #include "models/footprint.h"
@@ -104,7 +105,8 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
   facts["has_head"] = !generates && std::get<EncoderSpec>(checkpoint.model).logits.has_value();
   facts["layers"] = model.layers.size();
   facts["context"] = context;
-  facts["int4"] = quantization.has_value();
+  facts["quantization"] =
+      quantization ? std::optional(std::string(name_of(quantization->code_type))) : std::nullopt;
   facts["parameters"] = weights.parameters;
   facts["weight_bytes"] = weights.bytes;
   if (generates) explain_cache(model, context, facts);

@@ -23,7 +23,7 @@ class ForwardingBackend : public Backend {
   std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) override {
     return inner_.pack(matrix, dtype);
   }
-  std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType dtype) override {
+  std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) override {
     return inner_.pack(matrix, dtype);
   }
   void run(const Context& context, const Embed& op) override { inner_.embed(context, op); }

@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
-#include "checkpoint/int4_formats.h"
+#include "checkpoint/packed_formats.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
 #include "core/arithmetic.h"
@@ -25,7 +25,7 @@ std::shared_ptr<const uint32_t> copy_words(const Array& array) {
   return words;
 }
 
-StoredInt4 read_arrays(const Arguments& arguments, bool is_awq) {
+StoredLayer read_arrays(const Arguments& arguments, bool is_awq) {
   const Array& scales = arguments.array("scales", {kAny, kAny}, "float32");
   const int64_t groups = scales.shape[0];
   const int64_t outputs = scales.shape[1];

@@ -61,7 +61,8 @@ void bind_checkpoints(nb::module_& module) {
   nb::enum_<Quantization>(module, "Quantization")
       .value("none", Quantization::none)
       .value("int4", Quantization::int4)
-      .value("int4_all", Quantization::int4_all);
+      .value("int4_all", Quantization::int4_all)
+      .value("fp8", Quantization::fp8);
   static constexpr auto read_config = [](const std::filesystem::path& folder) {
     Settings config = Settings::read(folder / "config.json");
     QuantizationConfig::read(config, folder);

@@ -1,4 +1,4 @@
-"""Tercel runs Hugging Face transformer checkpoints on its own fused attention and int4 kernels.
+"""Tercel runs Hugging Face transformer checkpoints on its own fused attention and quantized kernels.
 
 Only the names in `__all__` are public. The other modules may change in any release.
 """

@@ -21,6 +21,7 @@ class Quantization(enum.Enum):
     none = 0
     int4 = 1
     int4_all = 2
+    fp8 = 3
 
 class RerankerRecipe:
     flag: str
@@ -156,7 +157,7 @@ class _Info:
     family: str
     device: DeviceInfo
     dtype: str
-    int4: bool
+    quantization: str
     vocabulary: int
 
 class EngineOptions(_LoadOptions):

@@ -2,6 +2,7 @@
 
 #include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
+#include "checkpoint/scaled_formats.h"
 #include "core/check.h"
 #include "core/float16.h"
 
@@ -24,7 +25,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const Settings& conf
       quantization_(QuantizationConfig::read(config, folder)),
       tensors_(folder, named_weights(folder, config, is_quantized())) {}
 
-bool Checkpoint::is_int4(const std::string& layer) const {
+bool Checkpoint::has_codes(const std::string& layer) const {
   if (!find_codes(tensors_, layer) && !tensors_.has(layer + ".qzeros")) return false;
   require<CheckpointError>(is_quantized(), "{} is quantized, but the checkpoint has no quantization_config",
                            layer);
@@ -33,20 +34,23 @@ bool Checkpoint::is_int4(const std::string& layer) const {
 
 HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t inputs,
                               bool transposed) const {
-  if (is_int4(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
+  require<CheckpointError>(!transposed || !find_byte_codes(tensors_, layer),
+                           "{} is transposed, and Tercel reads such layers only as floats, GPTQ or AWQ",
+                           layer);
+  if (has_codes(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
   if (transposed) return transpose(tensors_.matrix(layer + ".weight", inputs, outputs));
   return tensors_.matrix(layer + ".weight", outputs, inputs);
 }
 
 std::vector<float> Checkpoint::rows(const std::string& layer, int64_t outputs, int64_t inputs,
                                     std::span<const int32_t> chosen) const {
-  // The int4 formats interleave the outputs, so all of a quantized layer's codes must be read.
-  const auto quantized = is_int4(layer) ? std::optional(matrix(layer, outputs, inputs)) : std::nullopt;
+  // Most formats interleave the outputs, so all of a quantized layer's codes must be read.
+  const auto quantized = has_codes(layer) ? std::optional(matrix(layer, outputs, inputs)) : std::nullopt;
   std::vector<float> values(chosen.size() * inputs);
   for (size_t i = 0; i < chosen.size(); ++i) {
     const OutputSource source{0, chosen[i]};
     const DenseMatrix row =
-        quantized ? dequantize(std::get<Int4Matrix>(select_outputs({&*quantized, 1}, {&source, 1})))
+        quantized ? dequantize(std::get<QuantizedMatrix>(select_outputs({&*quantized, 1}, {&source, 1})))
                   : tensors_.row(layer + ".weight", outputs, inputs, chosen[i]);
     widen(row.values.get(), row.dtype, 0, inputs, &values[i * inputs]);
   }
@@ -54,7 +58,7 @@ std::vector<float> Checkpoint::rows(const std::string& layer, int64_t outputs, i
 }
 
 std::vector<std::string> Checkpoint::tensors_of(const std::string& layer) const {
-  return is_int4(layer) ? quantization_->tensors_of(layer) : std::vector{layer + ".weight"};
+  return has_codes(layer) ? quantization_->tensors_of(tensors_, layer) : std::vector{layer + ".weight"};
 }
 
 void refuse_adapter(const std::filesystem::path& folder) {

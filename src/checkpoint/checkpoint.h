@@ -31,7 +31,7 @@ class Checkpoint {
   std::vector<std::string> tensors_of(const std::string& layer) const;
 
  private:
-  bool is_int4(const std::string& layer) const;
+  bool has_codes(const std::string& layer) const;
 
   std::filesystem::path folder_;
   std::optional<QuantizationConfig> quantization_;

@@ -9,23 +9,25 @@
 
 namespace tercel {
 
-/// How a checkpoint's layers are quantized. If a layer's tensors imply another group size or GPTQ version,
-/// they override these settings.
+/// How a checkpoint's layers are quantized. If a layer's tensors imply another code type, group size or GPTQ
+/// version, they override these settings.
 struct QuantizationConfig {
-  enum class Format : uint8_t { gptq, awq, compressed_tensors };
+  enum class Format : uint8_t { gptq, awq, compressed_tensors, fp8, modelopt };
 
   /// Empty if the checkpoint is not quantized. Throws if it is, in a way that we do not read.
   static std::optional<QuantizationConfig> read(const Settings& config, const std::filesystem::path& folder);
 
-  Int4Matrix read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
-                        int64_t inputs) const;
+  QuantizedMatrix read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                             int64_t inputs) const;
   /// The names of the tensors that a quantized layer may have.
-  std::vector<std::string> tensors_of(const std::string& layer) const;
+  std::vector<std::string> tensors_of(const Tensors& tensors, const std::string& layer) const;
 
   Format format = Format::gptq;
   int64_t group_size = 0;  ///< 0 for per-channel quantization, with one group for each output
   bool symmetric = true;
   int gptq_version = 1;
+  CodeType code_type = CodeType::int4;
+  int64_t block_outputs = 0;  ///< that share a group's scale, if more than one do
 };
 
 /// The tensor that holds a layer's codes in any format, or null if the layer is not quantized.

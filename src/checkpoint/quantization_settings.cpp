@@ -1,4 +1,6 @@
 // Reads what the quantizers write about their checkpoints. Any key that is not known here is refused.
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cctype>
 
@@ -41,6 +43,21 @@ std::string lower_case(std::string text) {
   return text;
 }
 
+CodeType read_integers(const Settings& bits) {
+  const int64_t count = bits.integer(0, 64, 4);
+  if (count != 4 && count != 8) bits.refuse("4 or 8");
+  return count == 4 ? CodeType::int4 : CodeType::int8;
+}
+
+/// An optional [outputs, inputs].
+void read_block(const Settings& block, QuantizationConfig& config) {
+  const std::vector<Settings> sides = block.items();
+  if (sides.empty()) return;
+  if (sides.size() != 2) block.refuse("two sizes");
+  config.block_outputs = sides[0].integer(1, 1 << 24);
+  config.group_size = sides[1].integer(1, 1 << 24);
+}
+
 QuantizationConfig read_gptq(const Settings& settings) {
   const Settings label = settings["checkpoint_format"] | settings["format"];
   const std::string layout = settings["is_marlin_format"].flag(false) ? "marlin" : label.text("gptq");
@@ -60,8 +77,9 @@ QuantizationConfig read_awq(const Settings& settings) {
 
 /// Refuses GPTQ or AWQ settings that we cannot honour. They are the whole model's, or an override for some
 /// layers.
-void check_int4(const Settings& settings) {
-  (settings["bits"] | settings["w_bit"]).integer(4, 4, 4);
+void check_packed(const Settings& settings, Format format) {
+  if (read_integers(settings["bits"] | settings["w_bit"]) == CodeType::int8 && format == Format::awq)
+    (settings["bits"] | settings["w_bit"]).refuse("4");
   settings["data_type"].expect("int");
   settings["pack_dtype"].expect("int32");
   settings["act_bits"].integer(16, 32, 16);
@@ -70,28 +88,46 @@ void check_int4(const Settings& settings) {
     backend.refuse("autoawq");
   // GPTQModel overrides settings for the layers that match a pattern, or with "-:" leaves them in float.
   for (const auto& [pattern, overrides] : settings["dynamic"].members()) {
-    if (!pattern.starts_with("-:")) check_int4(overrides);
+    if (!pattern.starts_with("-:")) check_packed(overrides, format);
   }
   settings.refuse_unread(kHarmless);
 }
 
-/// One of compressed-tensors' `config_groups`.
-QuantizationConfig read_scheme(const Settings& scheme) {
-  for (const char* key : {"input_activations", "output_activations"})
-    scheme[key].expect("null", "Tercel reads W4A16");
-  scheme["format"].expect("pack-quantized");
-  const Settings weights = scheme["weights"];
-  constexpr std::string_view kTargets[] = {"targets"};
-  scheme.refuse_unread(kTargets);
+/// Refuses a layout of compressed-tensors that we do not read.
+void check_layout(const Settings& format) {
+  constexpr std::string_view kLayouts[] = {"pack-quantized",       "int-quantized",   "float-quantized",
+                                           "naive-quantized",      "mxfp8-quantized", "mxfp4-pack-quantized",
+                                           "nvfp4-pack-quantized", "mixed-precision"};
+  if (std::ranges::find(kLayouts, format.text()) == std::end(kLayouts))
+    format.refuse(fmt::format("one of {}", fmt::join(kLayouts, ", ")));
+}
 
-  weights["num_bits"].integer(4, 4);
-  weights["type"].expect("int");
+/// One of compressed-tensors' `config_groups`. Its `input_activations` only allow an engine to round them.
+QuantizationConfig read_scheme(const Settings& scheme) {
+  scheme["output_activations"].expect("null", "Tercel does not round a layer's outputs");
+  if (scheme["format"]) check_layout(scheme["format"]);
+  const Settings weights = scheme["weights"];
+  constexpr std::string_view kUnused[] = {"input_activations", "targets"};
+  scheme.refuse_unread(kUnused);
+
+  QuantizationConfig found{.format = Format::compressed_tensors,
+                           .group_size = read_group_size(weights["group_size"]),
+                           .symmetric = weights["symmetric"].flag(true),
+                           .code_type = read_integers(weights["num_bits"])};
+  if (weights["type"].text("int") == "float") {
+    found.code_type = found.code_type == CodeType::int4 ? CodeType::fp4 : CodeType::fp8;
+    weights["symmetric"].expect("true");
+  } else {
+    weights["type"].expect("int");
+  }
+  if (found.code_type == CodeType::int4)
+    scheme["input_activations"].expect("null", "Tercel reads int4 only as W4A16");
   weights["dynamic"].expect("false");
   const std::string strategy = weights["strategy"].text("group");
-  if (strategy != "group" && strategy != "channel") weights["strategy"].refuse("group or channel");
-  const QuantizationConfig found{.format = Format::compressed_tensors,
-                                 .group_size = read_group_size(weights["group_size"]),
-                                 .symmetric = weights["symmetric"].flag(true)};
+  constexpr std::string_view kStrategies[] = {"tensor", "channel", "group", "tensor_group", "block"};
+  if (std::ranges::find(kStrategies, strategy) == std::end(kStrategies))
+    weights["strategy"].refuse(fmt::format("one of {}", fmt::join(kStrategies, ", ")));
+  if (strategy == "block") read_block(weights["block_structure"], found);
   constexpr std::string_view kInTensors[] = {"actorder", "observer", "observer_kwargs", "scale_dtype",
                                              "zp_dtype"};
   weights.refuse_unread(kInTensors);
@@ -99,10 +135,7 @@ QuantizationConfig read_scheme(const Settings& scheme) {
 }
 
 QuantizationConfig read_compressed_tensors(const Settings& settings) {
-  const std::string layout = settings["format"].text("");
-  require<CheckpointError>(layout == "pack-quantized",
-                           "the compressed-tensors layout {} is not supported: Tercel reads pack-quantized",
-                           quote(layout));
+  check_layout(settings["format"]);
   // Sparse weights in the dense format are stored with their zeros, like any others.
   settings["sparsity_config"]["format"].expect("dense");
   std::optional<QuantizationConfig> found;
@@ -110,7 +143,10 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
     const QuantizationConfig group = read_scheme(scheme);
     if (found && group.symmetric != found->symmetric)
       scheme["weights"]["symmetric"].refuse("the same in every group");
-    found = group;
+    const bool have_blocks = found && found->block_outputs > 0 && group.block_outputs > 0;
+    if (have_blocks && (found->block_outputs != group.block_outputs || found->group_size != group.group_size))
+      scheme["weights"]["block_structure"].refuse("the same in every group");
+    if (!found || found->block_outputs == 0) found = group;
   }
   constexpr std::string_view kNotes[] = {
       "dequantize",     "global_compression_ratio", "ignore", "quantization_status",
@@ -119,17 +155,53 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
   return found.value_or(QuantizationConfig{.format = Format::compressed_tensors});
 }
 
+QuantizationConfig read_fp8(const Settings& settings) {
+  settings["fmt"].expect("e4m3");
+  QuantizationConfig found{.format = Format::fp8, .code_type = CodeType::fp8};
+  read_block(settings["weight_block_size"], found);
+  constexpr std::string_view kInTensors[] = {
+      "activation_scheme",      "dequantize", "expert_dtype",      "ignored_layers", "modules_to_convert",
+      "modules_to_not_convert", "scale_fmt",  "weight_per_tensor", "act_per_tensor"};
+  settings.refuse_unread(kInTensors);
+  return found;
+}
+
+/// NVIDIA's Model Optimizer. Its AWQ and SmoothQuant variants scale the inputs too, and are refused.
+QuantizationConfig read_modelopt(const Settings& settings) {
+  constexpr std::string_view kAlgorithms[] = {
+      "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"};
+  const auto read_algorithm = [&](const Settings& name) {
+    if (std::ranges::find(kAlgorithms, name.text()) == std::end(kAlgorithms))
+      name.refuse(fmt::format("one of {}", fmt::join(kAlgorithms, ", ")));
+    return name.text();
+  };
+  const std::string algorithm = read_algorithm(settings["quant_algo"]);
+  for (const auto& [layer, own] : settings["quantized_layers"].members()) read_algorithm(own["quant_algo"]);
+  QuantizationConfig found{.format = Format::modelopt, .code_type = CodeType::fp8, .block_outputs = 128};
+  if (algorithm.ends_with("FP4"))
+    found = {.format = Format::modelopt, .group_size = 16, .code_type = CodeType::fp4};
+  if (algorithm == "FP8_PB_WO") found.group_size = 128;
+  constexpr std::string_view kInTensors[] = {"config_groups", "exclude_modules", "group_size",
+                                             "ignore",        "producer",        "quant_method"};
+  settings.refuse_unread(kInTensors);
+  return found;
+}
+
 QuantizationConfig read_method(const Settings& settings) {
   const std::string method =
       (settings["quant_method"] | settings["method"]).text(settings["zero_point"] ? "awq" : "gptq");
   if (method == "compressed-tensors") return read_compressed_tensors(settings);
+  if (method == "fp8") return read_fp8(settings);
+  if (method == "modelopt" || (!settings["quant_method"] && settings.has("quant_algo")))
+    return read_modelopt(settings);
   require<CheckpointError>(
       method == "gptq" || method == "awq",
-      "the quantization {} is not supported: Tercel reads gptq, awq and compressed-tensors, in 4 bits",
+      "the quantization {} is not supported: Tercel reads gptq, awq, compressed-tensors, fp8 and modelopt",
       quote(method));
   QuantizationConfig found = method == "gptq" ? read_gptq(settings) : read_awq(settings);
   found.group_size = read_group_size(settings["group_size"] | settings["q_group_size"]);
-  check_int4(settings);
+  found.code_type = read_integers(settings["bits"] | settings["w_bit"]);
+  check_packed(settings, found.format);
   return found;
 }
 
@@ -140,9 +212,11 @@ std::optional<QuantizationConfig> QuantizationConfig::read(const Settings& confi
   // A checkpoint may hold several copies of its settings, and the first decides. All are checked, because
   // other engines read the later ones, which may have a key that the first lacks.
   std::optional<QuantizationConfig> first;
-  for (const Settings& settings : {config["quantization_config"], config["compression_config"],
-                                   Settings::read_if_present(folder / "quantize_config.json"),
-                                   Settings::read_if_present(folder / "quant_config.json")}) {
+  for (const Settings& settings :
+       {config["quantization_config"], config["compression_config"],
+        Settings::read_if_present(folder / "quantize_config.json"),
+        Settings::read_if_present(folder / "quant_config.json"),
+        Settings::read_if_present(folder / "hf_quant_config.json")["quantization"]}) {
     if (!settings) continue;
     const QuantizationConfig found = read_method(settings);
     if (!first) first = found;

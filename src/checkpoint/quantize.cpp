@@ -1,12 +1,22 @@
 #include "checkpoint/quantize.h"
 
 #include <algorithm>
+#include <cmath>
+#include <limits>
 
+#include "checkpoint/rearrange.h"
 #include "core/check.h"
+#include "core/codes.h"
+#include "core/float16.h"
 #include "core/host.h"
 #include "core/int4_rules.h"
 
 namespace tercel {
+namespace {
+
+constexpr const char* kCannotQuantize = "cannot quantize weights that are NaN, infinite or huge";
+
+}  // namespace
 
 Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size, bool symmetric) {
   Int4Matrix result{matrix.outputs, matrix.inputs, group_size};
@@ -20,21 +30,39 @@ Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size, bool symmetri
                     {codes.get(), result.scales.data(), result.zeros.data(), group_size}};
   for (int64_t entry = 0; entry < std::ssize(result.scales); ++entry) quantize_on_host(op, entry);
   require<CheckpointError>(
-      std::ranges::all_of(result.scales, [](float scale) { return std::isfinite(scale); }),
-      "cannot quantize weights that are NaN, infinite or huge");
+      std::ranges::all_of(result.scales, [](float scale) { return std::isfinite(scale); }), kCannotQuantize);
   return result;
 }
 
-DenseMatrix dequantize(const Int4Matrix& matrix) {
+QuantizedMatrix quantize_fp8(const DenseMatrix& matrix) {
+  QuantizedMatrix result{.outputs = matrix.outputs,
+                         .inputs = matrix.inputs,
+                         .group_size = matrix.inputs,
+                         .code_type = CodeType::fp8};
+  std::vector<uint32_t> rows(matrix.outputs * result.words());
+  std::vector<float> row(matrix.inputs);
+  for (int64_t n = 0; n < matrix.outputs; ++n) {
+    widen(matrix.values.get(), matrix.dtype, n * matrix.inputs, matrix.inputs, row.data());
+    require<CheckpointError>(std::ranges::all_of(row, [](float weight) { return std::isfinite(weight); }),
+                             kCannotQuantize);
+    const float largest = std::abs(std::ranges::max(row, {}, [](float weight) { return std::abs(weight); }));
+    const float scale =
+        result.scales.emplace_back(std::max(largest / kLargestFp8, std::numeric_limits<float>::min()));
+    std::ranges::transform(row, reinterpret_cast<uint8_t*>(&rows[n * result.words()]),
+                           [&](float weight) { return encode_fp8(weight / scale); });
+  }
+  const auto codes = allocate_shared<uint32_t>(rows.size());
+  transpose(rows.data(), matrix.outputs, result.words(), codes.get());
+  result.codes = codes;
+  return result;
+}
+
+DenseMatrix dequantize(const QuantizedMatrix& matrix) {
   const auto values = allocate_shared<std::byte>(matrix.outputs * matrix.inputs * sizeof(float));
-  const Dequantize op{{const_cast<uint32_t*>(matrix.codes.get()), const_cast<float*>(matrix.scales.data()),
-                       const_cast<uint8_t*>(matrix.zeros.data()), matrix.group_size},
-                      {values.get(), DType::float32, matrix.outputs, matrix.inputs, matrix.inputs}};
-  for (int64_t entry = 0; entry < std::ssize(matrix.scales); ++entry) dequantize_on_host(op, entry);
-  for (int64_t n = 0; !matrix.order.empty() && n < matrix.outputs; ++n) {
+  for (int64_t n = 0; n < matrix.outputs; ++n) {
     float* row = reinterpret_cast<float*>(values.get()) + n * matrix.inputs;
-    const std::vector<float> stored(row, row + matrix.inputs);
-    for (int64_t k = 0; k < matrix.inputs; ++k) row[matrix.order[k]] = stored[k];
+    for_each_weight(matrix, n,
+                    [&](int64_t column, double weight) { row[column] = static_cast<float>(weight); });
   }
   return {matrix.outputs, matrix.inputs, DType::float32, values};
 }

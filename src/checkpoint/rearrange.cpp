@@ -36,9 +36,11 @@ DenseMatrix select(const std::vector<const DenseMatrix*>& parts, std::span<const
   return {std::ssize(sources), inputs, dtype, values};
 }
 
-Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const OutputSource> sources) {
-  Int4Matrix result{std::ssize(sources), parts[0]->inputs, parts[0]->group_size};
+QuantizedMatrix select(const std::vector<const QuantizedMatrix*>& parts,
+                       std::span<const OutputSource> sources) {
+  QuantizedMatrix result{std::ssize(sources), parts[0]->inputs, parts[0]->group_size};
   result.order = parts[0]->order;
+  result.code_type = parts[0]->code_type;
   // Each of the three arrays has a column for each output.
   const auto select_columns = [&]<class T>(int64_t rows, T* to, const auto& array_of) {
     std::vector<const T*> from(parts.size());
@@ -50,26 +52,31 @@ Int4Matrix select(const std::vector<const Int4Matrix*>& parts, std::span<const O
   const auto codes = allocate_shared<uint32_t>(result.words() * result.outputs);
   result.codes = codes;
   result.scales.resize(result.groups() * result.outputs);
+  select_columns(result.words(), codes.get(), [](const QuantizedMatrix& m) { return m.codes.get(); });
+  select_columns(result.groups(), result.scales.data(),
+                 [](const QuantizedMatrix& m) { return m.scales.data(); });
+  if (!is_integer(result.code_type)) return result;
   result.zeros.resize(result.scales.size());
-  select_columns(result.words(), codes.get(), [](const Int4Matrix& m) { return m.codes.get(); });
-  select_columns(result.groups(), result.scales.data(), [](const Int4Matrix& m) { return m.scales.data(); });
-  select_columns(result.groups(), result.zeros.data(), [](const Int4Matrix& m) { return m.zeros.data(); });
+  select_columns(result.groups(), result.zeros.data(),
+                 [](const QuantizedMatrix& m) { return m.zeros.data(); });
   return result;
 }
 
 }  // namespace
 
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources) {
-  const auto* first = std::get_if<Int4Matrix>(parts.data());
+  const auto* first = std::get_if<QuantizedMatrix>(parts.data());
   const auto is_like_first = [&](const HostMatrix& part) {
-    const auto* int4 = std::get_if<Int4Matrix>(&part);
-    return int4 && int4->group_size == first->group_size && int4->order == first->order;
+    const auto* quantized = std::get_if<QuantizedMatrix>(&part);
+    return quantized && quantized->code_type == first->code_type &&
+           quantized->group_size == first->group_size && quantized->order == first->order;
   };
-  if (first && std::ranges::all_of(parts, is_like_first)) return select(all_as<Int4Matrix>(parts), sources);
+  if (first && std::ranges::all_of(parts, is_like_first))
+    return select(all_as<QuantizedMatrix>(parts), sources);
 
   std::vector<HostMatrix> dense(parts.begin(), parts.end());
   for (HostMatrix& part : dense) {
-    if (const auto* int4 = std::get_if<Int4Matrix>(&part)) part = dequantize(*int4);
+    if (const auto* quantized = std::get_if<QuantizedMatrix>(&part)) part = dequantize(*quantized);
   }
   return select(all_as<DenseMatrix>(dense), sources);
 }
@@ -86,8 +93,8 @@ DenseMatrix transpose(const DenseMatrix& matrix) {
 int64_t stored_bytes(const HostMatrix& matrix) {
   if (const auto* dense = std::get_if<DenseMatrix>(&matrix))
     return dense->outputs * dense->inputs * size_of(dense->dtype);
-  const auto& int4 = std::get<Int4Matrix>(matrix);
-  return int4.outputs * (int4.words() * 4 + int4.groups() * 2);
+  const auto& quantized = std::get<QuantizedMatrix>(matrix);
+  return quantized.outputs * (quantized.words() * 4 + quantized.groups() * 2);
 }
 
 }  // namespace tercel

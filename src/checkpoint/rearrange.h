@@ -15,7 +15,7 @@ struct OutputSource {
 };
 
 /// Gathers outputs of the `parts` into one matrix, in the order of `sources`. The parts must have the same
-/// inputs. The result is int4 if all of them are int4 with the same groups, and is otherwise dense.
+/// inputs. The result is quantized if all of them have the same code type and groups, and is otherwise dense.
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources);
 
 template <class T>

@@ -20,8 +20,9 @@ constexpr size_t kLengthBytes = sizeof(uint64_t);
 /// Returns 0 for an unknown type, since such a tensor is an error only if the model reads it.
 size_t element_bytes(std::string_view type) {
   static constexpr std::pair<std::string_view, size_t> kSizes[] = {
-      {"F64", 8}, {"I64", 8}, {"U64", 8}, {"F32", 4}, {"I32", 4},  {"U32", 4},     {"F16", 2},    {"BF16", 2},
-      {"I16", 2}, {"U16", 2}, {"I8", 1},  {"U8", 1},  {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}};
+      {"F64", 8},  {"I64", 8},     {"U64", 8},     {"F32", 4},    {"I32", 4}, {"U32", 4},
+      {"F16", 2},  {"BF16", 2},    {"I16", 2},     {"U16", 2},    {"I8", 1},  {"U8", 1},
+      {"BOOL", 1}, {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"F8_E8M0", 1}};
   const auto* found = std::ranges::find_if(kSizes, [&](const auto& entry) { return entry.first == type; });
   return found == std::end(kSizes) ? 0 : found->second;
 }

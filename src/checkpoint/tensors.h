@@ -20,6 +20,7 @@ class Tensors {
   const TensorMap& all() const { return tensors_; }
   bool has(std::string_view name) const { return tensors_.contains(name); }
   const StoredTensor& at(std::string_view name) const;
+  const StoredTensor& at(std::string_view name, const Shape& shape) const;
 
   DenseMatrix matrix(std::string_view name, int64_t rows, int64_t columns) const;
   /// Reads only row `index` of such a matrix from its file.
@@ -34,8 +35,6 @@ class Tensors {
   void refuse_unused(const std::function<bool(const std::string&)>& is_accounted_for) const;
 
  private:
-  const StoredTensor& at(std::string_view name, const Shape& shape) const;
-
   std::string folder_;
   TensorMap tensors_;
 };

@@ -5,6 +5,7 @@
 
 #include "core/attention_checks.h"
 #include "core/check.h"
+#include "core/codes.h"
 #include "core/model_ops.h"
 
 namespace tercel {
@@ -24,16 +25,21 @@ void check(const char* op, const Norm& norm) {
 
 void check(const DenseMatrix& matrix) { require(matrix.values != nullptr, "pack: the matrix has no values"); }
 
-void check(const Int4Matrix& matrix) {
+void check(const QuantizedMatrix& matrix) {
   const int64_t size = matrix.group_size;
-  require(size == 32 || size == 64 || (size > 0 && size % 128 == 0) || size >= matrix.inputs,
-          "int4 groups of {} are not supported: expected 32, 64, a multiple of 128, or a whole column", size);
+  const bool takes_16 = matrix.code_type == CodeType::fp4;
+  require((size == 16 && takes_16) || size == 32 || size == 64 || (size > 0 && size % 128 == 0) ||
+              size >= matrix.inputs,
+          "{} groups of {} are not supported: expected {}32, 64, a multiple of 128, or a whole column",
+          name_of(matrix.code_type), size, takes_16 ? "16, " : "");
   const auto entries = static_cast<size_t>(matrix.groups() * matrix.outputs);
+  const size_t zeros = is_integer(matrix.code_type) ? entries : 0;
   require(matrix.codes != nullptr, "pack: the matrix has no codes");
-  require(matrix.scales.size() == entries && matrix.zeros.size() == entries,
-          "pack: there are {} scales and {} zeros, expected {} of each", matrix.scales.size(),
-          matrix.zeros.size(), entries);
-  require(std::ranges::all_of(matrix.zeros, [](uint8_t zero) { return zero < 16; }),
+  require(matrix.scales.size() == entries && matrix.zeros.size() == zeros,
+          "pack: there are {} scales and {} zeros, expected {} and {}", matrix.scales.size(),
+          matrix.zeros.size(), entries, zeros);
+  require(std::ranges::all_of(matrix.zeros,
+                              [&](uint8_t zero) { return zero >> code_bits(matrix.code_type) == 0; }),
           "pack: a zero does not fit 4 bits");
   std::vector<int32_t> sorted = matrix.order;
   std::ranges::sort(sorted);
@@ -47,7 +53,7 @@ void check(const Int4Matrix& matrix) {
 bool check(const Matrix& weights, const Int4Arrays& quantized) {
   check("the matrix of weights", weights, weights.columns);
   const int64_t size = quantized.group_size;
-  require(size > 0 && (size % Int4Matrix::kCodesPerWord == 0 || size >= weights.columns),
+  require(size > 0 && (size % QuantizedMatrix::kCodesPerWord == 0 || size >= weights.columns),
           "the group size is {}, expected a multiple of 8, or a whole row", size);
   if (weights.rows == 0 || weights.columns <= 0) return false;
   require(quantized.codes && quantized.scales && quantized.zeros,

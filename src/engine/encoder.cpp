@@ -55,7 +55,7 @@ struct BatchSize {
 EncoderInfo describe(const EncoderSpec& spec, const DeviceInfo& device, const EncoderOptions& options) {
   check_range("batch_tokens", options.batch_tokens, 1 << 18);
   require(options.quantize != Quantization::int4_all,
-          "an encoder takes only int4: int4-all is for a decoder's output layer");
+          "an encoder takes only int4 or fp8: int4-all is for a decoder's output layer");
   const ModelSpec& model = spec.transformer;
   const int32_t tokens = options.batch_tokens.value_or(device.batch_tokens);
   return {.family = model.family,
@@ -86,7 +86,7 @@ class Encoder::Impl {
         arena_(*backend_, (3 * capacity_ + EncoderModel::kMostSequences + 1) * sizeof(int32_t) +
                               4 * StepArena::kAlignment),
         stream_(backend_->create_stream()) {
-    info_.int4 = model_.is_int4();
+    info_.quantization = model_.quantization();
     // A model that the device cannot run is refused now.
     encode(std::vector{EncoderInput{{0}}}, Encoding::embedding, {});
   }

@@ -142,7 +142,7 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   loaded.info = {.family = model.family,
                  .device = device,
                  .dtype = dtype,
-                 .int4 = loaded.decoder->weights().int4,
+                 .quantization = loaded.decoder->weights().quantization,
                  .vocabulary = model.vocabulary,
                  .known_tokens = known_tokens,
                  .max_context = layout.longest_context(pages, step_tokens, context),

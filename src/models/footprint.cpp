@@ -34,8 +34,8 @@ WeightFootprint WeightFootprint::of(const ModelSpec& model,
     if (projection->has_bias) add_floats(outputs);
     if (quantization) {
       const int64_t groups = quantization->group_size > 0 ? ceil_div(inputs, quantization->group_size) : 1;
-      add(outputs * inputs,
-          outputs * (ceil_div(inputs, 2) + 2 * groups));  // with a 16-bit scale for each group
+      add(outputs * inputs, outputs * (ceil_div(inputs * code_bits(quantization->code_type), 8) +
+                                       2 * groups));  // with a 16-bit scale for each group
     } else {
       add_dense(outputs * inputs);
     }

@@ -12,8 +12,8 @@ namespace tercel {
 std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t context);
 
 struct WeightFootprint {
-  /// Assumes that a quantized checkpoint has all its layers' matrices in int4, and that other matrices have
-  /// 16 bits.
+  /// Assumes that a quantized checkpoint has all its layers' matrices quantized alike, and that other
+  /// matrices have 16 bits.
   static WeightFootprint of(const ModelSpec& model, const std::optional<QuantizationConfig>& quantization);
 
   int64_t parameters = 0;  ///< without any classifier or pooler, and without a multimodal model's other parts

@@ -159,13 +159,18 @@ class Loader {
   /// Checks up front that the weights fit. On the host, the OOM killer would end the process with no message.
   void require_memory() const {
     const bool keeps_type = backend_.info().has_float32;
+    const double rounded_bytes = options_.quantize == Quantization::fp8 ? 1 : 0.5;
     double needed = 0;
     const auto count = [&](const std::string& layer, bool quantized) {
-      if (const StoredTensor* codes = find_codes(tensors_, layer)) needed += static_cast<double>(codes->size);
-      if (!tensors_.has(layer + ".weight")) return;
+      const StoredTensor* codes = find_codes(tensors_, layer);
+      if (codes) needed += static_cast<double>(codes->size);
+      if (codes || !tensors_.has(layer + ".weight")) return;
       const StoredTensor& tensor = tensors_.at(layer + ".weight");
       const double stored = tensor.type == "F32" ? 4 : 2;
-      needed += static_cast<double>(tensor.size) / stored * (quantized ? 0.5 : keeps_type ? stored : 2);
+      needed += static_cast<double>(tensor.size) / stored *
+                (quantized    ? rounded_bytes
+                 : keeps_type ? stored
+                              : 2);
     };
     count(model_.token_table(), false);
     if (model_.has_head && (!model_.is_tied || rounds_head()))
@@ -217,7 +222,8 @@ class Loader {
     if (options_.replacements) return options_.replacements->at(name);
     HostMatrix matrix = checkpoint_.matrix(name, outputs, inputs, model_.transposed);
     const auto* dense = std::get_if<DenseMatrix>(&matrix);
-    return dense && rounds_layers() ? quantize(*dense, kGroupSize) : std::move(matrix);
+    if (!dense || !rounds_layers()) return matrix;
+    return options_.quantize == Quantization::fp8 ? quantize_fp8(*dense) : quantize(*dense, kGroupSize);
   }
 
   Arranged arrange(const ProjectionSpec& projection, const Order& order) const {
@@ -239,7 +245,8 @@ class Loader {
   }
 
   Projection keep(const Arranged& arranged) {
-    weights_.int4 |= std::holds_alternative<Int4Matrix>(arranged.matrix);
+    if (const auto* codes = std::get_if<QuantizedMatrix>(&arranged.matrix); codes && !weights_.quantization)
+      weights_.quantization = codes->code_type;
     weights_.bytes_per_step += stored_bytes(arranged.matrix);
     return {keep(arranged.matrix), arranged.bias.empty() ? nullptr : keep(arranged.bias)};
   }

@@ -76,7 +76,7 @@ struct ModelWeights {
   Norm head_norm;                ///< the final norm, multiplied by logit_scale / logit_softcap
   const Weight* head = nullptr;  ///< if the model `has_head`
 
-  bool int4 = false;
+  std::optional<CodeType> quantization;  ///< as `EngineInfo::quantization`
   int64_t bytes_per_step = 0;
 
   // These own the device memory that the pointers above refer to.

@@ -2,6 +2,8 @@
 
 #include <map>
 
+#include "core/codes.h"
+
 namespace tercel {
 namespace {
 
@@ -21,12 +23,14 @@ PlacedNorms outline_norms(const NormPlacement& norms) {
   return {outline_norm(norms.input), outline_norm(norms.output), outline_norm(norms.sum)};
 }
 
-Int4Matrix outline_int4(const ProjectionSpec& spec, const QuantizationConfig& quantization) {
-  Int4Matrix matrix{spec.outputs(), spec.inputs,
-                    quantization.group_size > 0 ? quantization.group_size : spec.inputs};
+QuantizedMatrix outline_codes(const ProjectionSpec& spec, const QuantizationConfig& quantization) {
+  QuantizedMatrix matrix{spec.outputs(), spec.inputs,
+                         quantization.group_size > 0 ? quantization.group_size : spec.inputs};
+  matrix.code_type = quantization.code_type;
   matrix.codes = any_values<uint32_t>();
   matrix.scales.resize(matrix.groups() * matrix.outputs);
-  matrix.zeros.assign(matrix.scales.size(), quantization.symmetric ? 8 : 0);
+  if (is_integer(matrix.code_type))
+    matrix.zeros.assign(matrix.scales.size(), quantization.symmetric ? middle_of(matrix.code_type) : 0);
   return matrix;
 }
 
@@ -45,7 +49,7 @@ ModelWeights outline_weights(Backend& backend, const ModelSpec& model,
   const auto projection = [&](const ProjectionSpec& spec) {
     const Weight*& weight = by_shape[{spec.outputs(), spec.inputs}];
     if (!weight)
-      weight = quantization ? keep(outline_int4(spec, *quantization)) : dense(spec.outputs(), spec.inputs);
+      weight = quantization ? keep(outline_codes(spec, *quantization)) : dense(spec.outputs(), spec.inputs);
     return Projection{weight, spec.has_bias ? kAnyValues : nullptr};
   };
 

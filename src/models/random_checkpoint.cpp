@@ -7,6 +7,7 @@
 #include "checkpoint/quantization.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "core/codes.h"
 #include "core/float16.h"
 #include "core/noise.h"
 #include "models/spec.h"
@@ -26,8 +27,11 @@ void fill_from(const std::array<T, 256>& table, uint64_t key, std::span<T> value
 
 class RandomTensors {
  public:
-  RandomTensors(const ModelSpec& model, std::optional<QuantizationConfig> gptq, uint64_t seed)
-      : model_(model), gptq_(gptq), bfloat16_(model.dtype == DType::bfloat16 && !gptq), seed_(seed) {
+  RandomTensors(const ModelSpec& model, std::optional<QuantizationConfig> quantization, uint64_t seed)
+      : model_(model),
+        quantization_(quantization),
+        bfloat16_(model.dtype == DType::bfloat16 && !is_gptq()),
+        seed_(seed) {
     for (const auto& [name, rows, columns] : model.tables()) add_dense(name, {rows, columns}, columns);
     for (const NormSpec* norm : model.norms()) add_norm(*norm);
     for (const ProjectionSpec* projection : model.projections()) add_projection(*projection);
@@ -38,6 +42,7 @@ class RandomTensors {
   std::span<const TensorToWrite> all() const { return tensors_; }
 
  private:
+  bool is_gptq() const { return quantization_ && quantization_->format == QuantizationConfig::Format::gptq; }
   uint64_t next_key() const { return random_bits(seed_, tensors_.size()); }
 
   void add_uniform(std::string name, Shape shape, double centre, double radius) {
@@ -63,10 +68,11 @@ class RandomTensors {
 
   void add_gptq(const std::string& name, int64_t outputs, int64_t inputs) {
     constexpr double kCodeDeviation = 4.2;
-    const Int4Matrix sizes{outputs, inputs, gptq_->group_size > 0 ? gptq_->group_size : inputs};
+    const Int4Matrix sizes{outputs, inputs,
+                           quantization_->group_size > 0 ? quantization_->group_size : inputs};
     std::array<uint8_t, 256> pairs{};  // a code of 0 becomes 8, which centres the weights on zero
     for (int i = 0; i < 256; ++i) pairs[i] = (i % 16 == 0 ? 8 : i % 16) + (i / 16 == 0 ? 8 : i / 16) * 16;
-    const uint32_t zeros = gptq_->gptq_version == 1 ? 0x77777777 : 0x88888888;
+    const uint32_t zeros = quantization_->gptq_version == 1 ? 0x77777777 : 0x88888888;
     const double scale = 1 / (kCodeDeviation * std::sqrt(inputs));
 
     tensors_.push_back(
@@ -83,11 +89,28 @@ class RandomTensors {
                         }});
   }
 
+  void add_fp8(const std::string& name, int64_t outputs, int64_t inputs) {
+    std::array<uint8_t, 256> codes{};
+    for (int i = 0; i < 256; ++i) codes[i] = encode_fp8(kLargestFp8 * static_cast<float>(i / 127.5 - 1));
+    tensors_.push_back(
+        {name + ".weight", "F8_E4M3", {outputs, inputs}, [codes, key = next_key()](auto bytes) {
+           fill_from(codes, key, values_of<uint8_t>(bytes));
+         }});
+    const int64_t height = quantization_->block_outputs;
+    const double scale = std::sqrt(3.0 / static_cast<double>(inputs)) / kLargestFp8;
+    add_uniform(
+        name + (height > 0 ? ".weight_scale_inv" : ".weight_scale"),
+        height > 0 ? Shape{ceil_div(outputs, height), ceil_div(inputs, quantization_->group_size)} : Shape{},
+        scale, scale / 2);
+  }
+
   void add_projection(const ProjectionSpec& names) {
     for (const auto& [part, outputs] : names.parts) {
       const std::string name = model_.naming.prefix + part;
-      if (gptq_) {
+      if (is_gptq()) {
         add_gptq(name, outputs, names.inputs);
+      } else if (quantization_) {
+        add_fp8(name, outputs, names.inputs);
       } else {
         add_dense(name, model_.transposed ? Shape{names.inputs, outputs} : Shape{outputs, names.inputs},
                   names.inputs);
@@ -97,7 +120,7 @@ class RandomTensors {
   }
 
   const ModelSpec& model_;
-  std::optional<QuantizationConfig> gptq_;
+  std::optional<QuantizationConfig> quantization_;
   bool bfloat16_;
   uint64_t seed_;
   std::vector<TensorToWrite> tensors_;
@@ -111,8 +134,10 @@ void write_random_weights(const std::filesystem::path& folder, uint64_t seed) {
   const Settings config = Settings::read(folder / "config.json");
   const ModelSpec model = ModelSpec::read(config);
   const auto quantization = QuantizationConfig::read(config, folder);
-  require(!quantization || quantization->format == QuantizationConfig::Format::gptq,
-          "random weights can be dense or GPTQ, but in no other format");
+  using enum QuantizationConfig::Format;
+  require(!quantization || quantization->format == fp8 ||
+              (quantization->format == gptq && quantization->code_type == CodeType::int4),
+          "random weights can be dense, 4-bit GPTQ or fp8, but in no other format");
   write_safetensors(path, RandomTensors(model, quantization, seed).all());
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/int4_formats.h"
+#include "checkpoint/packed_formats.h"
 #include "checkpoint/quantize.h"
 #include "core/arithmetic.h"
 #include "core/check.h"

@@ -16,16 +16,17 @@ PackedWeight weight_of(Format format, int32_t outputs, int32_t inputs, int32_t g
 
 TEST(PlanTest, OneTokenOfA7BModelStreamsEveryWeight) {
   for (const PackedWeight& weight :
-       {weight_of(Format::int4, 4608, 3584), weight_of(Format::int4, 37888, 3584),
-        weight_of(Format::int4, 3584, 18944), weight_of(Format::dense, 152064, 3584)}) {
+       {weight_of(Format::nibbles, 4608, 3584), weight_of(Format::nibbles, 37888, 3584),
+        weight_of(Format::nibbles, 3584, 18944), weight_of(Format::dense, 152064, 3584)}) {
     EXPECT_EQ(plan_linear(kH100, {weight, 1}).kernel, Kernel::few_rows);
   }
 }
 
 TEST(PlanTest, FiveWideRowsGoToWarpgroups) {
-  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::int4, 37888, 3584), 4}).kernel, Kernel::few_rows);
-  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::int4, 37888, 3584), 5}).kernel, Kernel::product_warpgroups);
-  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::int4, 9728, 896), 8}).kernel, Kernel::few_rows);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 37888, 3584), 4}).kernel, Kernel::few_rows);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 37888, 3584), 5}).kernel,
+            Kernel::product_warpgroups);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 9728, 896), 8}).kernel, Kernel::few_rows);
 }
 
 TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {
@@ -72,7 +73,7 @@ TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
                         up_to(9),  0,
                         i % 7 < 3, i % 7 < 5 ? Family::nvidia : i % 7 < 6 ? Family::cdna : Family::rdna};
     const PackedWeight weight =
-        weight_of(i % 2 == 0 ? Format::int4 : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
+        weight_of(i % 2 == 0 ? Format::nibbles : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
     const Product product{weight, up_to(13), static_cast<Phase>(i / 7 % 3), i % 4 == 1};
     const Plan plan = plan_linear(device, product);
     ASSERT_TRUE(plan.rows > 0 && plan.rows <= product.rows);
@@ -92,7 +93,7 @@ TEST(PlanTest, WarpgroupsCoverEachSlabOfEachRowTileOnce) {
   const auto up_to = [&](int bits) { return static_cast<int32_t>(1 + random() % (1 << random() % bits)); };
   int narrowed = 0;
   for (int i = 0; i < 400; ++i) {
-    const Product product{weight_of(Format::int4, 64 * up_to(11), 4096), 37 * up_to(9)};
+    const Product product{weight_of(Format::nibbles, 64 * up_to(11), 4096), 37 * up_to(9)};
     const WarpgroupTiling tiling = plan_warpgroups(kH100, product, 1).warpgroups;
     std::vector<int> visits(int64_t{tiling.row_tiles} * tiling.slabs);
     for (int tile = 0; tile < tiling.tiles; ++tile) {
@@ -108,7 +109,7 @@ TEST(PlanTest, WarpgroupsCoverEachSlabOfEachRowTileOnce) {
 }
 
 TEST(PlanTest, APlanPrintsItsKernelItsGridAndItsCosts) {
-  EXPECT_THAT(to_string(plan_linear(kH100, {weight_of(Format::int4, 3584, 18944), 64, Phase::decode})),
+  EXPECT_THAT(to_string(plan_linear(kH100, {weight_of(Format::nibbles, 3584, 18944), 64, Phase::decode})),
               ::testing::MatchesRegex("linear/warpgroups: 112 blocks, tiles of 64 by 128, split-K 4; "
                                       "estimated microseconds: main loop .*, epilogues .*, L2 traffic .*"));
 }
@@ -125,7 +126,7 @@ TEST(PlanTest, ADivisorDivides) {
 TEST(PlanTest, RefusesAKernelThatDoesNotExist) {
   EXPECT_THAT(
       [] {
-        plan_linear(kH100, {weight_of(Format::int4, 16, 128), 1}, "linear/fast");
+        plan_linear(kH100, {weight_of(Format::nibbles, 16, 128), 1}, "linear/fast");
       },
       testing::refuses("no kernel named"));
 }

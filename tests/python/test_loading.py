@@ -41,7 +41,7 @@ def test_a_truncated_file_is_named(tiny, size):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "architecture .mamba. is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization .fp8. is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization .hqq. is not supported"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "short_factor"),
         ({"head_dim": 2**22, "rope_scaling": {"type": "linear", "factor": 2}}, "head size of 4194304"),
         ({"use_sliding_window": True, "layer_types": ["full_attention"] * 1025}, "one for each layer"),

@@ -72,11 +72,11 @@ def test_every_real_config_of_a_family_that_we_run_passes(golden):
     passed = []
     for folder in sorted((golden / "configs").iterdir()):
         is_known = json.loads((folder / "config.json").read_text()).get("model_type", "gpt2") in families
-        if is_known and "fp8" not in folder.name:
+        if is_known:
             assert _native.explain(folder, None)["parameters"] > 10**7
             passed.append(folder.name)
         else:
-            with pytest.raises(tercel.CheckpointError, match="fp8" if is_known else "is not supported"):
+            with pytest.raises(tercel.CheckpointError, match="is not supported"):
                 _native.explain(folder, None)
     assert len(passed) >= 21
 
@@ -261,7 +261,7 @@ def test_what_quantizers_usually_write_passes(tiny, settings):
     [
         (GPTQ | {"rotation": "random"}, "rotation"),
         (GPTQ | {"adapter": {"name": "lora", "rank": 32}}, "adapter"),
-        (GPTQ | {"dynamic": {".*": {"bits": 8}}}, "bits"),
+        (GPTQ | {"dynamic": {".*": {"bits": 3}}}, "bits"),
         (GPTQ | {"dynamic": {".*": {"rotation": "hadamard"}}}, "rotation"),
         (GPTQ | {"act_bits": 8}, "act_bits"),
         (GPTQ | {"data_type": "mx_fp"}, "data_type"),
@@ -271,7 +271,9 @@ def test_what_quantizers_usually_write_passes(tiny, settings):
         (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
         (compressed({"block_structure": [128, 128]}), "block_structure"),
-        (compressed(scheme={"format": "nvfp4-pack-quantized"}), "format"),
+        (compressed(scheme={"format": "lut-b"}), "format"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8", "pre_quant_scale": True}, "pre_quant_scale"),
     ],
 )
 def test_other_quantization_settings_are_refused_wherever_they_are(make_tiny, settings, key):

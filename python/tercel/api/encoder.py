@@ -33,7 +33,7 @@ class Encoder:
         model: A Hub id, which may end in `@revision`, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: On a GPU: `auto`, `float16` or `bfloat16`. A CPU computes in float32.
-        quantize: `int4` rounds the layers' weights while loading.
+        quantize: `int4` or `fp8` rounds the layers' weights while loading.
         threads: For the CPU. By default, as many as the process may use.
         max_length: Tokens in a text. By default, what sentence-transformers would allow.
         too_long: For a longer text: `cut` it, with a `TruncationWarning`, or `refuse` the call.

@@ -35,7 +35,7 @@ class LLM:
         model: A Hub id, which may end in `@revision`, or a folder in Hugging Face's layout.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU uses it for the cache.
-        quantize: `int4` rounds the layers' weights while loading, and `int4-all` the output layer's too.
+        quantize: `int4` or `fp8` rounds the layers' weights while loading, and `int4-all` the output's too.
         quantize_activations: Lets a CPU round activations where that is faster: to 8 bits, or to bfloat16.
         threads: For the CPU. By default, as many as the process may use.
         cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of free memory.

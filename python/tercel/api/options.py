@@ -59,8 +59,8 @@ def assign_loading(
     threads: int | None,
     on_progress: Callable[[float], None] | None,
 ) -> None:
-    if quantize not in (None, "int4", "int4-all"):
-        raise InvalidArgument(f"quantize is {quantize!r}, and the choices are int4 and int4-all")
+    if quantize not in (None, "int4", "int4-all", "fp8"):
+        raise InvalidArgument(f"quantize is {quantize!r}, and the choices are int4, int4-all and fp8")
     rounding = _native.Quantization[(quantize or "none").replace("-", "_")]
     assign(options, device=device, dtype=dtype, quantize=rounding, threads=threads)
     # Python handles Ctrl-C only while it runs Python code, so the loader always gets a callback.

@@ -67,7 +67,12 @@ def run(
     report.setting["MB of weights read for a token"] = round(model.weight_bytes / 1e6)
     engines: Engines = {"Tercel": partial(_time, llm)}
     with tempfile.TemporaryDirectory(prefix="tercel-") as scratch:
-        if peers and model.device.shares_host_memory and model.int4 and LlamaCppPeer.can_run(folder):
+        if (
+            peers
+            and model.device.shares_host_memory
+            and model.quantization == "int4"
+            and LlamaCppPeer.can_run(folder)
+        ):
             say("Writing a GGUF file of the same shape")
             llama = LlamaCppPeer(folder, Path(scratch), options["threads"] or _native.available_processors())
             engines[llama.name] = llama.time

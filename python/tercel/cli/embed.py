@@ -46,7 +46,7 @@ def embed(
     dtype: Annotated[
         str, Option(metavar="auto|float16|bfloat16", help="On a GPU. A CPU computes in float32.")
     ] = "auto",
-    quantize: Annotated[str | None, Option(metavar="int4", help="Round the layers' weights.")] = None,
+    quantize: Annotated[str | None, Option(metavar="int4|fp8", help="Round the layers' weights.")] = None,
     threads: models.Threads = None,
 ) -> None:
     """Write a vector for each line or row that is not blank."""

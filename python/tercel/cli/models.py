@@ -22,7 +22,8 @@ Model = Annotated[
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|rocm", help="Where to run.")]
 DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="A CPU uses it for the cache.")]
 Quantize = Annotated[
-    str | None, Option(metavar="int4|int4-all", help="Round the layers' weights, or the output layer's too.")
+    str | None,
+    Option(metavar="int4|int4-all|fp8", help="Round the layers' weights, or the output layer's too."),
 ]
 QuantizeActivations = Annotated[bool, Option(help="Let a CPU round activations where that is faster.")]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]

@@ -45,7 +45,7 @@ def resolve(
     snapshot = Snapshot(name)
     with contextlib.suppress(Error):  # `check` or the loader will say what is wrong with the config
         encodes = encodes or _native.is_encoder(snapshot.folder)
-    for file in ("adapter_config.json", "quantize_config.json", "quant_config.json"):
+    for file in ("adapter_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"):
         snapshot.fetch(file, is_rare=True)
     _fetch_tokenizer(snapshot)
     stages = _fetch_modules(snapshot, encodes)

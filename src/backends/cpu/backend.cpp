@@ -49,8 +49,8 @@ class CpuBackend final : public HostBackend {
     return std::make_unique<DensePanels>(matrix, pool_);
   }
 
-  std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType) override {
-    return std::make_unique<Int4Panels>(matrix, pool_);
+  std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType) override {
+    return std::make_unique<QuantizedPanels>(matrix, pool_);
   }
 
   void run(const Context& context, const Embed& op) override {
@@ -71,7 +71,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Context& context, const Linear& op) override {
-    require(is_dense(op.weight) || dynamic_cast<const Int4Panels*>(op.weight) != nullptr,
+    require(is_dense(op.weight) || dynamic_cast<const QuantizedPanels*>(op.weight) != nullptr,
             "linear: the weight was packed by another back end");
     const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
     cpu::linear(pool_, op, options_, std::span(row_of(scratch(context, 1, floats, floats), 0), floats));

@@ -1,6 +1,6 @@
 // Two ways to add, in each 32-bit lane, the products of four codes and four signed bytes. Both count a code
-// as `Int4Panels::kMiddle` less than it is, and both are exact, so they give the same bits. Highway includes
-// this once for each instruction set.
+// as `QuantizedPanels::kMiddle` less than it is, and both are exact, so they give the same bits. Highway
+// includes this once for each instruction set.
 #if defined(TERCEL_CPU_BYTE_DOTS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TERCEL_CPU_BYTE_DOTS_INL_H
 #undef TERCEL_CPU_BYTE_DOTS_INL_H
@@ -22,7 +22,9 @@ struct PairDots {
 
   /// From the sums of the bytes that will be first or second of their four, and of the others.
   static int32_t start(int32_t low, int32_t high) {
-    const auto half = [](int32_t sum) { return uint32_t{static_cast<uint16_t>(-Int4Panels::kMiddle * sum)}; };
+    const auto half = [](int32_t sum) {
+      return uint32_t{static_cast<uint16_t>(-QuantizedPanels::kMiddle * sum)};
+    };
     return static_cast<int32_t>(half(low) | half(high) << 16);
   }
 
@@ -61,7 +63,7 @@ struct PairDots {
 
 /// Needs `Instructions::has_dot`. An intrinsic would need all of its callers compiled once more.
 struct QuadDots {
-  static int32_t start(int32_t low, int32_t high) { return -Int4Panels::kMiddle * (low + high); }
+  static int32_t start(int32_t low, int32_t high) { return -QuantizedPanels::kMiddle * (low + high); }
 
   static HWY_INLINE IntVec add(IntVec sums, IntVec codes, IntVec bytes) {
 #if HWY_TARGET < HWY_AVX2

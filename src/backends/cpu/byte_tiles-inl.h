@@ -34,7 +34,7 @@ class ByteTiles {
 
   static constexpr int64_t kDeepest = kSliceDepth;
 
-  static int64_t slice_depth(const Int4Panels& weight) { return std::min(kDeepest, weight.group_size); }
+  static int64_t slice_depth(const QuantizedPanels& weight) { return std::min(kDeepest, weight.group_size); }
 
   static void stage(const float* given, Slice& slice) {
     HWY_ALIGN float values[kSliceDepth];
@@ -65,10 +65,10 @@ class ByteTiles {
   }
 
   /// Adds the rows' products with a panel's inputs from `first` on to their sums.
-  static void multiply(std::span<const Slice> rows, const Int4Panels& weight, int64_t panel, int64_t first,
-                       float* sums) {
+  static void multiply(std::span<const Slice> rows, const QuantizedPanels& weight, int64_t panel,
+                       int64_t first, float* sums) {
     const int64_t depth = std::min(slice_depth(weight), weight.depth - first);
-    const Int4Panels::Group& group = weight.group_at(panel, first);
+    const QuantizedPanels::Group& group = weight.group_at(panel, first);
     for (int64_t byte = 0; byte < int64_t{sizeof group}; byte += kCacheLine)
       prefetch(reinterpret_cast<const std::byte*>(&group + 2) + byte);
     const Weights weights{weight.codes_at(panel, first), group, depth};
@@ -85,7 +85,7 @@ class ByteTiles {
 
   struct Weights {
     const uint32_t* codes;
-    const Int4Panels::Group& group;
+    const QuantizedPanels::Group& group;
     int64_t depth;
   };
 
@@ -110,7 +110,7 @@ class ByteTiles {
   }
 
   static HWY_INLINE IntVec zeros_at(const Weights& weights, int64_t output) {
-    return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, Floats>(), weights.group.zeros + output));
+    return load_bytes(weights.group.zeros + output);
   }
 
   static HWY_INLINE void add_outlier(const Slice& row, const Weights& weights, float* HWY_RESTRICT sums) {
@@ -143,7 +143,7 @@ class ByteTiles {
       for (int64_t v = 0; v < kVectors; ++v) {
         const int64_t output = first + v * kLanes;
         const IntVec zeros = zeros_at(weights, output);
-        const Vec shifts = hn::ConvertTo(kFloats, hn::Sub(hn::Set(kInts, Int4Panels::kMiddle), zeros));
+        const Vec shifts = hn::ConvertTo(kFloats, hn::Sub(hn::Set(kInts, QuantizedPanels::kMiddle), zeros));
         const Vec scales = load(weights.group.scales + output);
         TERCEL_IN_REGISTERS
         for (int64_t i = 0; i < kRows; ++i) {

@@ -41,16 +41,20 @@ class FloatTiles {
     });
   }
 
-  static void multiply(std::span<const Slice> rows, const Int4Panels& weight, int64_t panel, int64_t first,
-                       float* sums) {
-    const int64_t end = std::min(first + kSliceDepth, weight.depth);
-    for (int64_t k = first; k < end; k += weight.group_size) {
-      const Int4Panels::Group& group = weight.group_at(panel, k);
-      Int4 weights{weight.codes_at(panel, k), group.scales};
-      for (int64_t n = 0; n < kPanelWidth; ++n)
-        weights.offsets[n] = -group.scales[n] * static_cast<float>(group.zeros[n]);
-      multiply_slice(rows[0].values + k - first, std::ssize(rows), weights,
-                     std::min(weight.group_size, end - k), sums);
+  static void multiply(std::span<const Slice> rows, const QuantizedPanels& weight, int64_t panel,
+                       int64_t first, float* sums) {
+    const auto by_groups = [&]<CodeType kType>(std::integral_constant<CodeType, kType>) {
+      const int64_t end = std::min(first + kSliceDepth, weight.depth);
+      for (int64_t k = first; k < end; k += weight.group_size) {
+        multiply_slice(rows[0].values + k - first, std::ssize(rows), Codes<kType>(weight, panel, k),
+                       std::min(weight.group_size, end - k), sums);
+      }
+    };
+    switch (weight.code_type) {
+      case CodeType::int4: return by_groups(std::integral_constant<CodeType, CodeType::int4>{});
+      case CodeType::int8: return by_groups(std::integral_constant<CodeType, CodeType::int8>{});
+      case CodeType::fp8: return by_groups(std::integral_constant<CodeType, CodeType::fp8>{});
+      case CodeType::fp4: return by_groups(std::integral_constant<CodeType, CodeType::fp4>{});
     }
   }
 
@@ -61,6 +65,7 @@ class FloatTiles {
   template <class T>
   struct Dense {
     static constexpr int64_t kStepBytes = kInputStep * kPanelWidth * sizeof(T);
+    static constexpr int64_t kMostUnsharedRows = 2 * kTileRows;
     const T* values;
 
     HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
@@ -76,17 +81,37 @@ class FloatTiles {
     static HWY_INLINE void add(Vec& sum, Vec input, Vec weights) { add_product(sum, input, weights); }
   };
 
-  struct Int4 {
-    static constexpr int64_t kStepBytes = kPanelWidth * sizeof(uint32_t);
-    const uint32_t* values;
-    const float* scales;
-    float offsets[kPanelWidth];
+  /// One group's quantized weights.
+  template <CodeType kType>
+  struct Codes {
+    static constexpr int64_t kStepBytes = kPanelWidth * code_bits(kType);
+    static constexpr int64_t kMostUnsharedRows = 4;
+
+    Codes(const QuantizedPanels& weight, int64_t panel, int64_t first)
+        : values(code_bits(kType) == 4 ? static_cast<const void*>(weight.codes_at(panel, first))
+                                       : weight.bytes_at(panel, first)),
+          scales(weight.group_at(panel, first).scales) {
+      const uint8_t* zeros = weight.group_at(panel, first).zeros;
+      for (int64_t n = 0; n < kPanelWidth; ++n) {
+        if (is_integer(kType)) derived[n] = -scales[n] * static_cast<float>(zeros[n]);
+        if (kType == CodeType::fp8) derived[n] = scales[n] * kFp8Gain;
+      }
+    }
 
     HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
-      const IntVec code = load_codes(values + k / kInputStep * kPanelWidth + output, step);
-      return hn::MulAdd(hn::ConvertTo(kFloats, code), load(scales + output), load(offsets + output));
+      const auto* words = static_cast<const uint32_t*>(values) + k / kInputStep * kPanelWidth + output;
+      const auto* bytes = static_cast<const uint8_t*>(values) + (k + step) * kPanelWidth + output;
+      if constexpr (kType == CodeType::fp8) return hn::Mul(load_fp8(bytes), load(derived + output));
+      if constexpr (kType == CodeType::fp4)
+        return hn::Mul(decode_fp4(load_codes(words, step)), load(scales + output));
+      const IntVec codes = kType == CodeType::int4 ? load_codes(words, step) : load_bytes(bytes);
+      return hn::MulAdd(hn::ConvertTo(kFloats, codes), load(scales + output), load(derived + output));
     }
     static HWY_INLINE void add(Vec& sum, Vec input, Vec weights) { add_product(sum, input, weights); }
+
+    const void* values;
+    const float* scales;
+    float derived[kPanelWidth];  ///< the weight of an integer code of 0, or the scale for `load_fp8`
   };
 
   /// Asks for the next slice's weights, a few lines at each step through this one.
@@ -158,8 +183,9 @@ class FloatTiles {
     const Lookahead lookahead{
         reinterpret_cast<const std::byte*>(weights.values) + kSliceDepth / kInputStep * Weights::kStepBytes,
         ceil_div(Weights::kStepBytes / kCacheLine, passes)};
-    if (std::is_base_of_v<Dense<float>, Weights> || rows <= 2 * kTileRows)
-      return multiply_rows(input, rows, weights, depth, sums, lookahead);
+    if (std::is_base_of_v<Dense<float>, Weights> || rows <= Weights::kMostUnsharedRows)
+      return multiply_rows<std::min(kTileRows, Weights::kMostUnsharedRows)>(input, rows, weights, depth, sums,
+                                                                            lookahead);
     HWY_ALIGN float expanded[kSliceDepth * kPanelWidth];
     for (int64_t k = 0; k < depth; k += kInputStep) {
       TERCEL_IN_REGISTERS

@@ -108,7 +108,7 @@ class Multiplication {
       apply(op_.norm, spare);
     }
     std::span<const int32_t> order;
-    if constexpr (std::is_same_v<Panels, Int4Panels>) order = weight_.order;
+    if constexpr (std::is_same_v<Panels, QuantizedPanels>) order = weight_.order;
     const int64_t in_block = row % block_rows_;
     for (int64_t slice = 0, first = 0; slice < slices_; ++slice, first += slice_depth_) {
       Slice& to = staged(row - in_block, slice)[in_block];
@@ -157,13 +157,14 @@ void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] const Bac
 #endif
     return multiply_with<FloatTiles>(pool, op, *dense, scratch);
   }
-  const auto& int4 = static_cast<const Int4Panels&>(*op.weight);
+  const auto& codes = static_cast<const QuantizedPanels&>(*op.weight);
 #if HWY_TARGET != HWY_SCALAR
-  if (options.quantize_activations && instructions().has_dot)
-    return multiply_with<ByteTiles<QuadDots>>(pool, op, int4, scratch);
-  if (options.quantize_activations) return multiply_with<ByteTiles<PairDots>>(pool, op, int4, scratch);
+  if (options.quantize_activations && codes.code_type == CodeType::int4) {
+    if (instructions().has_dot) return multiply_with<ByteTiles<QuadDots>>(pool, op, codes, scratch);
+    return multiply_with<ByteTiles<PairDots>>(pool, op, codes, scratch);
+  }
 #endif
-  multiply_with<FloatTiles>(pool, op, int4, scratch);
+  multiply_with<FloatTiles>(pool, op, codes, scratch);
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ int64_t place_of(int64_t input, int64_t output) {
 uint32_t reorder_codes(uint32_t word) {
   uint32_t reordered = 0;
   for (int input = 0; input < kInputStep; ++input)
-    reordered |= (word >> 4 * input & 15) << Int4Panels::shift_of(input);
+    reordered |= (word >> 4 * input & 15) << QuantizedPanels::shift_of(input);
   return reordered;
 }
 
@@ -66,24 +66,32 @@ void DensePanels::add_row(int64_t output, float* sum) const {
   });
 }
 
-Int4Panels::Int4Panels(const Int4Matrix& matrix, ThreadPool& pool)
+QuantizedPanels::QuantizedPanels(const QuantizedMatrix& matrix, ThreadPool& pool)
     : Weight(matrix.outputs, matrix.inputs),
+      code_type(matrix.code_type),
       depth(round_up(matrix.inputs, kInputStep)),
       group_size(round_up(matrix.group_size, kInputStep)),
       groups_per_panel(matrix.groups()),
       order(matrix.order),
-      codes(allocate_panels(matrix.outputs, depth / 2)),
+      codes(allocate_panels(matrix.outputs, depth * code_bits(code_type) / 8)),
       groups(allocate_panels(matrix.outputs, groups_per_panel * int64_t{sizeof(Group) / kPanelWidth})) {
   for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {
     for (int64_t word = 0; word < matrix.words(); ++word) {
       const uint32_t* from = matrix.codes.get() + word * matrix.outputs + first;
-      std::transform(from, from + width,
-                     codes.data<uint32_t>() + (panel * matrix.words() + word) * kPanelWidth, reorder_codes);
+      if (code_bits(code_type) == 4) {
+        std::transform(from, from + width,
+                       codes.data<uint32_t>() + (panel * matrix.words() + word) * kPanelWidth, reorder_codes);
+        continue;
+      }
+      uint8_t* to = codes.data<uint8_t>() + (panel * depth + 4 * word) * kPanelWidth;
+      for (int shift = 0; shift < 32; shift += 8, to += kPanelWidth)
+        std::transform(from, from + width, to,
+                       [&](uint32_t four) { return static_cast<uint8_t>(four >> shift); });
     }
     for (int64_t g = 0; g < groups_per_panel; ++g) {
       Group& group = groups.data<Group>()[panel * groups_per_panel + g];
       std::copy_n(&matrix.scales[g * matrix.outputs + first], width, group.scales);
-      std::copy_n(&matrix.zeros[g * matrix.outputs + first], width, group.zeros);
+      if (is_integer(code_type)) std::copy_n(&matrix.zeros[g * matrix.outputs + first], width, group.zeros);
     }
   });
 }

@@ -64,7 +64,29 @@ HWY_INLINE IntVec load_words(const uint32_t* from) {
 
 /// The codes of one of the words' eight inputs.
 HWY_INLINE IntVec load_codes(const uint32_t* from, int input) {
-  return hn::And(hn::ShiftRightSame(load_words(from), Int4Panels::shift_of(input)), hn::Set(kInts, 15));
+  return hn::And(hn::ShiftRightSame(load_words(from), QuantizedPanels::shift_of(input)), hn::Set(kInts, 15));
+}
+
+HWY_INLINE IntVec load_bytes(const uint8_t* from) {
+  return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, Floats>(), from));
+}
+
+/// FP8 values over `kFp8Gain`. Their bits go through float16, whose subnormals cost a processor nothing.
+constexpr float kFp8Gain = 256;
+HWY_INLINE Vec load_fp8(const uint8_t* from) {
+  const hn::Rebind<int16_t, Floats> shorts;
+  const auto wide =
+      hn::PromoteTo(shorts, hn::LoadU(hn::Rebind<int8_t, Floats>(), reinterpret_cast<const int8_t*>(from)));
+  const auto halves = hn::And(hn::ShiftLeft<7>(wide), hn::Set(shorts, ~0x4000));
+  return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), halves));
+}
+
+/// Read as normal numbers, the two subnormal codes give 0.5 and 0.75, for 0 and 0.5.
+HWY_INLINE Vec decode_fp4(IntVec codes) {
+  const IntVec bits = hn::ShiftLeft<22>(hn::And(codes, hn::Set(kInts, 7)));
+  const Vec normal = hn::BitCast(kFloats, hn::Add(bits, hn::BitCast(kInts, splat(0.5F))));
+  const Vec magnitude = hn::Min(normal, hn::MulAdd(normal, splat(2), splat(-1)));
+  return hn::CopySignToAbs(magnitude, hn::BitCast(kFloats, hn::ShiftLeft<28>(codes)));
 }
 
 HWY_INLINE Vec load(const float* from) { return hn::LoadU(kFloats, from); }

@@ -127,7 +127,7 @@ class GpuBackend final : public Backend, public LaneProbe {
   std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) override {
     return upload(*packing_stream_, matrix, dtype);
   }
-  std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType dtype) override {
+  std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) override {
     return upload(*packing_stream_, matrix, dtype, device_.family);
   }
 

@@ -90,7 +90,7 @@ struct SampleParams {
   float* scores = nullptr;       ///< the logits after masks and penalties, in the rows that have any
 };
 
-/// The arrays of an `Int4Matrix`, on the device, and where to pack them.
+/// The arrays of an `QuantizedMatrix`, on the device, and where to pack them.
 struct PackParams {
   const uint32_t* codes = nullptr;
   const float* scales = nullptr;

@@ -1,12 +1,14 @@
 // The sizes and layouts on which the planner and the kernels must agree.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
 #include "backends/gpu/device.h"
 #include "core/arithmetic.h"
 #include "tercel/attention.h"
+#include "tercel/weights.h"
 
 namespace tercel::gpu {
 
@@ -22,21 +24,22 @@ constexpr int shared_stride(int columns, Family family) {
   return columns + (family == Family::nvidia ? kVector : 0);
 }
 
-enum class Format : uint8_t { dense, int4 };
+/// What kernels are compiled for. Codes of one width differ only in how a kernel's main loop expands them.
+enum class Format : uint8_t { dense, nibbles, bytes };
 
 /// The inputs in a record.
-constexpr int depth_of(Format format) { return format == Format::int4 ? 128 : 64; }
+constexpr int depth_of(Format format) { return format == Format::nibbles ? 128 : 64; }
 
 /// Kernels take a weight in *records*: a *strip* of 16 outputs by a *chunk* of inputs.
 ///
 /// A dense weight is plain padded rows.
 ///
-/// An int4 weight is its records one after another, strip by strip. Each holds its codes in the order in
+/// A quantized weight is its records one after another, strip by strip. Each holds its codes in the order in
 /// which the lanes use them as the register operand of a product, then 16 scales for each of its groups, then
-/// as many zeros unless all are 8. On NVIDIA that order is wgmma's too, with four strips to a warpgroup. If
-/// the weight `expands_by_fma`, its scales are stored multiplied by a power of two; see kernels/formats.h.
+/// as many zeros unless all are the middle code. On NVIDIA that order is wgmma's too, with four strips to a
+/// warpgroup.
 struct PackedWeight {
-  static constexpr int kCodeBytes = kTile * depth_of(Format::int4) / 2;
+  static constexpr int kCodeBytes = kTile * depth_of(Format::nibbles) / 2;
   static constexpr int kGroupBytes = kTile * 2;
 
   std::byte* data = nullptr;
@@ -44,13 +47,14 @@ struct PackedWeight {
   DType dtype = DType::float16;
   int32_t strips = 0;
   int32_t chunks = 0;
-  int32_t groups = 0;  ///< in a record: 1, 2 or 4
+  int32_t groups = 0;  ///< in a record: 1, 2, 4 or 8
   bool has_zeros = false;
-  int32_t record_bytes = 0;        ///< in shared memory, and for int4 in global memory too
-  const int32_t* order = nullptr;  ///< as `Int4Matrix::order`
+  int32_t record_bytes = 0;        ///< in shared memory, and if it is quantized in global memory too
+  const int32_t* order = nullptr;  ///< as `QuantizedMatrix::order`
   bool expands_by_fma = false;
-  float unit =
-      1;  ///< a power of two. Kernels multiply by the weight over this, so their sums are in this unit
+  CodeType code_type = CodeType::int4;
+  /// A power of two. Kernels multiply by the weight over this, so their sums are in this unit.
+  float unit = 1;
 
   static constexpr PackedWeight layout(Format format, DType dtype, int32_t outputs, int32_t inputs,
                                        int32_t groups = 1, bool has_zeros = false) {
@@ -59,6 +63,16 @@ struct PackedWeight {
                                      : kCodeBytes + groups * kGroupBytes * (has_zeros ? 2 : 1);
     return {nullptr, format,    dtype,       ceil_div(outputs, kTile), ceil_div(inputs, depth_of(format)),
             groups,  has_zeros, record_bytes};
+  }
+
+  /// The expansions in kernels/expansions.h read a code as a number that is so many times too small. The
+  /// scales are stored multiplied by this, over the `unit`.
+  constexpr double gain() const {
+    const bool is_float16 = dtype == DType::float16;
+    if (code_type == CodeType::fp8) return is_float16 ? 0x1p8 : 0x1p120;
+    if (code_type == CodeType::fp4) return is_float16 ? 0x1p14 : 0x1p126;
+    if (code_type == CodeType::int4 && !expands_by_fma) return 1;
+    return is_float16 ? 0x1p24 : 0x1p133;
   }
 
   constexpr int padded_inputs() const { return chunks * depth_of(format); }
@@ -86,7 +100,7 @@ struct RingShape {
 
   static constexpr int kLeastStages = 3;  ///< unless it takes bulk copies, or its copies wait in registers
 
-  static constexpr int records_in_stage(Format format) { return format == Format::int4 ? 2 : 1; }
+  static constexpr int records_in_stage(Format format) { return format == Format::dense ? 1 : 2; }
 
   constexpr int bytes(const PackedWeight& weight, int warps) const {
     return warps * stages * records_in_stage(weight.format) * weight.record_bytes;
@@ -126,7 +140,10 @@ struct TiledShape {
   constexpr int stage_bytes(const PackedWeight& weight) const {
     return kStrips * weight.record_bytes + rows * shared_stride(depth_of(weight.format), family) * 2;
   }
-  constexpr int shared_bytes(const PackedWeight& weight) const { return stages * stage_bytes(weight); }
+  /// In the end the sums take the place of the stages.
+  constexpr int shared_bytes(const PackedWeight& weight) const {
+    return std::max(stages * stage_bytes(weight), rows * kSumStride * 4);
+  }
 };
 
 /// AMD's copies wait in registers, which are a stage of their own. RDNA has fewer, so it shares them among
@@ -229,9 +246,9 @@ struct ProductShape {
 constexpr ProductShape product_shape(int rows) { return {rows, rows <= 128 ? 3 : 2}; }
 
 /// A *crowded* block has so many warpgroups that each can wait for its own products, and so needs fewer
-/// registers. It takes a wide int4 weight's few rows in one wave.
+/// registers. It takes a wide 4-bit weight's few rows in one wave.
 constexpr int kCrowdedGroups = 5;
-constexpr bool can_crowd(Format format, int rows) { return format == Format::int4 && rows <= 64; }
+constexpr bool can_crowd(Format format, int rows) { return format == Format::nibbles && rows <= 64; }
 
 /// A tile of the dense product.
 struct DenseShape {

@@ -6,6 +6,7 @@
 #include "backends/gpu/launchers.h"
 #include "backends/gpu/runtime.h"
 #include "core/check.h"
+#include "core/codes.h"
 
 namespace tercel::gpu {
 namespace {
@@ -20,17 +21,18 @@ PackedWeight layout_of(Format format, DType dtype, int64_t outputs, int64_t inpu
                               static_cast<int32_t>(groups), has_zeros);
 }
 
-/// Expanding by FMA multiplies the scales by 2^24 in float16 and by 2^133 in bfloat16, and a unit keeps them
-/// finite. It makes small float16 weights subnormal. Up to a unit of 2^7, that costs each weight less than
-/// 2^-18.
-void choose_expansion(const Int4Matrix& matrix, PackedWeight& weight) {
+/// Chooses the unit that keeps the stored scales finite. It makes small float16 weights subnormal. Up to a
+/// unit of 2^7, that costs each weight less than 2^-18, so only then does int4 expand by FMA.
+void choose_expansion(const QuantizedMatrix& matrix, Family family, PackedWeight& weight) {
   float largest = 0;
   for (const float scale : matrix.scales) largest = std::max(largest, std::abs(scale));
   const bool is_float16 = weight.dtype == DType::float16;
-  if (weight.groups > 1 || largest >= (is_float16 ? 0.49F : 0x1p16F)) return;
-  weight.expands_by_fma = true;
+  weight.code_type = matrix.code_type;
+  weight.expands_by_fma = matrix.code_type == CodeType::int4 && family == Family::nvidia &&
+                          weight.groups == 1 && largest < (is_float16 ? 0.49F : 0x1p16F);
+  if (weight.gain() == 1) return;
   weight.unit = is_float16 ? 1 : 0x1p24F;
-  while (is_float16 && largest * 0x1p24F > 65504 * weight.unit) weight.unit *= 2;
+  while (largest * weight.gain() > (is_float16 ? 65504 : 0x1p127) * weight.unit) weight.unit *= 2;
 }
 
 template <class T>
@@ -69,14 +71,15 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, 
   return weight;
 }
 
-std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, DType dtype, Family family) {
-  constexpr int64_t kDepth = depth_of(Format::int4);
-  const PackedWeight layout =
-      layout_of(Format::int4, dtype, matrix.outputs, matrix.inputs,
-                matrix.groups() == 1 ? 1 : ceil_div(kDepth, matrix.group_size),
-                std::ranges::any_of(matrix.zeros, [](uint8_t zero) { return zero != 8; }));
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const QuantizedMatrix& matrix, DType dtype,
+                                     Family family) {
+  const Format format = code_bits(matrix.code_type) == 4 ? Format::nibbles : Format::bytes;
+  const PackedWeight layout = layout_of(
+      format, dtype, matrix.outputs, matrix.inputs,
+      matrix.groups() == 1 ? 1 : ceil_div(int64_t{depth_of(format)}, matrix.group_size),
+      std::ranges::any_of(matrix.zeros, [&](uint8_t zero) { return zero != middle_of(matrix.code_type); }));
   auto weight = std::make_unique<DeviceWeight>(matrix.outputs, matrix.inputs, layout);
-  if (family == Family::nvidia) choose_expansion(matrix, weight->packed);
+  choose_expansion(matrix, family, weight->packed);
 
   if (!matrix.order.empty()) {
     weight->order = copy_to_device(stream, matrix.order.data(), matrix.order.size());
@@ -85,7 +88,8 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, D
 
   const Buffer codes = copy_to_device(stream, matrix.codes.get(), matrix.words() * matrix.outputs);
   const Buffer scales = copy_to_device(stream, matrix.scales.data(), matrix.scales.size());
-  const Buffer zeros = copy_to_device(stream, matrix.zeros.data(), matrix.zeros.size());
+  const Buffer zeros =
+      layout.has_zeros ? copy_to_device(stream, matrix.zeros.data(), matrix.zeros.size()) : Buffer();
   launch_pack(&stream, {codes.data<uint32_t>(), scales.data<float>(), zeros.data<uint8_t>(), matrix.outputs,
                         matrix.inputs, matrix.group_size, weight->packed});
   stream.synchronize();

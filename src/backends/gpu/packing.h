@@ -17,6 +17,7 @@ struct DeviceWeight final : Weight {
 
 /// These return once the weight is ready.
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, DType dtype);
-std::unique_ptr<DeviceWeight> upload(Stream& stream, const Int4Matrix& matrix, DType dtype, Family family);
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const QuantizedMatrix& matrix, DType dtype,
+                                     Family family);
 
 }  // namespace tercel::gpu

@@ -60,7 +60,7 @@ void plan_lookahead(const Product& product, FewRowsTiling& tiling) {
 int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
   constexpr int32_t kMostStages = 6;
   constexpr int32_t kBytesInFlight = 32 << 10;
-  constexpr int32_t records = RingShape::records_in_stage(Format::int4);
+  constexpr int32_t records = RingShape::records_in_stage(Format::nibbles);
   const int32_t whole =
       ceil_div(tiling.strips, tiling.crews) * ceil_div(ceil_div(weight.chunks, splits), records);
   if (whole <= kMostStages) return whole;
@@ -70,7 +70,7 @@ int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int
 std::optional<Plan> plan_few_rows(const Device& device, const Product& product, int32_t splits) {
   const PackedWeight& weight = product.weight;
   if (product.rows > FewRowsShape::kMaxRows) return std::nullopt;
-  const bool is_bulk = device.is_hopper && weight.format == Format::int4;
+  const bool is_bulk = device.is_hopper && weight.format != Format::dense;
   const bool is_held = device.family != Family::nvidia;  // the next stage waits in registers
   const int64_t room =
       device.is_hopper ? kLoneBlockBytes - 2 * kBlockOverheadBytes : portable_shared_bytes(device.family);

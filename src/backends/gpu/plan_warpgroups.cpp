@@ -52,7 +52,7 @@ bool share_memory(const PackedWeight& weight, int32_t splits, WarpgroupTiling& t
   int32_t chunks =
       std::min(room / (input_bytes + tiling.chunk_bytes), ProductShape::kMostStages / stages_in_chunk);
   // With more on its way from the memory, the multiprocessors share the bandwidth less evenly.
-  if (weight.format == Format::int4 && splits == 1 && tiling.groups > 2) chunks = std::min(chunks, 6);
+  if (weight.format != Format::dense && splits == 1 && tiling.groups > 2) chunks = std::min(chunks, 6);
   tiling.stages = chunks * stages_in_chunk;
   tiling.weights_offset = chunks * input_bytes;
 

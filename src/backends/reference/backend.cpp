@@ -10,6 +10,7 @@
 #include "backends/reference/quantize.h"
 #include "backends/reference/sample.h"
 #include "backends/reference/vectors.h"
+#include "core/codes.h"
 
 namespace tercel::reference {
 namespace {
@@ -71,17 +72,11 @@ class ReferenceBackend final : public HostBackend {
     return weight;
   }
 
-  std::unique_ptr<Weight> pack_matrix(const Int4Matrix& matrix, DType) override {
+  std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType) override {
     auto weight = std::make_unique<PlainWeight>(matrix.outputs, matrix.inputs);
     weight->rows.assign(matrix.outputs, Vector(matrix.inputs));
-    for (int64_t n = 0; n < matrix.outputs; ++n) {
-      for (int64_t k = 0; k < matrix.inputs; ++k) {
-        const double code = matrix.codes.get()[k / 8 * matrix.outputs + n] >> (k % 8 * 4) & 15;
-        const int64_t group = k / matrix.group_size * matrix.outputs + n;
-        weight->rows[n][matrix.order.empty() ? k : matrix.order[k]] =
-            (code - matrix.zeros[group]) * matrix.scales[group];
-      }
-    }
+    for (int64_t n = 0; n < matrix.outputs; ++n)
+      for_each_weight(matrix, n, [&](int64_t column, double value) { weight->rows[n][column] = value; });
     return weight;
   }
 

@@ -48,6 +48,20 @@ TEST_P(LinearTest, Int4MatchesTheReference) {
   }
 }
 
+TEST_P(LinearTest, OtherCodesMatchTheReference) {
+  using enum CodeType;
+  for (const QuantizedMatrix& matrix :
+       {random_codes(int8, 24, 200, 32, false), random_codes(int8, 17, 448, 128, true),
+        random_codes(fp8, 136, 320, 128, true), random_codes(fp8, 8, 75, 75, true),
+        random_codes(fp4, 24, 400, 16, true), random_codes(fp4, 9, 160, 32, true)}) {
+    for (const int32_t rows : rows_among(is_emulated() ? Ints{1, 18} : Ints{1, 5, 18, 60, 100, 600})) {
+      EXPECT_TRUE(matches_reference([&](Device& on) {
+        return on.product(matrix, random_floats(rows * matrix.inputs, 3));
+      })) << fmt::format("{} rows of {} in groups of {}", rows, name_of(matrix.code_type), matrix.group_size);
+    }
+  }
+}
+
 TEST_P(LinearTest, FusesNormBiasActivationGateAndResidual) {
   constexpr int64_t kInputs = 160;
   constexpr int64_t kOutputs = 44;
@@ -149,6 +163,28 @@ TEST_P(LinearTest, ExpandsEveryCodeAgainstEveryZeroExactly) {
     expected.push_back(static_cast<float>(128 * (n % 16 - matrix.zeros[n])));
   }
   EXPECT_EQ(device.product(matrix, Floats(128, 1)), expected);
+}
+
+TEST_P(LinearTest, ExpandsEveryOtherCodeExactly) {
+  for (const CodeType type : {CodeType::int8, CodeType::fp8, CodeType::fp4}) {
+    const auto code_of = [&](int64_t output) {
+      const uint32_t code = output % (1 << code_bits(type));
+      return type == CodeType::fp8 && is_fp8_nan(code) ? 0 : code;
+    };
+    for (const float scale : {0x1p-5F, 2.0F}) {
+      QuantizedMatrix matrix =
+          quantized_matrix(type, 256, 32, 32, [&](int64_t, int64_t n) { return code_of(n); });
+      std::ranges::fill(matrix.scales, scale);
+      Floats expected;
+      for (int n = 0; n < 256; ++n) {
+        if (is_integer(type)) matrix.zeros[n] = 255 - n * 7 % 256;
+        expected.push_back(
+            32 * scale *
+            (decode(type, code_of(n)) - static_cast<float>(is_integer(type) ? matrix.zeros[n] : 0)));
+      }
+      EXPECT_EQ(device.product(matrix, Floats(32, 1)), expected) << name_of(type) << " times " << scale;
+    }
+  }
 }
 
 TEST_P(LinearTest, GivesTheSameBitsEveryTime) {

@@ -39,7 +39,9 @@ TEST_P(LinearPhaseTest, ARowHasTheBitsThatItHasAlone) {
   Device usual({GetParam().device, dtype});
   const HostMatrix int4 = random_int4(kOutputs, kInputs, 64, false);
   const HostMatrix dense = dense_matrix(random_floats(kOutputs * kInputs, 2, 0.03), kInputs, dtype);
+  const HostMatrix fp8 = random_codes(CodeType::fp8, kOutputs, kInputs, 128, true);
   const std::pair<const HostMatrix&, Linear> cases[] = {
+      {fp8, {.accumulate = true}},
       {int4,
        {.norm = {Norm::Kind::rms},
         .activation = Activation::silu,

@@ -2,7 +2,7 @@
 //
 // The weight is wgmma's first operand, so a tile can have as few as 16 rows. Blocks are persistent. One
 // thread feeds a ring with weights and another with inputs, and each warpgroup multiplies a slab of 64
-// outputs. It expands half an int4 record in registers while the tensor cores multiply the last. Under
+// outputs. It expands part of a record in registers while the tensor cores multiply the last. Under
 // split-K each split is a block, and a cluster adds up its splits in shared memory.
 #include "backends/gpu/hopper/gating.h"
 #include "backends/gpu/hopper/linear_feed.h"
@@ -134,8 +134,10 @@ class WarpgroupProduct : ProductBlock<Weights, kRows> {
 
   template <class Reader>
   TERCEL_DEVICE void multiply_records(Sums (&sums)[kTiles]) {
-    constexpr int kBatch = kRows >= 128 ? 4 : 2;                     // steps that are expanded together
-    constexpr int kPending = kIsCrowded ? 0 : kRows >= 128 ? 1 : 2;  // batches
+    // A record must hold a batch more than are pending, so that each batch keeps its own registers.
+    constexpr int kSteps = Weights::kDepth / kTile;
+    constexpr int kBatch = kRows >= 128 ? kSteps / 2 : 2;  // steps that are expanded together
+    constexpr int kPending = kIsCrowded ? 0 : std::min(kSteps / kBatch - 1, 2);  // batches
     const int mine = (warp_index() - kGroupWarps) * product.weight.record_bytes;
     Turn turn{-1};
     int chunks = this->chunks().size();
@@ -145,7 +147,7 @@ class WarpgroupProduct : ProductBlock<Weights, kRows> {
       turn = await_stage();
       const Reader reader(product.weight, this->weights(turn.stage) + mine);
       TERCEL_UNROLL
-      for (int step = 0; step < Weights::kDepth / kTile; step += kBatch) {
+      for (int step = 0; step < kSteps; step += kBatch) {
         const int column = step * kTile % kStageDepth;
         Operand<T> batch[kBatch];
         TERCEL_UNROLL

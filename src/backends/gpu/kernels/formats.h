@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "backends/gpu/kernels/collectives.h"
+#include "backends/gpu/kernels/expansions.h"
 
 namespace tercel::gpu {
 
@@ -68,10 +68,12 @@ struct DenseFormat {
   }
 };
 
-/// The order of the codes in an int4 record. Lanes take its 16-byte packets in turn. A lane's codes are its
-/// values of the first step, then of the second, and so on. A word's pair p is in nibbles p and p + 4.
+/// The order of the codes in a record. Lanes take its 16-byte packets in turn. A lane's codes are its values
+/// of the first step, then of the second, and so on. A word's pair p is the p-th code of each of its halves.
+template <Format kFormat>
 struct CodeOrder {
-  static constexpr int kPairsInWord = 4;
+  static constexpr int kBits = kFormat == Format::nibbles ? 4 : 8;
+  static constexpr int kPairsInWord = 16 / kBits;
   static constexpr int kWordsInPacket = 4;
   static constexpr int kPairsInStep = Lanes::kValues / 2;
   static constexpr int kStepsInPacket = kPairsInWord * kWordsInPacket / kPairsInStep;
@@ -82,39 +84,22 @@ struct CodeOrder {
     return output % kApart * Lanes::kRows + output / kApart;
   }
 
-  /// The output and the input, within the record, of one nibble.
-  static constexpr Coordinate locate(int word, int nibble) {
+  /// The output and the input, within the record, of one of a word's codes.
+  static constexpr Coordinate locate(int word, int code) {
     const int packet = word / kWordsInPacket;
     const int lane = packet % kLanes;
-    const int pair = word % kWordsInPacket * kPairsInWord + nibble % kPairsInWord;
+    const int pair = word % kWordsInPacket * kPairsInWord + code % kPairsInWord;
     const int step = packet / kLanes * kStepsInPacket + pair / kPairsInStep;
-    const int value = pair % kPairsInStep * 2 + nibble / kPairsInWord;
+    const int value = pair % kPairsInStep * 2 + code / kPairsInWord;
     return {Lanes::row(lane, Lanes::row_slot(value)), Lanes::depth(step, lane, value)};
   }
 };
 
-/// On NVIDIA, 16-bit arithmetic competes with the tensor cores, so a pair of codes expands in a single FMA
-/// where it can. A nibble by itself is a subnormal number. Its zero is a power of two, so zero * scale is
-/// exact, and code * scale - zero * scale is rounded only once. The stored scale makes up for the subnormals'
-/// tiny step.
-struct SubnormalCodes {
-  /// The lowest bit of the nibbles of a lane's row. Leaving every other nibble where it is saves a shift, but
-  /// bfloat16 has no room there for a code plus an offset.
-  static constexpr int place_of(int slot, DType dtype, bool has_zeros) {
-    return dtype == DType::bfloat16 && has_zeros ? 0 : 4 * slot;
-  }
-
-  /// What the scales of a lane's row are multiplied by. The first factor is the reciprocal of the step.
-  static constexpr double gain_of(int slot, const PackedWeight& weight) {
-    return (weight.dtype == DType::float16 ? 0x1p24 : 0x1p133) / weight.unit /
-           (1 << place_of(slot, weight.dtype, weight.has_zeros));
-  }
-};
-
-template <class T>
-struct Int4Format {
+template <class T, Format kWidth>
+struct QuantizedFormat {
   using Value = T;
-  static constexpr Format kFormat = Format::int4;
+  using Order = CodeOrder<kWidth>;
+  static constexpr Format kFormat = kWidth;
   static constexpr int kDepth = depth_of(kFormat);
   static constexpr int kCopies = PackedWeight::kCodeBytes / (kLanes * 16) + 1;  // the last is of the scales
 
@@ -142,9 +127,8 @@ struct Int4Format {
     const std::byte* from_;
   };
 
-  /// Holds a lane's share of a record in registers. With spans of two steps, it reads any record of a weight
-  /// that does not expand by FMA.
-  template <int kSpan, bool kMayHaveZeros = true>
+  /// Holds a lane's share of a record in registers.
+  template <class Expansion>
   class Reader {
    public:
     static constexpr bool kHoldsRecord = true;
@@ -156,13 +140,13 @@ struct Int4Format {
         codes_[i] = read_shared<Packet<uint32_t>>(record + (i * kLanes + lane_index()) * sizeof codes_[i]);
       const int groups = kSpans == 1 ? 1 : weight.groups;
       const T* mine = reinterpret_cast<const T*>(record + PackedWeight::kCodeBytes) +
-                      CodeOrder::entry_of(Lanes::row(lane_index(), 0));
+                      Order::entry_of(Lanes::row(lane_index(), 0));
       TERCEL_UNROLL
       for (int span = 0; span < kSpans; ++span) {
         const T* scales = mine + span * groups / kSpans * kTile;
         scales_[span] = read_shared<Entries>(scales);
-        zeros_[span] = static_cast<Entries>(kEight * kBoth);
-        if (kMayHaveZeros && (kSpans == 1 || weight.has_zeros))
+        zeros_[span] = static_cast<Entries>(Expansion::kUsualZero * kBothHalves);
+        if (Expansion::kZeros == Zeros::always || (Expansion::kZeros == Zeros::perhaps && weight.has_zeros))
           zeros_[span] = read_shared<Entries>(scales + groups * kTile);
       }
     }
@@ -170,45 +154,23 @@ struct Int4Format {
     TERCEL_DEVICE Operand<T> step(int step) const {
       Operand<T> weights;
       TERCEL_UNROLL
-      for (int i = 0; i < CodeOrder::kPairsInStep; ++i) {
-        const int pair = step % CodeOrder::kStepsInPacket * CodeOrder::kPairsInStep + i;
-        const uint32_t word = codes_[step / CodeOrder::kStepsInPacket].at[pair / CodeOrder::kPairsInWord];
-        weights.pairs[i] = expand(word, pair % CodeOrder::kPairsInWord, step / kSpan);
+      for (int i = 0; i < Order::kPairsInStep; ++i) {
+        const int pair = step % Order::kStepsInPacket * Order::kPairsInStep + i;
+        const uint32_t word = codes_[step / Order::kStepsInPacket].at[pair / Order::kPairsInWord];
+        const int span = step / Expansion::kSpan;
+        const int slot = Lanes::row_slot(2 * i);
+        weights.pairs[i] =
+            Expansion::expand(word, pair % Order::kPairsInWord, spread_half<T>(scales_[span], slot),
+                              spread_half<T>(zeros_[span], slot));
       }
       return weights;
     }
 
    private:
-    using Entries =
-        std::conditional_t<Lanes::kRows == 2, uint32_t, uint16_t>;  ///< a value for each of a lane's rows
-    static constexpr int kPackets = kDepth / kTile / CodeOrder::kStepsInPacket;
-    static constexpr int kSpans = kDepth / kTile / kSpan;
-    static constexpr uint32_t kBoth = 0x00010001;
-    static constexpr bool kIsFloat16 = std::is_same_v<T, Float16>;
-    static constexpr uint32_t kBase = kIsFloat16 ? 0x6400 : 0x4300;
-    static constexpr uint32_t kEight = kIsFloat16 ? 0x4800 : 0x4100;
-
-    TERCEL_DEVICE uint32_t expand(uint32_t word, int pair, int span) const {
-      const int slot = Lanes::row_slot(2 * pair);
-      const uint32_t scale = spread_half<T>(scales_[span], slot);
-      const uint32_t zero = spread_half<T>(zeros_[span], slot);
-      if constexpr (kSpans == 1 && kFamily == Family::nvidia) {
-        const int place = SubnormalCodes::place_of(slot, dtype_of<T>(), kMayHaveZeros);
-        // Adding 16 - zero, as integers, makes 16 the zero of every group.
-        const uint32_t shift =
-            kMayHaveZeros ? subtract_pairs<T>((kBase + 16) * kBoth, zero) & 0x1f * kBoth : 0;
-        const uint32_t codes = (word >> (4 * pair - place) & 0xf * kBoth << place) + (shift << place);
-        const uint32_t minus_zero = (0x8000 | (kMayHaveZeros ? 16 : 8) << place) * kBoth;
-        return multiply_add_pairs<T>(codes, scale, multiply_pairs<T>(minus_zero, scale));
-      } else {
-        // Set into the lowest bits of 128 in bfloat16, or of 1024 in float16, a nibble adds itself. So does
-        // the next nibble up in float16's 64, which saves every other pair a shift.
-        const int place = kIsFloat16 ? pair % 2 * 4 : 0;
-        const uint32_t base = (place == 0 ? kBase : 0x5400) * kBoth;
-        const uint32_t codes = mask_and_set(word >> (4 * pair - place), 0xf * kBoth << place, base);
-        return multiply_pairs<T>(subtract_pairs<T>(codes, add_pairs<T>(base, zero)), scale);
-      }
-    }
+    /// A value for each of a lane's rows.
+    using Entries = std::conditional_t<Lanes::kRows == 2, uint32_t, uint16_t>;
+    static constexpr int kPackets = kDepth / kTile / Order::kStepsInPacket;
+    static constexpr int kSpans = kDepth / kTile / Expansion::kSpan;
 
     Packet<uint32_t> codes_[kPackets];
     Entries scales_[kSpans];
@@ -218,9 +180,20 @@ struct Int4Format {
   /// Calls `f` with a value of the quickest reader that suits the weight.
   template <class F>
   TERCEL_DEVICE static void with_reader(const PackedWeight& weight, const F& f) {
-    if (kFamily == Family::nvidia ? !weight.expands_by_fma : weight.groups > 1) return f(Reader<2>{});
-    weight.has_zeros ? f(Reader<kDepth / kTile>{}) : f(Reader<kDepth / kTile, false>{});
+    if (!is_integer(weight.code_type)) return f(Reader<SmallFloat<T, Order::kBits>>{});
+    if constexpr (kFormat == Format::bytes) {
+      f(Reader<SubnormalInt8<T>>{});
+    } else if (kFamily == Family::nvidia ? !weight.expands_by_fma : weight.groups > 1) {
+      f(Reader<OffsetInt4<T, 2, Zeros::perhaps>>{});
+    } else {
+      weight.has_zeros ? f(Reader<OneGroup<Zeros::always>>{}) : f(Reader<OneGroup<Zeros::never>>{});
+    }
   }
+
+ private:
+  template <Zeros kZeros>
+  using OneGroup = std::conditional_t<kFamily == Family::nvidia, SubnormalInt4<T, kZeros>,
+                                      OffsetInt4<T, kDepth / kTile, kZeros>>;
 };
 
 /// Calls `f` with a value of the weight's format.
@@ -228,7 +201,9 @@ template <class F>
 void with_format(const PackedWeight& weight, const F& f) {
   with_half_type(weight.dtype, [&](auto value) {
     using T = decltype(value);
-    weight.format == Format::int4 ? f(Int4Format<T>{}) : f(DenseFormat<T>{});
+    if (weight.format == Format::dense) return f(DenseFormat<T>{});
+    weight.format == Format::nibbles ? f(QuantizedFormat<T, Format::nibbles>{})
+                                     : f(QuantizedFormat<T, Format::bytes>{});
   });
 }
 

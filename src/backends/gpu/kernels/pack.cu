@@ -1,15 +1,18 @@
-// From the canonical int4 form to this target's records. A block packs one strip.
+// From a `QuantizedMatrix` to this target's records. A block packs one strip.
 #include "backends/gpu/kernels/formats.h"
 #include "backends/gpu/launchers.h"
 
 namespace tercel::gpu {
 namespace {
 
+template <Format kFormat>
 struct PackStrip {
+  using Order = CodeOrder<kFormat>;
   using Params = PackParams;
   static constexpr int kThreads = PackedWeight::kCodeBytes / 4;
   static constexpr int kBlocksPerProcessor = 4;
-  static constexpr int kDepth = depth_of(Format::int4);
+  static constexpr int kDepth = depth_of(kFormat);
+  static constexpr int kCodesInWord = 2 * Order::kPairsInWord;
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
@@ -26,12 +29,14 @@ struct PackStrip {
   TERCEL_DEVICE static uint32_t pack_word(const Params& params, int chunk) {
     uint32_t word = 0;
     TERCEL_UNROLL
-    for (int nibble = 0; nibble < 8; ++nibble) {
-      const Coordinate at = CodeOrder::locate(thread_index(), nibble);
+    for (int code = 0; code < kCodesInWord; ++code) {
+      const Coordinate at = Order::locate(thread_index(), code);
       const int output = block_index() * kTile + at.row;
       const int input = chunk * kDepth + at.column;
       if (output >= params.outputs || input >= params.inputs) continue;
-      word |= (params.codes[input / 8 * params.outputs + output] >> input % 8 * 4 & 15) << nibble * 4;
+      const uint32_t from = params.codes[input / kCodesInWord * params.outputs + output];
+      word |= (from >> input % kCodesInWord * Order::kBits & ((1U << Order::kBits) - 1))
+              << code * Order::kBits;
     }
     return word;
   }
@@ -43,17 +48,26 @@ struct PackStrip {
     const int input = chunk * kDepth + thread_index() / kTile * kDepth / weight.groups;
     if (output >= params.outputs || input >= params.inputs) return;
     const int64_t entry = input / params.group_size * params.outputs + output;
-    const int place = thread_index() / kTile * kTile + CodeOrder::entry_of(thread_index() % kTile);
-    const double gain = weight.expands_by_fma ? SubnormalCodes::gain_of(place % Lanes::kRows, weight) : 1;
-    write(scales, weight.dtype, place, params.scales[entry] * static_cast<float>(gain));
-    if (weight.has_zeros) write(scales, weight.dtype, weight.groups * kTile + place, params.zeros[entry]);
+    const int place = thread_index() / kTile * kTile + Order::entry_of(thread_index() % kTile);
+    const int raised =
+        weight.expands_by_fma ? subnormal_place(place % Lanes::kRows, weight.dtype, weight.has_zeros) : 0;
+    write(scales, weight.dtype, place,
+          params.scales[entry] * static_cast<float>(weight.gain() / weight.unit / (1 << raised)));
+    if (!weight.has_zeros) return;
+    if constexpr (kFormat == Format::bytes) {
+      reinterpret_cast<uint16_t*>(scales)[weight.groups * kTile + place] = params.zeros[entry];
+    } else {
+      write(scales, weight.dtype, weight.groups * kTile + place, params.zeros[entry]);
+    }
   }
 };
 
 }  // namespace
 
 void launch_pack(Stream* stream, const PackParams& params) {
-  launch<PackStrip>({stream, params.weight.strips}, params);
+  const Grid grid{stream, params.weight.strips};
+  params.weight.format == Format::nibbles ? launch<PackStrip<Format::nibbles>>(grid, params)
+                                          : launch<PackStrip<Format::bytes>>(grid, params);
 }
 
 }  // namespace tercel::gpu

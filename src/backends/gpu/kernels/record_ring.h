@@ -53,7 +53,7 @@ class RecordRing {
   }
 
  private:
-  static constexpr bool kIsBulk = kHasBulkCopies && Weights::kFormat == Format::int4;
+  static constexpr bool kIsBulk = kHasBulkCopies && Weights::kFormat != Format::dense;
   static_assert(sizeof(BulkCopy) == RingShape::kCopyBytes);
 
   TERCEL_DEVICE int stage_bytes() const { return kRecords * weight_.record_bytes; }

@@ -67,15 +67,16 @@ struct RealSlice {
     const int64_t inputs = header[4];
     const int64_t outputs = header[5];
     const int64_t groups = inputs / header[3];
+    const int64_t per_word = 32 / header[2];
     std::vector<std::string> sections;
     for (size_t i = is_awq ? 7 : 8, at = start; i < header.size(); at += header[i++])
       sections.push_back(file.substr(at, header[i]));
 
     const auto words = [&](int section) { return values_in<uint32_t>(sections[section]); };
-    Layer layer{
-        tensor("qweight", "I32", is_awq ? Shape{inputs, outputs / 8} : Shape{inputs / 8, outputs}, words(0)),
-        tensor("scales", "F16", {groups, outputs}, words(1)),
-        tensor("qzeros", "I32", {groups, outputs / 8}, words(2))};
+    Layer layer{tensor("qweight", "I32",
+                       is_awq ? Shape{inputs, outputs / 8} : Shape{inputs / per_word, outputs}, words(0)),
+                tensor("scales", "F16", {groups, outputs}, words(1)),
+                tensor("qzeros", "I32", {groups, outputs / per_word}, words(2))};
     if (!is_awq) layer.push_back(tensor("g_idx", "I32", {inputs}, words(3)));
     matrix = read_layer(layer, is_awq ? kAwq : R"("group_size": 128)", outputs, inputs);
     expected = values_in<float>(sections.back());
@@ -176,6 +177,14 @@ TEST_P(Int4FormatTest, GathersInputsThatAreInActivationOrder) {
 
 INSTANTIATE_TEST_SUITE_P(On, Int4FormatTest, ::testing::ValuesIn(targets("linear")), name_of_target);
 
+TEST(Int8ReadingTest, ARealGptqLayerExpandsExactly) {
+  const std::string name = "quant/gptq-int8-falcon3-1b.bin";
+  TERCEL_NEEDS_GOLDEN(name);
+  const auto [matrix, expected] = RealSlice(name, false);
+  EXPECT_EQ(matrix.code_type, CodeType::int8);
+  EXPECT_EQ(expand(matrix), expected);
+}
+
 TEST(Int4ReadingTest, CompressedTensorsStoresCodesPlusEight) {
   const Int4Matrix matrix = read_layer({tensor("weight_packed", "I32", {1, 1}, {0xfcba9870}),
                                         tensor("weight_scale", "F32", {1, 1}, {0x3e800000})},
@@ -190,8 +199,11 @@ TEST(Int4ReadingTest, RefusesOtherKindsByName) {
       {R"("checkpoint_format": "marlin")", "marlin"},
       {R"("pack_dtype": "int16")", "int16"},
       {R"("quant_method": "awq", "version": "gemv")", "gemv"},
-      {R"("quant_method": "compressed-tensors", "format": "float-quantized")", "float-quantized"},
-      {compressed(R"(, "type": "float")"), "float"},
+      {R"("quant_method": "compressed-tensors", "format": "marlin-24")", "marlin-24"},
+      {R"("quant_method": "fp8", "fmt": "e5m2")", "e5m2"},
+      {R"("quant_method": "modelopt", "quant_algo": "W4A8_AWQ")", "W4A8_AWQ"},
+      {R"("quant_method": "awq", "bits": 8)", "bits is '8'"},
+      {compressed(R"(, "type": "codebook")"), "codebook"},
       {compressed("", R"(, "input_activations": {"num_bits": 8})"), "W4A16"}};
   for (const auto& [settings, message] : cases)
     EXPECT_THAT([given = settings] { read_layer(gptq(8, {0}, 0), given, 8); },
@@ -200,8 +212,8 @@ TEST(Int4ReadingTest, RefusesOtherKindsByName) {
   Layer layer = gptq(8, {0}, 0);
   layer.push_back(tensor("g_idx", "I32", {128}, {0, 7}));
   EXPECT_THAT([&] { read_layer(layer, "", 8); }, refuses<CheckpointError>("g_idx does not put"));
-  layer[0].shape = {32, 8};
-  EXPECT_THAT([&] { read_layer(layer, "", 8); }, refuses<CheckpointError>("8 bits"));
+  layer[0].shape = {8, 8};
+  EXPECT_THAT([&] { read_layer(layer, "", 8); }, refuses<CheckpointError>("2 bits"));
 }
 
 }  // namespace

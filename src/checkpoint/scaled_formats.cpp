@@ -1,0 +1,164 @@
+#include "checkpoint/scaled_formats.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "checkpoint/packed_formats.h"
+#include "checkpoint/rearrange.h"
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "core/codes.h"
+#include "core/host.h"
+
+namespace tercel {
+namespace {
+
+std::optional<CodeType> code_type_of(const StoredTensor& codes) {
+  if (codes.type == "F8_E4M3") return CodeType::fp8;
+  if (codes.type == "I8") return CodeType::int8;
+  if (codes.type == "U8") return CodeType::fp4;
+  return std::nullopt;
+}
+
+std::string scales_name(const Tensors& tensors, const std::string& layer) {
+  return layer + (tensors.has(layer + ".weight_scale_inv") ? ".weight_scale_inv" : ".weight_scale");
+}
+
+/// The name of NVFP4's scale for the whole layer, or an empty one.
+std::string global_scale_name(const Tensors& tensors, const std::string& layer) {
+  for (const char* ending : {".weight_scale_2", ".weight_global_scale"}) {
+    if (tensors.has(layer + ending)) return layer + ending;
+  }
+  return {};
+}
+
+std::span<const uint8_t> bytes_in(const std::shared_ptr<const std::byte>& bytes, size_t size) {
+  return {reinterpret_cast<const uint8_t*>(bytes.get()), size};
+}
+
+/// Scales of one byte are FP8, or else exponents.
+std::vector<float> read_scales(const Tensors& tensors, const std::string& name) {
+  const StoredTensor& tensor = tensors.at(name);
+  const bool is_fp8 = tensor.type == "F8_E4M3";
+  if (!is_fp8 && tensor.type != "U8" && tensor.type != "F8_E8M0") return tensors.floats(name, tensor.shape);
+  std::vector<float> scales(tensor.size);
+  std::ranges::transform(bytes_in(tensor.bytes(), tensor.size), scales.begin(), [&](uint8_t byte) {
+    return is_fp8 ? decode(CodeType::fp8, byte) : byte == 255 ? NAN : std::ldexp(1.0F, byte - 127);
+  });
+  return scales;
+}
+
+/// How a tensor of scales covers a matrix.
+struct ScaleGrid {
+  ScaleGrid(const std::string& name, Shape shape, int64_t outputs, int64_t inputs, ScaleBlock block) {
+    const Shape stored = shape;
+    if (shape.size() == 4 && shape[1] == 1 && shape[3] == 1)
+      shape = {shape[0], shape[2]};  // ModelOpt's blocks
+    const bool is_matrix = shape.size() <= 2;
+    shape.resize(2, 1);
+    height = shape[0] == 1 ? outputs : shape[0] == outputs ? 1 : block.outputs;
+    groups = shape[1];
+    group_size = groups > 0 && inputs == 16 * groups ? 16 : infer_group_size(inputs, groups, block.inputs);
+    require<CheckpointError>(
+        is_matrix && height > 0 && ceil_div(outputs, height) == shape[0] &&
+            ceil_div(inputs, group_size) == groups,
+        "the tensor {} has shape {}, which fits neither a weight of [{}, {}] nor the config's blocks", name,
+        stored, outputs, inputs);
+  }
+
+  /// As [groups, outputs].
+  template <class T>
+  std::vector<T> spread(const T* stored, int64_t outputs) const {
+    std::vector<T> values(groups * outputs);
+    for (int64_t n = 0; n < outputs; ++n) {
+      for (int64_t g = 0; g < groups; ++g) values[g * outputs + n] = stored[n / height * groups + g];
+    }
+    return values;
+  }
+
+  int64_t height;  ///< the outputs that share a scale
+  int64_t groups;
+  int64_t group_size;
+};
+
+/// Pads each row to whole words, and makes signed integers count up from their least.
+std::shared_ptr<const uint32_t> read_codes(const Tensors& tensors, const std::string& name,
+                                           const QuantizedMatrix& matrix) {
+  const int64_t row_bytes = ceil_div(matrix.inputs * code_bits(matrix.code_type), 8);
+  const auto stored = tensors.at(name, {matrix.outputs, row_bytes}).bytes();
+  require<CheckpointError>(
+      matrix.code_type != CodeType::fp8 ||
+          std::ranges::count_if(bytes_in(stored, matrix.outputs * row_bytes), is_fp8_nan) == 0,
+      "the tensor {} has weights that are NaN", name);
+  std::vector<uint32_t> rows(matrix.outputs * matrix.words());
+  for (int64_t n = 0; n < matrix.outputs; ++n)
+    std::memcpy(&rows[n * matrix.words()], stored.get() + n * row_bytes, row_bytes);
+  if (matrix.code_type == CodeType::int8) {
+    for (uint32_t& word : rows) word ^= 0x80808080;
+  }
+  const auto codes = allocate_shared<uint32_t>(rows.size());
+  transpose(rows.data(), matrix.outputs, matrix.words(), codes.get());
+  return codes;
+}
+
+std::vector<uint8_t> read_zeros(const Tensors& tensors, const std::string& layer, const ScaleGrid& grid,
+                                int64_t outputs) {
+  const std::string name = layer + ".weight_zero_point";
+  std::vector<uint8_t> zeros(grid.groups * outputs);
+  if (tensors.has(name)) {
+    const StoredTensor& tensor = tensors.at(name, tensors.at(scales_name(tensors, layer)).shape);
+    require<CheckpointError>(tensor.type == "I8", "the tensor {} has type {}, expected I8", name,
+                             quote(tensor.type));
+    zeros = grid.spread(bytes_in(tensor.bytes(), tensor.size).data(), outputs);
+  }
+  for (uint8_t& zero : zeros) zero ^= 0x80;
+  return zeros;
+}
+
+}  // namespace
+
+std::optional<std::string> find_byte_codes(const Tensors& tensors, const std::string& layer) {
+  for (const char* ending : {".weight", ".weight_packed"}) {
+    if (tensors.has(layer + ending) && code_type_of(tensors.at(layer + ending))) return layer + ending;
+  }
+  return std::nullopt;
+}
+
+QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                                  int64_t inputs, ScaleBlock block) {
+  const std::string codes = find_byte_codes(tensors, layer).value();
+  const std::string scales = scales_name(tensors, layer);
+  const ScaleGrid grid(scales, tensors.at(scales).shape, outputs, inputs, block);
+  QuantizedMatrix matrix{.outputs = outputs,
+                         .inputs = inputs,
+                         .group_size = grid.group_size,
+                         .code_type = code_type_of(tensors.at(codes)).value()};
+  matrix.codes = read_codes(tensors, codes, matrix);
+  matrix.scales = grid.spread(read_scales(tensors, scales).data(), outputs);
+  if (matrix.code_type == CodeType::int8) matrix.zeros = read_zeros(tensors, layer, grid, outputs);
+
+  if (const std::string name = global_scale_name(tensors, layer); !name.empty()) {
+    const std::vector<float> global = read_scales(tensors, name);
+    require<CheckpointError>(global.size() == 1, "the tensor {} has {} values, expected one", name,
+                             global.size());
+    for (float& scale : matrix.scales) scale = name.ends_with("_2") ? scale * global[0] : scale / global[0];
+  }
+  require<CheckpointError>(
+      std::ranges::all_of(matrix.scales, [](float scale) { return std::isfinite(scale); }),
+      "{} has scales that are NaN or infinite", layer);
+  return matrix;
+}
+
+std::vector<std::string> scaled_layer_tensors(const Tensors& tensors, const std::string& layer) {
+  const std::string codes = find_byte_codes(tensors, layer).value();
+  std::vector names{codes, scales_name(tensors, layer), global_scale_name(tensors, layer)};
+  if (code_type_of(tensors.at(codes)) == CodeType::int8) names.push_back(layer + ".weight_zero_point");
+  for (const char* ending : {".activation_scale", ".input_global_scale", ".input_scale", ".input_zero_point"})
+    names.push_back(layer + ending);
+  return names;
+}
+
+}  // namespace tercel

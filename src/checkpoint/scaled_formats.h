@@ -1,0 +1,37 @@
+// Layers that are stored as rows of bytes, [outputs, inputs] or two codes to a byte, beside a tensor of
+// scales:
+//
+//   Codes                      Scales                                     Written by
+//   weight, F8_E4M3            one, or by output, group or block          fp8, compressed-tensors, ModelOpt
+//   weight, I8                 likewise, perhaps with a zero point        compressed-tensors
+//   weight, U8                 by group, times `weight_scale_2`           ModelOpt's NVFP4
+//   weight_packed, U8          by group, over any `weight_global_scale`   compressed-tensors' NVFP4 and MXFP4
+//
+// A weight is always its code's value times its scale, even where the scales are called `weight_scale_inv`.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/tensors.h"
+
+namespace tercel {
+
+/// The weights that share a scale, where a checkpoint's settings say so. Zero means that they do not.
+struct ScaleBlock {
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+};
+
+/// The name of the tensor with the layer's codes, if it is stored in one of these ways.
+std::optional<std::string> find_byte_codes(const Tensors& tensors, const std::string& layer);
+
+QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                                  int64_t inputs, ScaleBlock block);
+
+/// The names of the tensors that such a layer may have. Those that scale its activations go unused, since
+/// Tercel does not round activations to 8 or 4 bits for these formats.
+std::vector<std::string> scaled_layer_tensors(const Tensors& tensors, const std::string& layer);
+
+}  // namespace tercel

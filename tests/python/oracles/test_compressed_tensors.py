@@ -1,0 +1,69 @@
+"""Checkpoints that compressed-tensors writes, beside transformers on the weights that it expands them to."""
+
+import numpy as np
+import pytest
+import tercel
+import torch
+import transformers
+from compressed_tensors import ModelCompressor
+from compressed_tensors.quantization import (
+    QuantizationConfig,
+    apply_quantization_config,
+    preset_name_to_scheme,
+)
+from compressed_tensors.quantization.utils.helpers import calculate_qparams, generate_gparam
+
+IDS = [5, 17, 3, 11, 42, 7, 7, 60]
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+SCHEMES = [
+    "FP8",
+    "FP8_DYNAMIC",
+    "FP8_BLOCK",
+    "MXFP8A16",
+    "W8A8",
+    "W8A16",
+    "W4A16",
+    "W4A16_ASYM",
+    "NVFP4",
+    "NVFP4A16",
+    "MXFP4A16",
+]
+
+
+def observe(layer):
+    """Sets the scales from the weight's extremes, as llm-compressor's plainest observer does."""
+    weight, arguments = layer.weight.data, layer.quantization_scheme.weights
+    rows, columns = (*layer.weight_scale.shape, 1)[:2]
+    blocks = weight.view(rows, weight.shape[0] // rows, columns, -1)
+    whole = None
+    if hasattr(layer, "weight_global_scale"):
+        whole = layer.weight_global_scale.data.copy_(generate_gparam(weight.min(), weight.max()))
+    scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, whole)
+    layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
+    layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("name", SCHEMES)
+@torch.no_grad()
+def test_a_preset_scheme(tmp_path, name, asymmetric):
+    scheme = preset_name_to_scheme(name, ["Linear"])
+    if asymmetric and not name.startswith("W8"):
+        pytest.skip("only 8-bit integers have no preset with zero points")
+    scheme.weights.symmetric &= not asymmetric
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES, num_hidden_layers=1, vocab_size=64, initializer_range=0.1)
+    model, expanded = transformers.LlamaForCausalLM(config), transformers.LlamaForCausalLM(config)
+    apply_quantization_config(model, QuantizationConfig(config_groups={"a": scheme}, ignore=["lm_head"]))
+    for layer in model.modules():
+        if hasattr(layer, "quantization_scheme"):
+            observe(layer)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+
+    compressor.decompress_model(model)
+    assert not expanded.load_state_dict(model.state_dict(), strict=False).missing_keys
+    llm = tercel.LLM(tmp_path, "cpu", "float32", cache_size="1MiB", quantize_activations=False)
+    assert np.abs(llm.logits(IDS) - expanded(torch.tensor([IDS])).logits[0].numpy()).max() < 1e-4
