@@ -14,19 +14,40 @@ PackedWeight weight_of(Format format, int32_t outputs, int32_t inputs, int32_t g
   return PackedWeight::layout(format, DType::float16, outputs, inputs, groups, has_zeros);
 }
 
-TEST(PlanTest, OneTokenOfA7BModelStreamsEveryWeight) {
+TEST(PlanTest, OneTokenOfA7BModelStreamsEveryQuantizedWeight) {
   for (const PackedWeight& weight :
        {weight_of(Format::nibbles, 4608, 3584), weight_of(Format::nibbles, 37888, 3584),
-        weight_of(Format::nibbles, 3584, 18944), weight_of(Format::dense, 152064, 3584)}) {
+        weight_of(Format::bytes, 3584, 18944)}) {
     EXPECT_EQ(plan_linear(kH100, {weight, 1}).kernel, Kernel::few_rows);
   }
 }
 
-TEST(PlanTest, FiveWideRowsGoToWarpgroups) {
-  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 37888, 3584), 4}).kernel, Kernel::few_rows);
-  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 37888, 3584), 5}).kernel,
+TEST(PlanTest, TwoWideRowsAndLargeDenseWeightsGoToWarpgroups) {
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 37888, 3584), 2}).kernel,
             Kernel::product_warpgroups);
   EXPECT_EQ(plan_linear(kH100, {weight_of(Format::nibbles, 9728, 896), 8}).kernel, Kernel::few_rows);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::dense, 152064, 3584), 1}).kernel,
+            Kernel::product_warpgroups);
+  EXPECT_EQ(plan_linear(kH100, {weight_of(Format::dense, 3072, 768), 1}).kernel, Kernel::few_rows);
+}
+
+TEST(PlanTest, LookingAheadStaysWithinTheNextWeight) {
+  std::byte anywhere{};
+  for (PackedWeight next : {weight_of(Format::nibbles, 37888, 3584), weight_of(Format::bytes, 9728, 896),
+                            weight_of(Format::nibbles, 16, 128)}) {
+    next.data = &anywhere;
+    const FewRowsTiling tiling = plan_linear(kH100, {.weight = weight_of(Format::nibbles, 3584, 3584),
+                                                     .rows = 1,
+                                                     .ends_block = true,
+                                                     .next_weight = next})
+                                     .few_rows;
+    EXPECT_GT(tiling.while_waiting.bytes, 0);
+    EXPECT_LE(tiling.while_running.offset + tiling.while_running.bytes, tiling.while_waiting.offset);
+    for (const Lookahead& ahead : {tiling.while_waiting, tiling.while_running}) {
+      EXPECT_GE(ahead.offset, 0);
+      EXPECT_LE(ahead.offset + int64_t{ahead.runs - 1} * ahead.stride + ahead.bytes, next.bytes());
+    }
+  }
 }
 
 TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {
@@ -73,7 +94,7 @@ TEST(PlanTest, EveryProductFitsTheDeviceAndTheWorkspace) {
                         up_to(9),  0,
                         i % 7 < 3, i % 7 < 5 ? Family::nvidia : i % 7 < 6 ? Family::cdna : Family::rdna};
     const PackedWeight weight =
-        weight_of(i % 2 == 0 ? Format::nibbles : Format::dense, up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
+        weight_of(static_cast<Format>(i / 7 % 3), up_to(19), up_to(17), 1 << i % 3, i % 5 == 0);
     const Product product{weight, up_to(13), static_cast<Phase>(i / 7 % 3), i % 4 == 1};
     const Plan plan = plan_linear(device, product);
     ASSERT_TRUE(plan.rows > 0 && plan.rows <= product.rows);
