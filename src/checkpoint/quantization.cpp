@@ -58,8 +58,7 @@ std::vector<std::string> QuantizationConfig::tensors_of(const Tensors& tensors,
 
 QuantizedMatrix QuantizationConfig::read_layer(const Tensors& tensors, const std::string& layer,
                                                int64_t outputs, int64_t inputs) const {
-  if (find_byte_codes(tensors, layer))
-    return read_scaled_layer(tensors, layer, outputs, inputs, {block_outputs, group_size});
+  if (find_byte_codes(tensors, layer)) return read_scaled_layer(tensors, layer, outputs, inputs, *this);
   require<CheckpointError>(format != Format::fp8 && format != Format::modelopt,
                            "{} has packed integers, and the checkpoint's quant_method has none", layer);
   const bool is_compressed = format == Format::compressed_tensors;

@@ -6,6 +6,7 @@
 
 #include "checkpoint/quantization.h"
 #include "core/check.h"
+#include "core/codes.h"
 
 namespace tercel {
 namespace {
@@ -33,6 +34,10 @@ constexpr std::string_view kHarmless[] = {
     "use_cuda_fp16", "use_exllama", "use_exllama_v2",
     // Where the files came from.
     "model_file_base_name", "model_name_or_path"};
+
+constexpr std::string_view kNoQuantizedCache = "Tercel does not quantize the KV cache";
+/// The side of a square block of FP8 weights, where the settings give no other.
+constexpr int64_t kUsualBlock = 128;
 
 int64_t read_group_size(const Settings& value) {
   return std::max<int64_t>(value.integer(-1, 1 << 24, -1), 0);
@@ -138,15 +143,21 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
   check_layout(settings["format"]);
   // Sparse weights in the dense format are stored with their zeros, like any others.
   settings["sparsity_config"]["format"].expect("dense");
+  settings["kv_cache_scheme"].expect("null", kNoQuantizedCache);
   std::optional<QuantizationConfig> found;
+  std::optional<bool> symmetric;  // of the integers, since floats always are
   for (const auto& [name, scheme] : settings["config_groups"].members()) {
     const QuantizationConfig group = read_scheme(scheme);
-    if (found && group.symmetric != found->symmetric)
-      scheme["weights"]["symmetric"].refuse("the same in every group");
+    if (is_integer(group.code_type)) {
+      if (symmetric && group.symmetric != *symmetric)
+        scheme["weights"]["symmetric"].refuse("the same in every group");
+      symmetric = group.symmetric;
+    }
     const bool have_blocks = found && found->block_outputs > 0 && group.block_outputs > 0;
     if (have_blocks && (found->block_outputs != group.block_outputs || found->group_size != group.group_size))
       scheme["weights"]["block_structure"].refuse("the same in every group");
     if (!found || found->block_outputs == 0) found = group;
+    found->symmetric = symmetric.value_or(true);
   }
   constexpr std::string_view kNotes[] = {
       "dequantize",     "global_compression_ratio", "ignore", "quantization_status",
@@ -157,32 +168,47 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
 
 QuantizationConfig read_fp8(const Settings& settings) {
   settings["fmt"].expect("e4m3");
-  QuantizationConfig found{.format = Format::fp8, .code_type = CodeType::fp8};
+  QuantizationConfig found{.format = Format::fp8, .code_type = CodeType::fp8, .block_outputs = kUsualBlock};
   read_block(settings["weight_block_size"], found);
-  constexpr std::string_view kInTensors[] = {
-      "activation_scheme",      "dequantize", "expert_dtype",      "ignored_layers", "modules_to_convert",
-      "modules_to_not_convert", "scale_fmt",  "weight_per_tensor", "act_per_tensor"};
+  constexpr std::string_view kInTensors[] = {"activation_scheme",  "dequantize",
+                                             "expert_dtype",       "ignored_layers",
+                                             "modules_to_convert", "modules_to_not_convert",
+                                             "scale_fmt",          "weight_per_tensor",
+                                             "act_per_tensor",     "is_checkpoint_fp8_serialized"};
   settings.refuse_unread(kInTensors);
   return found;
 }
 
 /// NVIDIA's Model Optimizer. Its AWQ and SmoothQuant variants scale the inputs too, and are refused.
 QuantizationConfig read_modelopt(const Settings& settings) {
-  constexpr std::string_view kAlgorithms[] = {
-      "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MIXED_PRECISION"};
-  const auto read_algorithm = [&](const Settings& name) {
-    if (std::ranges::find(kAlgorithms, name.text()) == std::end(kAlgorithms))
+  if (const Settings inner = settings["quantization"]) {
+    constexpr std::string_view kNotes[] = {"producer"};
+    settings.refuse_unread(kNotes);
+    return read_modelopt(inner);
+  }
+  const auto read_algorithm = [](const Settings& name) {
+    constexpr std::string_view kAlgorithms[] = {
+        "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "mxfp8", "nvfp4", "w4a16_nvfp4", "mixed_precision"};
+    std::string algorithm = lower_case(name.text());
+    if (std::ranges::find(kAlgorithms, algorithm) == std::end(kAlgorithms))
       name.refuse(fmt::format("one of {}", fmt::join(kAlgorithms, ", ")));
-    return name.text();
+    return algorithm;
   };
   const std::string algorithm = read_algorithm(settings["quant_algo"]);
   for (const auto& [layer, own] : settings["quantized_layers"].members()) read_algorithm(own["quant_algo"]);
-  QuantizationConfig found{.format = Format::modelopt, .code_type = CodeType::fp8, .block_outputs = 128};
-  if (algorithm.ends_with("FP4"))
+  if (const Settings cache = settings["kv_cache_quant_algo"]; lower_case(cache.text("none")) != "none")
+    cache.expect("null", kNoQuantizedCache);
+  settings["kv_cache_scheme"].expect("null", kNoQuantizedCache);
+  settings["has_zero_point"].expect("false");
+
+  QuantizationConfig found{
+      .format = Format::modelopt, .code_type = CodeType::fp8, .block_outputs = kUsualBlock};
+  if (algorithm.ends_with("fp4"))
     found = {.format = Format::modelopt, .group_size = 16, .code_type = CodeType::fp4};
-  if (algorithm == "FP8_PB_WO") found.group_size = 128;
-  constexpr std::string_view kInTensors[] = {"config_groups", "exclude_modules", "group_size",
-                                             "ignore",        "producer",        "quant_method"};
+  if (algorithm == "fp8_pb_wo") found.group_size = kUsualBlock;
+  if (algorithm == "mxfp8") found.group_size = 32;
+  constexpr std::string_view kInTensors[] = {"config_groups", "exclude_modules", "group_size",  "ignore",
+                                             "producer",      "quant_library",   "quant_method"};
   settings.refuse_unread(kInTensors);
   return found;
 }

@@ -39,11 +39,12 @@ std::span<const uint8_t> bytes_in(const std::shared_ptr<const std::byte>& bytes,
   return {reinterpret_cast<const uint8_t*>(bytes.get()), size};
 }
 
-/// Scales of one byte are FP8, or else exponents.
+bool are_exponents(const StoredTensor& scales) { return scales.type == "U8" || scales.type == "F8_E8M0"; }
+
 std::vector<float> read_scales(const Tensors& tensors, const std::string& name) {
   const StoredTensor& tensor = tensors.at(name);
   const bool is_fp8 = tensor.type == "F8_E4M3";
-  if (!is_fp8 && tensor.type != "U8" && tensor.type != "F8_E8M0") return tensors.floats(name, tensor.shape);
+  if (!is_fp8 && !are_exponents(tensor)) return tensors.floats(name, tensor.shape);
   std::vector<float> scales(tensor.size);
   std::ranges::transform(bytes_in(tensor.bytes(), tensor.size), scales.begin(), [&](uint8_t byte) {
     return is_fp8 ? decode(CodeType::fp8, byte) : byte == 255 ? NAN : std::ldexp(1.0F, byte - 127);
@@ -53,15 +54,17 @@ std::vector<float> read_scales(const Tensors& tensors, const std::string& name) 
 
 /// How a tensor of scales covers a matrix.
 struct ScaleGrid {
-  ScaleGrid(const std::string& name, Shape shape, int64_t outputs, int64_t inputs, ScaleBlock block) {
+  ScaleGrid(const std::string& name, Shape shape, int64_t outputs, int64_t inputs,
+            const QuantizationConfig& settings) {
     const Shape stored = shape;
     if (shape.size() == 4 && shape[1] == 1 && shape[3] == 1)
       shape = {shape[0], shape[2]};  // ModelOpt's blocks
     const bool is_matrix = shape.size() <= 2;
     shape.resize(2, 1);
-    height = shape[0] == 1 ? outputs : shape[0] == outputs ? 1 : block.outputs;
+    height = shape[0] == 1 ? outputs : shape[0] == outputs ? 1 : settings.block_outputs;
     groups = shape[1];
-    group_size = groups > 0 && inputs == 16 * groups ? 16 : infer_group_size(inputs, groups, block.inputs);
+    group_size =
+        groups > 0 && inputs == 16 * groups ? 16 : infer_group_size(inputs, groups, settings.group_size);
     require<CheckpointError>(
         is_matrix && height > 0 && ceil_div(outputs, height) == shape[0] &&
             ceil_div(inputs, group_size) == groups,
@@ -84,6 +87,15 @@ struct ScaleGrid {
   int64_t group_size;
 };
 
+/// Refuses a layer that is neither NVFP4 nor MXFP4, since it has lost a tensor or a type.
+void check_fp4_scales(const std::string& layer, const StoredTensor& scales, const ScaleGrid& grid,
+                      bool has_global_scale) {
+  require<CheckpointError>(scales.type != "F8_E4M3" || has_global_scale,
+                           "{} is NVFP4, and has neither a weight_scale_2 nor a weight_global_scale", layer);
+  require<CheckpointError>(!are_exponents(scales) || (grid.group_size != 16 && !has_global_scale),
+                           "{} is NVFP4, and its scales have type {}, expected F8_E4M3", layer, scales.type);
+}
+
 /// Pads each row to whole words, and makes signed integers count up from their least.
 std::shared_ptr<const uint32_t> read_codes(const Tensors& tensors, const std::string& name,
                                            const QuantizedMatrix& matrix) {
@@ -105,10 +117,10 @@ std::shared_ptr<const uint32_t> read_codes(const Tensors& tensors, const std::st
 }
 
 std::vector<uint8_t> read_zeros(const Tensors& tensors, const std::string& layer, const ScaleGrid& grid,
-                                int64_t outputs) {
+                                int64_t outputs, bool symmetric) {
   const std::string name = layer + ".weight_zero_point";
   std::vector<uint8_t> zeros(grid.groups * outputs);
-  if (tensors.has(name)) {
+  if (!symmetric || tensors.has(name)) {
     const StoredTensor& tensor = tensors.at(name, tensors.at(scales_name(tensors, layer)).shape);
     require<CheckpointError>(tensor.type == "I8", "the tensor {} has type {}, expected I8", name,
                              quote(tensor.type));
@@ -122,25 +134,33 @@ std::vector<uint8_t> read_zeros(const Tensors& tensors, const std::string& layer
 
 std::optional<std::string> find_byte_codes(const Tensors& tensors, const std::string& layer) {
   for (const char* ending : {".weight", ".weight_packed"}) {
-    if (tensors.has(layer + ending) && code_type_of(tensors.at(layer + ending))) return layer + ending;
+    if (!tensors.has(layer + ending)) continue;
+    const StoredTensor& codes = tensors.at(layer + ending);
+    if (code_type_of(codes)) return layer + ending;
+    require<CheckpointError>(!codes.type.starts_with("F8_"),
+                             "the tensor {}{} has type {}, and the FP8 that Tercel reads is F8_E4M3", layer,
+                             ending, quote(codes.type));
   }
   return std::nullopt;
 }
 
 QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
-                                  int64_t inputs, ScaleBlock block) {
+                                  int64_t inputs, const QuantizationConfig& settings) {
   const std::string codes = find_byte_codes(tensors, layer).value();
   const std::string scales = scales_name(tensors, layer);
-  const ScaleGrid grid(scales, tensors.at(scales).shape, outputs, inputs, block);
+  const ScaleGrid grid(scales, tensors.at(scales).shape, outputs, inputs, settings);
   QuantizedMatrix matrix{.outputs = outputs,
                          .inputs = inputs,
                          .group_size = grid.group_size,
                          .code_type = code_type_of(tensors.at(codes)).value()};
   matrix.codes = read_codes(tensors, codes, matrix);
   matrix.scales = grid.spread(read_scales(tensors, scales).data(), outputs);
-  if (matrix.code_type == CodeType::int8) matrix.zeros = read_zeros(tensors, layer, grid, outputs);
+  if (matrix.code_type == CodeType::int8)
+    matrix.zeros = read_zeros(tensors, layer, grid, outputs, settings.symmetric);
 
-  if (const std::string name = global_scale_name(tensors, layer); !name.empty()) {
+  const std::string name = global_scale_name(tensors, layer);
+  if (matrix.code_type == CodeType::fp4) check_fp4_scales(layer, tensors.at(scales), grid, !name.empty());
+  if (!name.empty()) {
     const std::vector<float> global = read_scales(tensors, name);
     require<CheckpointError>(global.size() == 1, "the tensor {} has {} values, expected one", name,
                              global.size());

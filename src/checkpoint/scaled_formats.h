@@ -14,21 +14,16 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/quantization.h"
 #include "checkpoint/tensors.h"
 
 namespace tercel {
-
-/// The weights that share a scale, where a checkpoint's settings say so. Zero means that they do not.
-struct ScaleBlock {
-  int64_t outputs = 0;
-  int64_t inputs = 0;
-};
 
 /// The name of the tensor with the layer's codes, if it is stored in one of these ways.
 std::optional<std::string> find_byte_codes(const Tensors& tensors, const std::string& layer);
 
 QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
-                                  int64_t inputs, ScaleBlock block);
+                                  int64_t inputs, const QuantizationConfig& settings);
 
 /// The names of the tensors that such a layer may have. Those that scale its activations go unused, since
 /// Tercel does not round activations to 8 or 4 bits for these formats.

@@ -40,7 +40,7 @@ void check(const QuantizedMatrix& matrix) {
           matrix.zeros.size(), entries, zeros);
   require(std::ranges::all_of(matrix.zeros,
                               [&](uint8_t zero) { return zero >> code_bits(matrix.code_type) == 0; }),
-          "pack: a zero does not fit 4 bits");
+          "pack: a zero does not fit {} bits", code_bits(matrix.code_type));
   std::vector<int32_t> sorted = matrix.order;
   std::ranges::sort(sorted);
   require(sorted.empty() ||

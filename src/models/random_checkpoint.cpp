@@ -96,7 +96,7 @@ class RandomTensors {
         {name + ".weight", "F8_E4M3", {outputs, inputs}, [codes, key = next_key()](auto bytes) {
            fill_from(codes, key, values_of<uint8_t>(bytes));
          }});
-    const int64_t height = quantization_->block_outputs;
+    const int64_t height = quantization_->group_size > 0 ? quantization_->block_outputs : 0;
     const double scale = std::sqrt(3.0 / static_cast<double>(inputs)) / kLargestFp8;
     add_uniform(
         name + (height > 0 ? ".weight_scale_inv" : ".weight_scale"),

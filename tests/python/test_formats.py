@@ -38,6 +38,12 @@ def eight_bits(kind, name, block=(None, None), shape=lambda scales: scales, **ot
     return store
 
 
+def mxfp8(weight):
+    powers = np.ceil(np.log2(maxima(weight, (1, 32)) / 448))
+    codes, expanded = rounded(weight, np.exp2(powers), (1, 32), FP8)
+    return {"weight": codes, "weight_scale": (powers + 127).astype(np.uint8)}, expanded
+
+
 def nvfp4(weight):
     whole = np.array(abs(weight).max() / (6 * 448), np.float32)
     scales = (maxima(weight, (1, 16)) / (6 * whole)).astype(FP8)
@@ -58,6 +64,7 @@ FORMATS = {
         {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
         eight_bits(FP8, "weight_scale_inv", (128, 128)),
     ),
+    "unstated-blocks": ({"quant_method": "fp8"}, eight_bits(FP8, "weight_scale_inv", (128, 128))),
     "mistral": (
         {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
         eight_bits(FP8, "weight_scale_inv", shape=np.squeeze, activation_scale=ONE),
@@ -67,9 +74,10 @@ FORMATS = {
         eight_bits(FP8, "weight_scale", (1, None), np.ravel),
     ),
     "modelopt-blocks": (
-        {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"},
+        {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo", "kv_cache_quant_algo": "none"},
         eight_bits(FP8, "weight_scale", (128, 128), lambda scales: scales[:, None, :, None]),
     ),
+    "mxfp8": ({"quant_method": "modelopt", "quantization": {"quant_algo": "MXFP8"}}, mxfp8),
     "nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, nvfp4),
     "w8a8": (
         {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"a": W8A8}},
@@ -141,18 +149,20 @@ def test_modelopts_settings_may_be_in_a_file_of_their_own(make_tiny, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "cause"),
+    ("name", "changes", "cause"),
     [
-        ({"weight": np.full((288, 160), np.nan, FP8)}, "weights that are NaN"),
-        ({"weight": np.zeros((288, 160), ml_dtypes.float8_e5m2), "weight_scale_inv": None}, "F8_E5M2"),
-        ({"weight_scale_inv": None}, "weight_scale is missing"),
-        ({"weight_scale_inv": np.ones((2, 2), np.float32)}, r"weight_scale_inv has shape \[2, 2\]"),
-        ({"weight_scale_inv": np.full((3, 2), np.inf, np.float32)}, "scales that are NaN or infinite"),
-        ({"pre_quant_scale": np.ones(160, np.float32)}, "pre_quant_scale"),
+        ("blocks", {"weight": np.full((288, 160), np.nan, FP8)}, "weights that are NaN"),
+        ("blocks", {"weight": np.zeros((288, 160), ml_dtypes.float8_e5m2)}, "F8_E5M2"),
+        ("blocks", {"weight_scale_inv": None}, "weight_scale is missing"),
+        ("blocks", {"weight_scale_inv": np.ones((2, 2), np.float32)}, r"_inv has shape \[2, 2\]"),
+        ("blocks", {"weight_scale_inv": np.full((3, 2), np.inf, np.float32)}, "NaN or infinite"),
+        ("blocks", {"pre_quant_scale": np.ones(160, np.float32)}, "pre_quant_scale"),
+        ("nvfp4", {"weight_scale_2": None}, "neither a weight_scale_2"),
+        ("nvfp4", {"weight_scale": np.ones((288, 10), np.uint8)}, "type U8, expected F8_E4M3"),
     ],
 )
-def test_a_damaged_layer_is_named(make_tiny, tmp_path, changes, cause):
-    settings, store = FORMATS["blocks"]
+def test_a_damaged_layer_is_named(make_tiny, tmp_path, name, changes, cause):
+    settings, store = FORMATS[name]
 
     def damage(weight):
         tensors, expanded = store(weight)
@@ -164,7 +174,17 @@ def test_a_damaged_layer_is_named(make_tiny, tmp_path, changes, cause):
         logits(convert(make_tiny(**SIZES), tmp_path / "fp8", settings, damage))
 
 
+def test_asymmetric_int8_needs_its_zero_points(make_tiny, tmp_path):
+    settings, store = FORMATS["w8a8"]
+    scheme = {"weights": W8A8["weights"] | {"symmetric": False}}
+    folder = convert(
+        make_tiny(**SIZES), tmp_path / "int8", settings | {"config_groups": {"a": scheme}}, store
+    )
+    with pytest.raises(tercel.CheckpointError, match="weight_zero_point is missing"):
+        logits(folder)
+
+
 def test_random_fp8_weights_load(make_tiny):
-    for blocks in None, [128, 128]:
-        folder = make_tiny(**SIZES, quantization_config={"quant_method": "fp8", "weight_block_size": blocks})
+    for blocks in {}, {"weight_block_size": [128, 128]}:
+        folder = make_tiny(**SIZES, quantization_config={"quant_method": "fp8", **blocks})
         assert 0.5 < logits(folder).std() < 2

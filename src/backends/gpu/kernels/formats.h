@@ -143,7 +143,9 @@ struct QuantizedFormat {
                       Order::entry_of(Lanes::row(lane_index(), 0));
       TERCEL_UNROLL
       for (int span = 0; span < kSpans; ++span) {
-        const T* scales = mine + span * groups / kSpans * kTile;
+        // On CDNA a step's inputs come from two tiles, so the lane decides which group of 16 it is in.
+        const int place = Expansion::kSpan == 1 ? Lanes::depth(span, lane_index(), 0) / kTile : span;
+        const T* scales = mine + place * groups / kSpans * kTile;
         scales_[span] = read_shared<Entries>(scales);
         zeros_[span] = static_cast<Entries>(Expansion::kUsualZero * kBothHalves);
         if (Expansion::kZeros == Zeros::always || (Expansion::kZeros == Zeros::perhaps && weight.has_zeros))
