@@ -41,13 +41,17 @@ TEST(PlanTest, LookingAheadStaysWithinTheNextWeight) {
                                                      .ends_block = true,
                                                      .next_weight = next})
                                      .few_rows;
-    EXPECT_GT(tiling.while_waiting.bytes, 0);
-    EXPECT_LE(tiling.while_running.offset + tiling.while_running.bytes, tiling.while_waiting.offset);
-    for (const Lookahead& ahead : {tiling.while_waiting, tiling.while_running}) {
-      EXPECT_GE(ahead.offset, 0);
-      EXPECT_LE(ahead.offset + int64_t{ahead.runs - 1} * ahead.stride + ahead.bytes, next.bytes());
-    }
+    const Lookahead& ahead = tiling.lookahead;
+    EXPECT_GT(ahead.bytes, 0);
+    EXPECT_GE(ahead.offset, 0);
+    EXPECT_LE(ahead.offset + int64_t{ahead.runs - 1} * ahead.stride + ahead.bytes, next.bytes());
   }
+}
+
+TEST(PlanTest, ANarrowDenseWeightThatMayNotBeSplitGoesToDenseTiles) {
+  const Product product{
+      .weight = weight_of(Format::dense, 768, 3072), .rows = 8, .phase = Phase::prefill, .ends_simply = true};
+  EXPECT_EQ(plan_linear(kH100, product).kernel, Kernel::dense_tiles);
 }
 
 TEST(PlanTest, DecodingSplitsKeysUntilTheDeviceIsFull) {

@@ -19,7 +19,8 @@ DOWN = "model.layers.1.mlp.down_proj"
     [
         (None, f"{DOWN}.weight is missing"),
         (np.zeros((96, 112), np.float16), r"has shape \[96, 112\], and the config implies \[112, 96\]"),
-        (np.zeros((112, 96), np.int8), "has type .I8."),
+        (np.zeros((112, 96), np.int8), "is quantized, but the checkpoint has no quantization_config"),
+        (np.zeros((112, 96), np.int16), "has type .I16."),
         (np.full((112, 96), np.nan, np.float16), "NaN"),
     ],
 )

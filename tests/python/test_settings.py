@@ -121,7 +121,7 @@ def test_keys_that_transformers_never_reads_change_nothing(tiny):
         ({"per_layer_config": {"1": {"hidden_act": "relu"}}}, "per_layer_config"),
         ({"layer_types": ["full_attention", "linear_attention"]}, r"layer_types\[1\]"),
         ({"layer_types": ["sliding_attention", "full_attention"]}, r"layer_types\[0\]"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2, "alpha": 1000}}, "rope_scaling.alpha"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "alpha": 1000}}, "rope_scaling.'alpha'"),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
         (
             {"rope_scaling": {"type": "linear", "factor": 2}, "rope_parameters": {"rope_theta": 5}},
@@ -405,9 +405,9 @@ def test_the_poolers_output_as_the_embedding(bert):
         (
             "sentence_bert_config.json",
             {"config_args": {"num_hidden_layers": 1}},
-            "config_args.num_hidden_layers",
+            "config_args.'num_hidden_layers'",
         ),
-        ("sentence_roberta_config.json", {"model_kwargs": {"variant": "ema"}}, "model_kwargs.variant"),
+        ("sentence_roberta_config.json", {"model_kwargs": {"variant": "ema"}}, "model_kwargs.'variant'"),
         (
             "sentence_bert_config.json",
             {"modality_config": {"text": {"method_output_name": ["hidden_states", 1]}}},

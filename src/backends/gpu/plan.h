@@ -77,8 +77,7 @@ struct FewRowsTiling {
   int32_t warps = 0;
   RingShape ring;
   int32_t sums_offset = 0;
-  Lookahead while_waiting;  ///< for the previous kernel
-  Lookahead while_running;
+  Lookahead lookahead;  ///< while the previous kernel still runs
 };
 
 /// How the GEMM by warpgroups divides its work. See hopper/linear_feed.h.

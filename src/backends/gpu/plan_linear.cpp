@@ -17,8 +17,9 @@ constexpr int64_t kLargeBytes = 8 << 20;
 FewRowsTiling deal_strips(const Device& device, const PackedWeight& weight, int32_t splits) {
   const int32_t strips = ceil_div(weight.strips, device.multiprocessors);
   int32_t blocks = std::min(weight.strips, device.multiprocessors);
-  // A few idle multiprocessors do less harm than blocks of two sizes.
-  if (weight.strips % strips == 0 && weight.strips / strips * 3 >= blocks * 2)
+  // Where most blocks would be a strip short, they would only wait for the others.
+  const int32_t full_blocks = weight.strips - blocks * (strips - 1);
+  if (2 * full_blocks < blocks && weight.strips % strips == 0 && weight.strips / strips * 3 >= blocks * 2)
     blocks = weight.strips / strips;
 
   const int32_t crews = std::min(strips, (FewRowsShape::kMostWarps - 1) / splits);
@@ -31,40 +32,31 @@ FewRowsTiling deal_strips(const Device& device, const PackedWeight& weight, int3
 
 /// Attention and its small output projection leave the memory idle for longer than they use it. The next GEMM
 /// reads the ends of its strips last, so those are what is fetched ahead.
-void plan_lookahead(const Product& product, FewRowsTiling& tiling) {
+Lookahead plan_lookahead(const Product& product, int32_t blocks) {
   constexpr int64_t kSmallBytes = 16 << 20;
-  constexpr int64_t kBytesWhileWaiting = 15 << 20;
-  constexpr int64_t kBytesWhileRunning = 5 << 20;
-  constexpr int32_t kBytesPerCycle = 1500;  // most of an H100's bandwidth
+  constexpr int64_t kBytesAhead = 12'800'000;
+  constexpr int32_t kBytesPerCycle = 2000;  // about an H100's bandwidth
   const PackedWeight& next = product.next_weight;
   if (!product.ends_block || product.weight.bytes() > kSmallBytes || !next.data ||
       next.format == Format::dense)
-    return;
-  const int32_t stride = next.chunks * next.record_bytes;
-  int32_t left = next.chunks;
-  const auto take = [&](int64_t bytes) {
-    const auto records =
-        static_cast<int32_t>(std::min<int64_t>(bytes / next.strips / next.record_bytes, left));
-    left -= records;
-    const int32_t run = records * next.record_bytes;
-    return Lookahead{left * next.record_bytes, stride, run, run > 0 ? next.strips : 0,
-                     static_cast<int32_t>(int64_t{run} * tiling.blocks / kBytesPerCycle)};
-  };
-  tiling.while_waiting = take(kBytesWhileWaiting);
-  tiling.while_running = take(kBytesWhileRunning);
+    return {};
+  const auto records =
+      static_cast<int32_t>(std::min<int64_t>(kBytesAhead / next.strips / next.record_bytes, next.chunks));
+  const int32_t run = records * next.record_bytes;
+  return {.offset = (next.chunks - records) * next.record_bytes,
+          .stride = next.chunks * next.record_bytes,
+          .bytes = run,
+          .runs = run > 0 ? next.strips : 0,
+          .cycles = static_cast<int32_t>(int64_t{run} * blocks / kBytesPerCycle)};
 }
 
-/// Rings that hold the warps' whole shares are full before the kernel has its input. Any others are best kept
-/// short: with more on its way, the multiprocessors share the bandwidth less evenly, and the slowest sets the
-/// time.
+/// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly, and
+/// the slowest sets the time.
 int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
   constexpr int32_t kMostStages = 6;
   constexpr int32_t kBytesInFlight = 32 << 10;
-  constexpr int32_t records = RingShape::records_in_stage(Format::nibbles);
-  const int32_t whole =
-      ceil_div(tiling.strips, tiling.crews) * ceil_div(ceil_div(weight.chunks, splits), records);
-  if (whole <= kMostStages) return whole;
-  return ceil_div(kBytesInFlight, tiling.crews * splits * records * weight.record_bytes);
+  const int32_t stage_bytes = RingShape::records_in_stage(Format::nibbles) * weight.record_bytes;
+  return std::min(ceil_div(kBytesInFlight, tiling.crews * splits * stage_bytes), kMostStages);
 }
 
 std::optional<Plan> plan_few_rows(const Device& device, const Product& product, int32_t splits) {
@@ -76,7 +68,7 @@ std::optional<Plan> plan_few_rows(const Device& device, const Product& product, 
       device.is_hopper ? kLoneBlockBytes - 2 * kBlockOverheadBytes : portable_shared_bytes(device.family);
 
   FewRowsTiling tiling = deal_strips(device, weight, splits);
-  if (device.is_hopper) plan_lookahead(product, tiling);
+  if (device.is_hopper) tiling.lookahead = plan_lookahead(product, tiling.blocks);
   RingShape& ring = tiling.ring;
   ring.offset = static_cast<int32_t>(product.rows * shared_stride(weight.padded_inputs(), device.family) * 2);
   const int32_t least = is_held ? 1 : is_bulk ? 2 : RingShape::kLeastStages;
@@ -91,8 +83,8 @@ std::optional<Plan> plan_few_rows(const Device& device, const Product& product, 
     const int64_t bytes =
         tiling.sums_offset + std::max<int64_t>(product.rows * tiling.strips * splits, 2) * kTile * 4;
     if (bytes > room) continue;
-    // Two small GEMMs in a row gain more from overlapping than they lose by landing unevenly.
-    const bool is_lone = device.is_hopper && (product.ends_block || weight.bytes() > kLargeBytes);
+    // A small GEMM gains more from starting beside the previous kernel than it loses by landing unevenly.
+    const bool is_lone = device.is_hopper && weight.bytes() > kLargeBytes;
     return Plan{.kernel = Kernel::few_rows,
                 .blocks = tiling.blocks,
                 .shared_bytes = is_lone ? std::max(bytes, kLoneBlockBytes) : bytes,
@@ -120,11 +112,13 @@ Plan plan_tiles(const Device& device, const Product& product, int32_t splits, Ke
           .rows = rows};
 }
 
-/// Whether Hopper's warpgroups beat the kernel for a few rows. In that one every block fetches all of the
-/// input, and a dense weight comes in pieces too short for the memory's full speed.
-bool outgrows_few_rows(const Product& product) {
+/// Whether Hopper's own kernels beat the one for a few rows. In that one every block fetches all of the
+/// input, a dense weight comes in pieces too short for the memory's full speed, and a narrow one needs
+/// split-K to keep the warps busy.
+bool outgrows_few_rows(const Device& device, const Product& product, int32_t splits) {
   const PackedWeight& weight = product.weight;
-  if (weight.format == Format::dense) return weight.bytes() > 3 * kLargeBytes;
+  if (weight.format == Format::dense)
+    return weight.bytes() > 3 * kLargeBytes || splits < decode_splits(device, weight);
   return product.rows > 1 && weight.padded_inputs() >= 3072;
 }
 
@@ -161,7 +155,8 @@ Plan plan_linear(const Device& device, const Product& product, std::string_view 
   const bool is_forced_dense = kernel == Kernel::dense_tiles;
   const int32_t splits = is_forced_dense && product.phase == Phase::any ? 1 : choose_splits(device, product);
 
-  if (kernel ? kernel == Kernel::few_rows : !device.is_hopper || !outgrows_few_rows(product)) {
+  if (kernel ? kernel == Kernel::few_rows
+             : !device.is_hopper || !outgrows_few_rows(device, product, splits)) {
     if (const auto plan = plan_few_rows(device, product, splits)) return *plan;
     require(!kernel, "{} cannot hold {} rows of {} inputs", forced, product.rows, weight.padded_inputs());
   }

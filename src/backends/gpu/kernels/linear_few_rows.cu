@@ -28,12 +28,11 @@ class FewRows {
     // The last warp streams no weights, so the endings start from there, and wait for their reads meanwhile.
     int place = block.threads() - 1 - thread_index();
     Ending ending = block.locate(place);
-    block.look_ahead(block.tiling_.while_waiting);
+    block.look_ahead(block.tiling_.lookahead);
     await_predecessor_only();
     block.stage_input(team, norm_weights);
     block.prepare(ending);
     release_successor();
-    block.look_ahead(block.tiling_.while_running);
 
     Weights::with_reader(params.weight,
                          [&]<class Reader>(Reader) { block.template multiply<Reader>(opening); });
