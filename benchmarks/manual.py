@@ -34,7 +34,9 @@ class _Sections:
 
     def machine(self) -> Iterator[str]:
         device = self._run["onnxruntime"].setting["device"]
-        yield f"Measured on {max(result.date for result in self._run.values())}, on {device}."
+        dates = sorted(result.date for result in self._run.values())
+        when = f"on {dates[0]}" if dates[0] == dates[-1] else f"between {dates[0]} and {dates[-1]}"
+        yield f"Measured {when}, on {device}."
         if tests := [(name, self._run[name].setting) for name in ("c++", "python") if name in self._run]:
             yield _table([{"Tests": name.capitalize(), **counts} for name, counts in tests])
 
