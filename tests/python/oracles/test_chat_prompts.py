@@ -30,7 +30,8 @@ def test_a_published_template_gives_the_same_ids(golden, both, name):
         ([SYSTEM, QUESTION, assistant("<think>\nHm.\n</think>\n\nSix."), QUESTION], {}),
         ([QUESTION, assistant("At | "), QUESTION, assistant("< ")], {"continue_final_message": True}),
     ]
-    if PUBLISHED[name][0] != "generic":
+    # These templates never read `tools`, so transformers drops them, where Tercel passes them on.
+    if PUBLISHED[name][0] not in ("generic", "phi4-mini"):
         past = assistant("", tool_calls=[CALL], **{} if "Ministral" in name else {"reasoning": "Look."})
         chats.append(([SYSTEM, QUESTION, past, RESULT], {"tools": [TIDE]}))
     for messages, options in chats:

@@ -1,11 +1,14 @@
 """Checkpoints that compressed-tensors writes, beside transformers on the weights that it expands them to."""
 
+import functools
+
 import numpy as np
 import pytest
 import tercel
 import torch
 import transformers
 from compressed_tensors import ModelCompressor
+from compressed_tensors.compressors.nvfp4 import base as nvfp4
 from compressed_tensors.quantization import (
     QuantizationConfig,
     apply_quantization_config,
@@ -43,13 +46,12 @@ def observe(layer):
     layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
 
 
-@pytest.mark.parametrize("asymmetric", [False, True])
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize(
+    ("name", "asymmetric"), [*((name, False) for name in SCHEMES), ("W8A8", True), ("W8A16", True)]
+)
 @torch.no_grad()
-def test_a_preset_scheme(tmp_path, name, asymmetric):
+def test_a_preset_scheme(tmp_path, monkeypatch, name, asymmetric):
     scheme = preset_name_to_scheme(name, ["Linear"])
-    if asymmetric and not name.startswith("W8"):
-        pytest.skip("only 8-bit integers have no preset with zero points")
     scheme.weights.symmetric &= not asymmetric
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**SIZES, num_hidden_layers=1, vocab_size=64, initializer_range=0.1)
@@ -63,6 +65,9 @@ def test_a_preset_scheme(tmp_path, name, asymmetric):
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
 
+    # By default it rounds expanded FP4 weights to bfloat16.
+    unpack = functools.partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
+    monkeypatch.setattr(nvfp4, "unpack_fp4_from_uint8", unpack)
     compressor.decompress_model(model)
     assert not expanded.load_state_dict(model.state_dict(), strict=False).missing_keys
     llm = tercel.LLM(tmp_path, "cpu", "float32", cache_size="1MiB", quantize_activations=False)

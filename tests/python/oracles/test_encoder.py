@@ -190,9 +190,10 @@ def test_sentiment_matches_transformers(real_model):
 
 def test_old_files_load(real_model, tmp_path):
     shutil.copytree(real_model(MINI_LM), tmp_path, dirs_exist_ok=True)
+    ids = json.loads((tmp_path / "tokenizer.json").read_bytes())["model"]["vocab"]
     (tmp_path / "tokenizer.json").unlink()
-    vocabulary = tmp_path / "vocab.txt"
-    vocabulary.write_bytes(b"\xef\xbb\xbf" + vocabulary.read_bytes().replace(b"\n", b"\r\n"))
+    lines = "".join(f"{token}\r\n" for token in sorted(ids, key=ids.get))
+    (tmp_path / "vocab.txt").write_bytes(lines.encode("utf-8-sig"))
     config = json.loads((tmp_path / "config.json").read_text())
     del config["model_type"], config["architectures"]
     (tmp_path / "config.json").write_text(json.dumps(config))
