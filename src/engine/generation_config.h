@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "checkpoint/settings.h"
-#include "tercel/ops.h"
+#include "tercel/request.h"
 #include "text/vocabulary.h"
 
 namespace tercel {

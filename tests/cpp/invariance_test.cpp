@@ -119,7 +119,7 @@ TEST(SharedPrefixesTest, ARunEndsWhereALongerOneWouldSaveLess) {
   for (const std::string& text : texts) {
     const auto sequence = std::make_shared<Sequence>();
     std::vector<Prefix*>& nodes = sequence->progress.cache.prefixes;
-    for (const int32_t page : text)
+    for (const uint8_t page : text)
       nodes.push_back(&tree.extend(nodes.empty() ? nullptr : nodes.back(), "", Ints(1024, page)));
     step.push_back({sequence, 1024 * static_cast<int32_t>(text.size()), 1});
   }
