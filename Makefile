@@ -46,7 +46,7 @@ test-oracles: test-packages build-tests build/oracles/created
 
 # All of a device's figures in the manual.
 measure: test-packages build/oracles/created $(if $(filter cpu,$(DEVICE)),,build-tests)
-	$(ORACLES)/pip install --quiet pytest-xdist matplotlib gguf
+	$(ORACLES)/pip install --quiet pytest-xdist matplotlib
 	$(ORACLES)/python -m benchmarks $(DEVICE)
 
 build-tests:
@@ -55,7 +55,7 @@ build-tests:
 	cmake --build build/test
 
 test-packages: install
-	$(BIN)/pip install --quiet pytest safetensors ml_dtypes openai playwright $(if $(ONNXRUNTIME_ROOT),onnxruntime 'onnx==1.22.*')
+	$(BIN)/pip install --quiet pytest safetensors gguf ml_dtypes openai playwright $(if $(ONNXRUNTIME_ROOT),onnxruntime 'onnx==1.22.*')
 
 # Compiles the ROCm back end and checks its machine code. That needs no GPU, and without ROCm it fetches a compiler.
 ifeq ($(ROCM_PATH)$(wildcard /opt/rocm),)

@@ -119,6 +119,9 @@ class Backend {
 
   /// Copies a matrix into the kernels' own layout, for products with activations of type `dtype`.
   std::unique_ptr<Weight> pack(const HostMatrix& matrix, DType dtype);
+  /// Packs matrices that have the same inputs as one weight, whose outputs are theirs in turn. Each keeps its
+  /// own format.
+  std::unique_ptr<Weight> pack_stacked(std::span<const HostMatrix> parts, DType dtype);
 
   void embed(const Context& context, const Embed& op);
   void normalize(const Context& context, const Normalize& op);
@@ -140,6 +143,7 @@ class Backend {
   // These see only valid ops that have work to do.
   virtual std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) = 0;
   virtual std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) = 0;
+  virtual std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType dtype) = 0;
   virtual void run(const Context& context, const Embed& op) = 0;
   virtual void run(const Context& context, const Normalize& op) = 0;
   virtual void run(const Context& context, const Linear& op) = 0;
@@ -157,7 +161,8 @@ class Backend {
 
 struct BackendOptions {
   int threads = 0;  ///< for the CPU; 0 takes as many as the process may use
-  /// Lets the CPU round the input of an int4 product to 8 bits, with a scale for each 64 values of a row.
+  /// Lets the CPU round the input of a product with quantized weights, other than FP8, to 8 bits, with a
+  /// scale for each 64 values of a row.
   bool quantize_activations = false;
   /// Lets it round the input of a product with bfloat16 weights to that type, where that is faster.
   bool bfloat16_activations = false;

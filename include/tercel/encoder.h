@@ -31,7 +31,7 @@ struct EncoderInfo {
   std::string family;
   DeviceInfo device;
   DType dtype = DType::float32;
-  std::optional<CodeType> quantization;  ///< of the first matrix that is quantized
+  std::string quantization;  ///< the commonest type of quantized matrix, such as "int4" or "Q4_K", if any
   int32_t vocabulary = 0;
   int32_t token_types = 0;  ///< 0 if the model ignores them
   int32_t max_length = 0;   ///< of a sequence, as far as the model has positions

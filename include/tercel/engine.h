@@ -44,9 +44,9 @@ struct EngineInfo {
   std::string family;
   DeviceInfo device;
   DType dtype = DType::float32;
-  std::optional<CodeType> quantization;  ///< of the first matrix that is quantized
-  int32_t vocabulary = 0;                ///< the width of the logits
-  int32_t known_tokens = 0;              ///< those from here on only pad the logits, and are never chosen
+  std::string quantization;  ///< the commonest type of quantized matrix, such as "int4" or "Q4_K", if any
+  int32_t vocabulary = 0;    ///< the width of the logits
+  int32_t known_tokens = 0;  ///< those from here on only pad the logits, and are never chosen
   int32_t max_context = 0;
   int64_t cache_tokens = 0;  ///< that fit if every layer keeps them all; sliding windows make room for more
   int64_t cache_bytes = 0;
@@ -70,7 +70,7 @@ struct EngineStats {
 /// the child of a fork must make its own.
 class Engine {
  public:
-  /// Loads a folder in Hugging Face's layout.
+  /// Loads a folder in Hugging Face's layout, or a GGUF file.
   explicit Engine(const std::filesystem::path& checkpoint, const EngineOptions& options = {});
   /// Cancels the requests that are unfinished.
   ~Engine();

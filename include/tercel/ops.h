@@ -109,7 +109,7 @@ struct Dequantize {
 
 /// output[i] = norm(scale * table[tokens[i]] + position_table[positions[i]] + type_table[types[i]])
 struct Embed {
-  const Weight* table = nullptr;    ///< dense
+  const Weight* table = nullptr;    ///< dense, or of GGUF's blocks
   const int32_t* tokens = nullptr;  ///< a negative t stands for sampled[~t].token
   const Sampled* sampled = nullptr;
   const Weight* position_table = nullptr;  ///< optional

@@ -41,8 +41,8 @@ constexpr bool is_integer(CodeType code_type) {
   return code_type == CodeType::int4 || code_type == CodeType::int8;
 }
 
-/// The one form of quantized weights: weight = (code - zero) * scale, with a scale for each group of
-/// consecutive inputs of each output. The last group may be short. Only integers have zeros.
+/// The form of quantized weights from safetensors: weight = (code - zero) * scale, with a scale for each
+/// group of consecutive inputs of each output. The last group may be short. Only integers have zeros.
 struct QuantizedMatrix {
   static constexpr int kCodesPerWord = 8;  ///< of 4 bits
 
@@ -66,7 +66,33 @@ struct QuantizedMatrix {
 /// One that keeps the default code type.
 using Int4Matrix = QuantizedMatrix;
 
-using HostMatrix = std::variant<DenseMatrix, QuantizedMatrix>;
+/// The quantized types of GGUF files, by ggml's names.
+enum class BlockType : uint8_t {
+  q4_0,
+  q4_1,
+  q5_0,
+  q5_1,
+  q8_0,
+  q2_k,
+  q3_k,
+  q4_k,
+  q5_k,
+  q6_k,
+  iq4_nl,
+  iq4_xs,
+  mxfp4
+};
+
+/// Weights as a GGUF file stores them. A block holds the codes and the scales of 32 or 256 consecutive inputs
+/// of one output, and each row is a whole number of blocks.
+struct BlockMatrix {
+  int64_t outputs = 0;
+  int64_t inputs = 0;
+  BlockType type = BlockType::q4_0;
+  std::shared_ptr<const std::byte> blocks;  ///< [outputs, blocks in a row]
+};
+
+using HostMatrix = std::variant<DenseMatrix, QuantizedMatrix, BlockMatrix>;
 
 /// A matrix that a back end has packed for its own kernels. Only that back end can use it.
 class Weight {

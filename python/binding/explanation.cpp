@@ -6,11 +6,11 @@
 #include "backends/gpu/device.h"
 #include "binding.h"
 #include "core/check.h"
-#include "core/codes.h"
 #include "engine/loaded_model.h"
 #include "models/checkpoint_spec.h"
 #include "models/footprint.h"
 #include "models/outline.h"
+#include "models/stored_model.h"
 #include "paper_gpu.h"
 
 namespace tercel::python {
@@ -60,15 +60,13 @@ void run_pass(Backend& backend, const ModelSpec& model, const ModelWeights& weig
   transformer.forward({backend, {nullptr, workspace.bytes()}, batch}, weights, residual.first(tokens));
 }
 
-nb::list explain_launches(const CheckpointSpec& checkpoint,
-                          const std::optional<QuantizationConfig>& quantization, int32_t context,
+nb::list explain_launches(ModelSpec model, bool generates, const StoredFormats& formats, int32_t context,
                           int32_t streams, std::optional<int32_t> prompt) {
-  ModelSpec model = checkpoint.transformer();
   model.limit_context(context);
   const std::unique_ptr<Backend> backend = open_paper_gpu();
   const DType dtype = choose_dtype({}, model, backend->info());
-  ModelWeights weights = outline_weights(*backend, model, quantization, dtype);
-  if (checkpoint.is_encoder()) {
+  ModelWeights weights = outline_weights(*backend, model, formats, dtype);
+  if (!generates) {
     run_pass(*backend, model, weights, dtype, streams, *prompt);
   } else {
     run_step(*backend, model, std::move(weights), dtype, context, streams, prompt);
@@ -80,11 +78,13 @@ nb::list explain_launches(const CheckpointSpec& checkpoint,
 
 nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max_context, int32_t streams,
                  std::optional<int32_t> prompt) {
-  const Settings config = Settings::read(folder / "config.json");
+  const ModelFiles files(folder);
+  const Settings config = files.config();
   const CheckpointSpec checkpoint = CheckpointSpec::read(folder, config);
   const bool generates = !checkpoint.is_encoder();
-  const ModelSpec& model = checkpoint.transformer();
-  const auto quantization = QuantizationConfig::read(config, folder);
+  const auto gguf = files.is_gguf() ? std::optional(files.weights(config)) : std::nullopt;
+  const ModelSpec model = gguf ? as_stored(checkpoint.transformer(), *gguf) : checkpoint.transformer();
+  const StoredFormats formats{QuantizationConfig::read(config, folder), gguf ? &gguf->tensors() : nullptr};
   const int32_t longest = model.positions - model.first_position();
   check_range("max_context", max_context, longest);
   const int32_t context = max_context.value_or(longest);
@@ -96,23 +96,23 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
   require(tokens <= most,
           "streams times prompt is {} tokens, and by default one step takes at most {}: more go in chunks",
           tokens, most);
-  if (generates) GenerationConfig::read(folder, config);  // which may refuse the model
+  if (generates) GenerationConfig::read(files, config);  // which may refuse the model
 
-  const WeightFootprint weights = WeightFootprint::of(model, quantization);
+  const WeightFootprint weights =
+      gguf ? WeightFootprint::of(gguf->tensors()) : WeightFootprint::of(model, formats.quantization);
   nb::dict facts;
   facts["family"] = model.family;
   facts["generates"] = generates;
   facts["has_head"] = !generates && std::get<EncoderSpec>(checkpoint.model).logits.has_value();
   facts["layers"] = model.layers.size();
   facts["context"] = context;
-  facts["quantization"] =
-      quantization ? std::optional(std::string(name_of(quantization->code_type))) : std::nullopt;
+  facts["quantization"] = weights.quantization.empty() ? std::nullopt : std::optional(weights.quantization);
   facts["parameters"] = weights.parameters;
   facts["weight_bytes"] = weights.bytes;
   if (generates) explain_cache(model, context, facts);
   facts["streams"] = streams;
   facts["prompt"] = prompt;
-  facts["launches"] = explain_launches(checkpoint, quantization, context, streams, prompt);
+  facts["launches"] = explain_launches(model, generates, formats, context, streams, prompt);
   return facts;
 }
 

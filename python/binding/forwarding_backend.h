@@ -26,6 +26,9 @@ class ForwardingBackend : public Backend {
   std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) override {
     return inner_.pack(matrix, dtype);
   }
+  std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType dtype) override {
+    return inner_.pack(matrix, dtype);
+  }
   void run(const Context& context, const Embed& op) override { inner_.embed(context, op); }
   void run(const Context& context, const Normalize& op) override { inner_.normalize(context, op); }
   void run(const Context& context, const Linear& op) override { inner_.linear(context, op); }

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "binding.h"
-#include "core/codes.h"
 #include "shutdown.h"
 #include "tercel/dtype.h"
 
@@ -46,11 +45,10 @@ nb::class_<Info> bind_model_info(nb::module_& module, const char* name) {
       .def_ro("family", &Info::family)
       .def_ro("device", &Info::device)
       .def_prop_ro("dtype", [](const Info& model) { return name_of(model.dtype); })
-      .def_prop_ro("quantization",
-                   [](const Info& model) { return model.quantization ? name_of(*model.quantization) : ""; })
+      .def_ro("quantization", &Info::quantization)
       .def_ro("vocabulary", &Info::vocabulary)
       .def("__str__", [](const Info& model) {
-        const std::string codes = model.quantization ? fmt::format("{}, ", name_of(*model.quantization)) : "";
+        const std::string codes = model.quantization.empty() ? "" : model.quantization + ", ";
         return fmt::format("{} ({}{}) on {}", model.family, codes, name_of(model.dtype),
                            model.device.description);
       });

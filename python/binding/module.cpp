@@ -11,6 +11,7 @@
 #include "core/host.h"
 #include "models/checkpoint_spec.h"
 #include "models/families/table.h"
+#include "models/model_files.h"
 #include "models/random_checkpoint.h"
 #include "shutdown.h"
 #include "tercel/backend.h"
@@ -64,7 +65,7 @@ void bind_checkpoints(nb::module_& module) {
       .value("int4_all", Quantization::int4_all)
       .value("fp8", Quantization::fp8);
   static constexpr auto read_config = [](const std::filesystem::path& folder) {
-    Settings config = Settings::read(folder / "config.json");
+    Settings config = ModelFiles(folder).config();
     QuantizationConfig::read(config, folder);
     return config;
   };
@@ -93,6 +94,12 @@ void bind_checkpoints(nb::module_& module) {
   module.def("vocabulary_size", [](const std::filesystem::path& folder) {
     return ModelSpec::read(read_config(folder)).vocabulary;
   });
+  module.def(
+      "text_in_gguf",
+      [](const std::filesystem::path& file, std::string_view name) {
+        return text_in_gguf(GgufFile(file), name, /*with_merges=*/true);
+      },
+      WithoutGil());
   module.def("write_random_weights", write_random_weights, WithoutGil());
 }
 

@@ -94,6 +94,7 @@ void launch_mapped_split_keys(Stream*, const Plan& plan, const AttentionParams& 
 }
 void launch_warpgroups(Stream*, const Plan& plan, const AttentionParams& params) { write_down(plan, params); }
 
+void launch_expand_rows(Stream*, const ExpandParams&) { write_down("quantized embedding", "expand-rows"); }
 void launch_embed(Stream*, const EmbedParams&) { write_down("embedding", "embed"); }
 void launch_normalize(Stream*, const NormalizeParams& params) {
   const char* work = params.op.norm.kind != Norm::Kind::none ? "norm"

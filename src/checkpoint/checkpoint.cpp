@@ -25,6 +25,10 @@ Checkpoint::Checkpoint(const std::filesystem::path& folder, const Settings& conf
       quantization_(QuantizationConfig::read(config, folder)),
       tensors_(folder, named_weights(folder, config, is_quantized())) {}
 
+Checkpoint::Checkpoint(const GgufFile& file)
+    : tensors_(file.name(), file.tensors()),
+      gguf_architecture_(file.section("general")["architecture"].text()) {}
+
 bool Checkpoint::has_codes(const std::string& layer) const {
   if (!find_codes(tensors_, layer) && !tensors_.has(layer + ".qzeros")) return false;
   require<CheckpointError>(is_quantized(), "{} is quantized, but the checkpoint has no quantization_config",
@@ -39,7 +43,7 @@ HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t
                            layer);
   if (has_codes(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
   if (transposed) return transpose(tensors_.matrix(layer + ".weight", inputs, outputs));
-  return tensors_.matrix(layer + ".weight", outputs, inputs);
+  return tensors_.matrix_or_blocks(layer + ".weight", outputs, inputs);
 }
 
 std::vector<float> Checkpoint::rows(const std::string& layer, int64_t outputs, int64_t inputs,

@@ -6,20 +6,24 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/gguf.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/settings.h"
 #include "checkpoint/tensors.h"
 
 namespace tercel {
 
-/// The weights in a Hugging Face folder, whatever they are quantized with.
+/// The weights in a Hugging Face folder or a GGUF file, whatever they are quantized with.
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, const Settings& config);
+  explicit Checkpoint(const GgufFile& file);
 
   const std::filesystem::path& folder() const { return folder_; }
   const Tensors& tensors() const { return tensors_; }
   bool is_quantized() const { return quantization_.has_value(); }
+  /// Empty unless it is a GGUF file, whose tensors have llama.cpp's names and layouts.
+  const std::string& gguf_architecture() const { return gguf_architecture_; }
 
   /// A layer's weight. `transposed` says that a dense one is stored as [inputs, outputs].
   HostMatrix matrix(const std::string& layer, int64_t outputs, int64_t inputs, bool transposed = false) const;
@@ -36,6 +40,7 @@ class Checkpoint {
   std::filesystem::path folder_;
   std::optional<QuantizationConfig> quantization_;
   Tensors tensors_;
+  std::string gguf_architecture_;
 };
 
 /// Throws `CheckpointError` if the folder has a PEFT adapter, without which its weights are another model.

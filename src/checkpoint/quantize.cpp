@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "checkpoint/rearrange.h"
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/codes.h"
 #include "core/float16.h"
@@ -64,6 +65,13 @@ DenseMatrix dequantize(const QuantizedMatrix& matrix) {
     for_each_weight(matrix, n,
                     [&](int64_t column, double weight) { row[column] = static_cast<float>(weight); });
   }
+  return {matrix.outputs, matrix.inputs, DType::float32, values};
+}
+
+DenseMatrix dequantize(const BlockMatrix& matrix) {
+  const auto values = allocate_shared<std::byte>(matrix.outputs * matrix.inputs * sizeof(float));
+  for (int64_t n = 0; n < matrix.outputs; ++n)
+    expand_row(matrix, n, reinterpret_cast<float*>(values.get()) + n * matrix.inputs);
   return {matrix.outputs, matrix.inputs, DType::float32, values};
 }
 

@@ -10,6 +10,7 @@ Int4Matrix quantize(const DenseMatrix& matrix, int64_t group_size, bool symmetri
 
 /// Gives the exact weights in float32, with any act-order permutation of the inputs undone.
 DenseMatrix dequantize(const QuantizedMatrix& matrix);
+DenseMatrix dequantize(const BlockMatrix& matrix);
 
 /// Rounds each weight to nearest, with a scale for each output that takes its largest to the largest code.
 QuantizedMatrix quantize_fp8(const DenseMatrix& matrix);

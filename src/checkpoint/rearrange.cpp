@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "checkpoint/quantize.h"
+#include "core/blocks.h"
+#include "core/codes.h"
 #include "core/float16.h"
 #include "core/host.h"
 
@@ -62,23 +64,51 @@ QuantizedMatrix select(const std::vector<const QuantizedMatrix*>& parts,
   return result;
 }
 
+BlockMatrix select(const std::vector<const BlockMatrix*>& parts, std::span<const OutputSource> sources) {
+  const int64_t bytes = row_bytes(parts[0]->type, parts[0]->inputs);
+  const auto blocks = allocate_shared<std::byte>(sources.size() * bytes);
+  std::byte* to = blocks.get();
+  for (const auto [part, output] : sources)
+    to = std::copy_n(parts[part]->blocks.get() + output * bytes, bytes, to);
+  return {std::ssize(sources), parts[0]->inputs, parts[0]->type, blocks};
+}
+
+bool have_same_format(const HostMatrix& one, const HostMatrix& other) {
+  if (one.index() != other.index() || quantization_of(one) != quantization_of(other)) return false;
+  const auto* first = std::get_if<QuantizedMatrix>(&one);
+  const auto* second = std::get_if<QuantizedMatrix>(&other);
+  return !first || (first->group_size == second->group_size && first->order == second->order);
+}
+
 }  // namespace
 
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources) {
-  const auto* first = std::get_if<QuantizedMatrix>(parts.data());
-  const auto is_like_first = [&](const HostMatrix& part) {
-    const auto* quantized = std::get_if<QuantizedMatrix>(&part);
-    return quantized && quantized->code_type == first->code_type &&
-           quantized->group_size == first->group_size && quantized->order == first->order;
-  };
-  if (first && std::ranges::all_of(parts, is_like_first))
-    return select(all_as<QuantizedMatrix>(parts), sources);
-
+  if (std::ranges::all_of(parts, [&](const HostMatrix& part) { return have_same_format(part, parts[0]); })) {
+    return std::visit(
+        [&]<class Form>(const Form&) -> HostMatrix { return select(all_as<Form>(parts), sources); },
+        parts[0]);
+  }
   std::vector<HostMatrix> dense(parts.begin(), parts.end());
   for (HostMatrix& part : dense) {
     if (const auto* quantized = std::get_if<QuantizedMatrix>(&part)) part = dequantize(*quantized);
+    if (const auto* blocks = std::get_if<BlockMatrix>(&part)) part = dequantize(*blocks);
   }
   return select(all_as<DenseMatrix>(dense), sources);
+}
+
+std::vector<HostMatrix> stack_outputs(std::span<const HostMatrix> parts,
+                                      std::span<const OutputSource> sources) {
+  if (!std::ranges::is_sorted(sources, {}, &OutputSource::part)) return {select_outputs(parts, sources)};
+  std::vector<HostMatrix> stack;
+  for (int32_t first = 0, end = 1; first < std::ssize(parts); first = end++) {
+    while (end < std::ssize(parts) && have_same_format(parts[end], parts[first])) ++end;
+    std::vector<OutputSource> own;
+    for (const auto [part, output] : sources) {
+      if (part >= first && part < end) own.push_back({part - first, output});
+    }
+    stack.push_back(select_outputs(parts.subspan(first, end - first), own));
+  }
+  return stack;
 }
 
 DenseMatrix transpose(const DenseMatrix& matrix) {
@@ -93,8 +123,16 @@ DenseMatrix transpose(const DenseMatrix& matrix) {
 int64_t stored_bytes(const HostMatrix& matrix) {
   if (const auto* dense = std::get_if<DenseMatrix>(&matrix))
     return dense->outputs * dense->inputs * size_of(dense->dtype);
+  if (const auto* blocks = std::get_if<BlockMatrix>(&matrix))
+    return blocks->outputs * row_bytes(blocks->type, blocks->inputs);
   const auto& quantized = std::get<QuantizedMatrix>(matrix);
   return quantized.outputs * (quantized.words() * 4 + quantized.groups() * 2);
+}
+
+std::string_view quantization_of(const HostMatrix& matrix) {
+  if (const auto* blocks = std::get_if<BlockMatrix>(&matrix)) return name_of(blocks->type);
+  const auto* quantized = std::get_if<QuantizedMatrix>(&matrix);
+  return quantized ? name_of(quantized->code_type) : "";
 }
 
 }  // namespace tercel

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <span>
+#include <string_view>
+#include <vector>
 
 #include "tercel/weights.h"
 
@@ -15,8 +17,13 @@ struct OutputSource {
 };
 
 /// Gathers outputs of the `parts` into one matrix, in the order of `sources`. The parts must have the same
-/// inputs. The result is quantized if all of them have the same code type and groups, and is otherwise dense.
+/// inputs. The result is quantized if all of them have the same format, and is otherwise dense.
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources);
+
+/// Likewise, for `Backend::pack_stacked`: parts in different formats keep them, as matrices of their own,
+/// unless `sources` interleaves their outputs.
+std::vector<HostMatrix> stack_outputs(std::span<const HostMatrix> parts,
+                                      std::span<const OutputSource> sources);
 
 template <class T>
 void transpose(const T* from, int64_t rows, int64_t columns, T* to) {
@@ -33,5 +40,8 @@ DenseMatrix transpose(const DenseMatrix& matrix);
 
 /// The matrix's size in a checkpoint, counting 16 bits for each scale.
 int64_t stored_bytes(const HostMatrix& matrix);
+
+/// Such as "int4" or "Q4_K". Empty for a dense matrix.
+std::string_view quantization_of(const HostMatrix& matrix);
 
 }  // namespace tercel

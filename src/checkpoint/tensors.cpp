@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/float16.h"
 
@@ -78,18 +79,18 @@ bool adds_zeros(std::string_view name, const StoredTensor& tensor) {
 
 }  // namespace
 
-Tensors::Tensors(const fs::path& folder, const Settings& file) : folder_(folder) {
+Tensors::Tensors(const fs::path& folder, const Settings& file) : source_(folder) {
   for (const std::string& name : file ? named_files(folder, file) : usual_files(folder)) {
     TensorMap shard = read_safetensors(folder / name);
     tensors_.merge(shard);
     if (!shard.empty())
-      fail<CheckpointError>("{} has the tensor {} in two files", folder_, quote(shard.begin()->first));
+      fail<CheckpointError>("{} has the tensor {} in two files", source_, quote(shard.begin()->first));
   }
 }
 
 const StoredTensor& Tensors::at(std::string_view name) const {
   const auto found = tensors_.find(name);
-  require<CheckpointError>(found != tensors_.end(), "the tensor {} is missing from {}", name, folder_);
+  require<CheckpointError>(found != tensors_.end(), "the tensor {} is missing from {}", name, source_);
   return found->second;
 }
 
@@ -103,6 +104,13 @@ const StoredTensor& Tensors::at(std::string_view name, const Shape& shape) const
 DenseMatrix Tensors::matrix(std::string_view name, int64_t rows, int64_t columns) const {
   const StoredTensor& tensor = at(name, {rows, columns});
   return {rows, columns, float_type(tensor, name), tensor.bytes()};
+}
+
+HostMatrix Tensors::matrix_or_blocks(std::string_view name, int64_t rows, int64_t columns) const {
+  const StoredTensor& tensor = at(name, {rows, columns});
+  if (const auto type = block_type_named(tensor.type))
+    return BlockMatrix{rows, columns, *type, tensor.bytes()};
+  return matrix(name, rows, columns);
 }
 
 DenseMatrix Tensors::row(std::string_view name, int64_t rows, int64_t columns, int64_t index) const {
@@ -143,7 +151,7 @@ void Tensors::refuse_unused(const std::function<bool(const std::string&)>& is_ac
   for (const auto& [name, tensor] : tensors_) {
     require<CheckpointError>(is_accounted_for(name) || adds_zeros(name, tensor),
                              "{} has the tensor {}, for which the model that its config describes has no use",
-                             folder_, quote(name));
+                             source_, quote(name));
   }
 }
 

@@ -11,11 +11,13 @@
 
 namespace tercel {
 
-/// The tensors of a checkpoint's folder, whole or in shards. Each read checks the type and the shape.
+/// The tensors of a checkpoint, whole or in shards. Each read checks the type and the shape.
 class Tensors {
  public:
   /// `file` may name the safetensors file or the index to read, in place of the usual ones.
   explicit Tensors(const std::filesystem::path& folder, const Settings& file = {});
+  /// `source` names them in messages.
+  Tensors(std::string source, TensorMap tensors) : source_(std::move(source)), tensors_(std::move(tensors)) {}
 
   const TensorMap& all() const { return tensors_; }
   bool has(std::string_view name) const { return tensors_.contains(name); }
@@ -23,7 +25,9 @@ class Tensors {
   const StoredTensor& at(std::string_view name, const Shape& shape) const;
 
   DenseMatrix matrix(std::string_view name, int64_t rows, int64_t columns) const;
-  /// Reads only row `index` of such a matrix from its file.
+  /// Likewise, or else in GGUF's blocks.
+  HostMatrix matrix_or_blocks(std::string_view name, int64_t rows, int64_t columns) const;
+  /// Reads only row `index` of a dense matrix from its file.
   DenseMatrix row(std::string_view name, int64_t rows, int64_t columns, int64_t index) const;
   std::vector<float> floats(std::string_view name, const Shape& shape) const;
   std::shared_ptr<const uint32_t> words(std::string_view name, const Shape& shape) const;
@@ -35,7 +39,7 @@ class Tensors {
   void refuse_unused(const std::function<bool(const std::string&)>& is_accounted_for) const;
 
  private:
-  std::string folder_;
+  std::string source_;
   TensorMap tensors_;
 };
 

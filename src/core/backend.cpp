@@ -4,9 +4,11 @@
 #include <algorithm>
 
 #include "core/attention_checks.h"
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/codes.h"
 #include "core/model_ops.h"
+#include "core/stacked_weight.h"
 
 namespace tercel {
 namespace {
@@ -49,6 +51,12 @@ void check(const QuantizedMatrix& matrix) {
           "pack: the order is not a permutation of the {} inputs", matrix.inputs);
 }
 
+void check(const BlockMatrix& matrix) {
+  require(matrix.blocks != nullptr, "pack: the matrix has no blocks");
+  require(matrix.inputs % format_of(matrix.type).weights == 0,
+          "pack: {} inputs do not make whole blocks of {}", matrix.inputs, name_of(matrix.type));
+}
+
 /// Returns whether there is any work.
 bool check(const Matrix& weights, const Int4Arrays& quantized) {
   check("the matrix of weights", weights, weights.columns);
@@ -65,6 +73,7 @@ void check(const Linear& op) {
   require(op.weight != nullptr, "linear: the weight is null");
   const int64_t outputs = op.weight->outputs();
   require(!op.gated || outputs % 2 == 0, "linear: a gated weight has {} outputs, expected pairs", outputs);
+  require(!op.gated || first_part(op.weight) == op.weight, "linear: a stacked weight cannot be gated");
   check("linear: the input", op.input, op.weight->inputs());
   check("linear: the output", op.output, op.gated ? outputs / 2 : outputs);
   check("linear", op.norm);
@@ -92,6 +101,21 @@ std::unique_ptr<Weight> Backend::pack(const HostMatrix& matrix, DType dtype) {
     return pack_matrix(form, dtype);
   };
   return std::visit(check_and_pack, matrix);
+}
+
+std::unique_ptr<Weight> Backend::pack_stacked(std::span<const HostMatrix> parts, DType dtype) {
+  require(!parts.empty(), "pack: there are no matrices to stack");
+  if (parts.size() == 1) return pack(parts[0], dtype);
+  std::vector<std::unique_ptr<Weight>> packed;
+  int64_t outputs = 0;
+  for (const HostMatrix& part : parts) {
+    outputs += packed.emplace_back(pack(part, dtype))->outputs();
+    require(packed.back()->inputs() == packed[0]->inputs(), "pack: stacked matrices have {} and {} inputs",
+            packed[0]->inputs(), packed.back()->inputs());
+  }
+  auto stacked = std::make_unique<StackedWeight>(outputs, packed[0]->inputs());
+  stacked->parts = std::move(packed);
+  return stacked;
 }
 
 void Backend::embed(const Context& context, const Embed& op) {
@@ -123,7 +147,7 @@ void Backend::normalize(const Context& context, const Normalize& op) {
 
 void Backend::linear(const Context& context, const Linear& op) {
   check(op);
-  if (op.output.rows > 0) run(context, op);
+  if (op.output.rows > 0) for_each_part(op, [&](const Linear& part, int64_t) { run(context, part); });
 }
 
 void Backend::combine(const Context& context, const Combine& op) {
@@ -212,7 +236,7 @@ void Backend::sample(const Context& context, const Sample& op) {
 }
 
 void Backend::run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) {
-  run(context, projection);
+  linear(context, projection);
   run(context, append);
 }
 

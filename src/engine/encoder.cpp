@@ -10,6 +10,7 @@
 #include "core/fork.h"
 #include "engine/step_arena.h"
 #include "models/encoder_model.h"
+#include "models/model_files.h"
 
 namespace tercel {
 namespace {
@@ -257,7 +258,7 @@ class Encoder::Impl {
 
 Encoder::Encoder(const std::filesystem::path& checkpoint, const EncoderOptions& options)
     : impl_(with_own_errors("loading " + checkpoint.string(), [&] {
-        return std::make_unique<Impl>(checkpoint, Settings::read(checkpoint / "config.json"), options);
+        return std::make_unique<Impl>(checkpoint, ModelFiles(checkpoint).config(), options);
       })) {}
 
 Encoder::~Encoder() = default;

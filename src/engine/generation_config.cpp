@@ -33,6 +33,9 @@ constexpr Neutral kUnsupported[] = {{"constraints", "null"},
                                     {"force_words_ids", "null"},
                                     {"forced_bos_token_id", "null"},
                                     {"forced_eos_token_id", "null"},
+                                    {"general.sampling.mirostat", "0"},
+                                    {"general.sampling.penalty_last_n", "-1"},
+                                    {"general.sampling.xtc_probability", "0"},
                                     {"guidance_scale", "1"},
                                     {"max_time", "null"},
                                     {"no_repeat_ngram_size", "0"},
@@ -123,23 +126,23 @@ void add_end_token(GenerationConfig& generation, int32_t token) {
 
 }  // namespace
 
-GenerationConfig GenerationConfig::read_ends(const std::filesystem::path& folder, const Settings& config) {
-  const Settings file = Settings::read_if_present(folder / "generation_config.json");
+GenerationConfig GenerationConfig::read_ends(const ModelFiles& files, const Settings& config) {
+  const Settings file = files.read_if_present("generation_config.json");
   GenerationConfig generation{.sampling = {.temperature = 0}};
   for (const Settings& ids :
        {file["eos_token_id"], config["eos_token_id"] | config["text_config"]["eos_token_id"]}) {
     for (const Settings& id : one_or_many(ids))
       add_end_token(generation, static_cast<int32_t>(id.integer(-1, kLargest, -1)));
   }
-  const Settings token = Settings::read_if_present(folder / "tokenizer_config.json")["eos_token"];
+  const Settings token = files.read_if_present("tokenizer_config.json")["eos_token"];
   generation.end_token_text = token.is_text() ? token.text() : token["content"].text("");
   return generation;
 }
 
-GenerationConfig GenerationConfig::read(const std::filesystem::path& folder, const Settings& config) {
-  const Settings file = Settings::read_if_present(folder / "generation_config.json") | config;
+GenerationConfig GenerationConfig::read(const ModelFiles& files, const Settings& config) {
+  const Settings file = files.read_if_present("generation_config.json") | config;
   refuse_unsupported(file);
-  GenerationConfig generation = read_ends(folder, config);
+  GenerationConfig generation = read_ends(files, config);
   generation.sampling = read_sampling(file);
   read_lengths(file, generation);
   read_token_rules(file, generation);

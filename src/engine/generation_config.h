@@ -1,12 +1,11 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "checkpoint/settings.h"
+#include "models/model_files.h"
 #include "tercel/request.h"
 #include "text/vocabulary.h"
 
@@ -16,9 +15,9 @@ namespace tercel {
 struct GenerationConfig {
   /// Reads generation_config.json, or without one the same keys in config.json, as transformers does. Throws
   /// `CheckpointError` for a way of generating that Tercel lacks.
-  static GenerationConfig read(const std::filesystem::path& folder, const Settings& config);
+  static GenerationConfig read(const ModelFiles& files, const Settings& config);
   /// Reads the end tokens alone, and leaves the rest neutral.
-  static GenerationConfig read_ends(const std::filesystem::path& folder, const Settings& config);
+  static GenerationConfig read_ends(const ModelFiles& files, const Settings& config);
 
   /// Adds the end tokens that only the tokenizer can name, and drops the rules for tokens that the model
   /// lacks.

@@ -84,19 +84,20 @@ Piece blank_piece(const CacheLayout& layout, int32_t tokens, Phase phase) {
 
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
-  const Settings config = Settings::read(folder / "config.json");
+  const ModelFiles files(folder);
+  const Settings config = files.config();
   const ModelSpec described = ModelSpec::read_decoder(folder, config);
   require(options.max_context <= described.positions,
           "max_context is {}, and the model has only {} positions", options.max_context.value_or(0),
           described.positions);
-  const GenerationConfig generation = options.generation_config ? GenerationConfig::read(folder, config)
-                                                                : GenerationConfig::read_ends(folder, config);
-  const Checkpoint checkpoint(folder, config);
+  const GenerationConfig generation = options.generation_config ? GenerationConfig::read(files, config)
+                                                                : GenerationConfig::read_ends(files, config);
+  const Checkpoint checkpoint = files.weights(config);
   const int32_t wanted_context = options.max_context.value_or(described.positions);
   ModelSpec model = as_stored(described, checkpoint);
   model.limit_context(wanted_context);
   auto vocabulary = std::async(std::launch::async | std::launch::deferred,
-                               [&] { return Vocabulary::load(folder, generation.end_token_text); });
+                               [&] { return Vocabulary::load(files, generation.end_token_text); });
 
   const bool rounds = options.quantize_activations;
   const BackendOptions arithmetic{options.threads, rounds, rounds && options.dtype != DType::float32};

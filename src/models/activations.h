@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/arithmetic.h"
+#include "core/views.h"
 #include "tercel/backend.h"
 
 namespace tercel {
@@ -23,12 +24,6 @@ class Activations {
   int64_t stride_;
   Buffer memory_;
 };
-
-/// A view of `count` columns of a matrix.
-inline Matrix columns_of(const Matrix& matrix, int64_t first, int64_t count) {
-  return {static_cast<std::byte*>(matrix.data) + first * size_of(matrix.dtype), matrix.dtype, matrix.rows,
-          count, matrix.stride};
-}
 
 /// A view of a matrix of [tokens, heads * head_size] as the heads of packed tokens.
 inline Heads heads_of(const Matrix& matrix, int64_t head_size) {

@@ -1,6 +1,7 @@
 #include "models/encoder_model.h"
 
 #include "core/check.h"
+#include "models/model_files.h"
 #include "models/stored_model.h"
 
 namespace tercel {
@@ -12,6 +13,7 @@ EncoderSpec EncoderSpec::read(const std::filesystem::path& folder, const Setting
 
 EncoderSpec EncoderSpec::of(const ModelSpec& model, const std::filesystem::path& folder,
                             const Settings& config) {
+  refuse_gguf(folder, "an encoder");
   EncoderSpec encoder{model, Readout::for_embeddings(folder, model),
                       Readout::for_logits(folder, config, model)};
   encoder.transformer.has_head = encoder.head() == OutputHead::next_token;

@@ -42,7 +42,7 @@ class EncoderModel {
   EncoderModel(Backend& backend, const Checkpoint& checkpoint, const EncoderSpec& model,
                const LoadOptions& options, int64_t tokens);
 
-  std::optional<CodeType> quantization() const { return weights_.quantization; }
+  const std::string& quantization() const { return weights_.quantization; }
   WorkspaceLimits workspace_limits() const;
 
   /// Queues one forward pass, and returns the matrix that will hold its result.

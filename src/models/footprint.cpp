@@ -1,6 +1,12 @@
 #include "models/footprint.h"
 
+#include <algorithm>
+#include <map>
+#include <numeric>
+
 #include "core/arithmetic.h"
+#include "core/blocks.h"
+#include "core/codes.h"
 
 namespace tercel {
 
@@ -18,6 +24,7 @@ std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t contex
 WeightFootprint WeightFootprint::of(const ModelSpec& model,
                                     const std::optional<QuantizationConfig>& quantization) {
   WeightFootprint total;
+  if (quantization) total.quantization = name_of(quantization->code_type);
   const auto add = [&](int64_t parameters, int64_t bytes) {
     total.parameters += parameters;
     total.bytes += bytes;
@@ -39,6 +46,19 @@ WeightFootprint WeightFootprint::of(const ModelSpec& model,
     } else {
       add_dense(outputs * inputs);
     }
+  }
+  return total;
+}
+
+WeightFootprint WeightFootprint::of(const Tensors& tensors) {
+  WeightFootprint total;
+  std::map<std::string, size_t> layer_bytes;  // by type of block
+  for (const auto& [name, tensor] : tensors.all()) {
+    total.parameters += std::reduce(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
+    total.bytes += static_cast<int64_t>(tensor.size);
+    if (!name.starts_with("blk.") || !block_type_named(tensor.type)) continue;
+    layer_bytes[tensor.type] += tensor.size;
+    if (layer_bytes[tensor.type] > layer_bytes[total.quantization]) total.quantization = tensor.type;
   }
   return total;
 }

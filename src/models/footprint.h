@@ -15,7 +15,10 @@ struct WeightFootprint {
   /// Assumes that a quantized checkpoint has all its layers' matrices quantized alike, and that other
   /// matrices have 16 bits.
   static WeightFootprint of(const ModelSpec& model, const std::optional<QuantizationConfig>& quantization);
+  /// Of a GGUF file's tensors, which take as much memory as they do there.
+  static WeightFootprint of(const Tensors& tensors);
 
+  std::string quantization;  ///< as `EngineInfo::quantization`
   int64_t parameters = 0;  ///< without any classifier or pooler, and without a multimodal model's other parts
   int64_t bytes = 0;
 };

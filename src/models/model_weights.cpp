@@ -5,6 +5,7 @@
 
 #include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/host.h"
 #include "models/stored_model.h"
@@ -36,7 +37,7 @@ Order rotary_order(const AttentionSpec& attention, const ModelSpec& model, int64
 }
 
 Order gate_order(const MlpSpec& mlp) {
-  Order order(mlp.is_gated ? mlp.input.outputs() : 0);
+  Order order(mlp.is_gated && !mlp.has_separate_gate ? mlp.input.outputs() : 0);
   const auto gates = static_cast<int32_t>(order.size() / 2);
   for (int32_t i = 0; i < 2 * gates; ++i) order[i] = i / 2 + i % 2 * gates;
   return order;
@@ -52,9 +53,9 @@ std::vector<OutputSource> sources_of(const ProjectionSpec& projection, const Ord
   return sources;
 }
 
-/// A projection's parts, fused into one matrix.
+/// A projection's parts, fused into as few matrices as their formats allow.
 struct Arranged {
-  HostMatrix matrix;
+  std::vector<HostMatrix> stack;
   std::vector<float> bias;  ///< empty if there is none
 };
 
@@ -68,7 +69,13 @@ class Loader {
         model_(model),
         options_(options) {}
 
-  ModelWeights take() { return std::move(weights_); }
+  ModelWeights take() {
+    if (!bytes_by_quantization_.empty())
+      weights_.quantization = std::ranges::max_element(bytes_by_quantization_, {}, [](const auto& entry) {
+                                return entry.second;
+                              })->first;
+    return std::move(weights_);
+  }
 
   void load_all() {
     require_memory();
@@ -95,8 +102,8 @@ class Loader {
   }
 
   void load_ends() {
-    const DenseMatrix tokens =
-        tensors_.matrix(model_.token_table() + ".weight", model_.vocabulary, model_.width);
+    const HostMatrix tokens =
+        tensors_.matrix_or_blocks(model_.token_table() + ".weight", model_.vocabulary, model_.width);
     weights_.token_embedding = keep(tokens);
     weights_.position_embedding = table(model_.position_embedding, model_.positions);
     weights_.type_embedding = table(model_.type_embedding, model_.token_types);
@@ -109,9 +116,9 @@ class Loader {
                               model_.logit_scale / (model_.logit_softcap > 0 ? model_.logit_softcap : 1));
     HostMatrix head =
         model_.is_tied ? tokens : checkpoint_.matrix(model_.naming.head, model_.vocabulary, model_.width);
-    if (const auto* dense = std::get_if<DenseMatrix>(&head); dense && rounds_head())
-      head = quantize(*dense, kGroupSize);
-    weights_.head = model_.is_tied && !rounds_head() ? weights_.token_embedding : keep(head);
+    const bool rounds = rounds_head() && std::holds_alternative<DenseMatrix>(head);
+    if (rounds) head = quantize(std::get<DenseMatrix>(head), kGroupSize);
+    weights_.head = model_.is_tied && !rounds ? weights_.token_embedding : keep(head);
     weights_.bytes_per_step += stored_bytes(head);
   }
 
@@ -124,7 +131,8 @@ class Loader {
   Matrices arrange(const LayerSpec& layer) const {
     const AttentionSpec& attention = layer.attention;
     const int64_t rotated_heads = attention.heads.query_heads + attention.heads.kv_heads;
-    return {arrange(attention.qkv, rotary_order(attention, model_, rotated_heads, attention.qkv.outputs())),
+    const Order qkv_order = rotary_order(attention, model_, rotated_heads, attention.qkv.outputs());
+    return {arrange(attention.qkv, model_.has_interleaved_rotary ? Order() : qkv_order),
             arrange(attention.output, {}), arrange(layer.mlp.input, gate_order(layer.mlp)),
             arrange(layer.mlp.output, {})};
   }
@@ -166,6 +174,10 @@ class Loader {
       if (codes) needed += static_cast<double>(codes->size);
       if (codes || !tensors_.has(layer + ".weight")) return;
       const StoredTensor& tensor = tensors_.at(layer + ".weight");
+      if (block_type_named(tensor.type)) {
+        needed += static_cast<double>(tensor.size);
+        return;
+      }
       const double stored = tensor.type == "F32" ? 4 : 2;
       needed += static_cast<double>(tensor.size) / stored *
                 (quantized    ? rounded_bytes
@@ -184,8 +196,10 @@ class Loader {
                          format_bytes(bytes), backend_.info().backend, format_bytes(free));
   }
 
-  const Weight* keep(const HostMatrix& matrix) try {
-    return weights_.matrices.emplace_back(backend_.pack(matrix, options_.dtype)).get();
+  const Weight* keep(const HostMatrix& matrix) { return keep_stacked({&matrix, 1}); }
+
+  const Weight* keep_stacked(std::span<const HostMatrix> stack) try {
+    return weights_.matrices.emplace_back(backend_.pack_stacked(stack, options_.dtype)).get();
   } catch (const InvalidArgument& error) {
     throw CheckpointError(error.what());
   }
@@ -235,20 +249,22 @@ class Loader {
       biases.push_back(projection.has_bias ? tensors_.floats(name + ".bias", {outputs})
                                            : std::vector<float>{});
     }
-    if (parts.size() == 1 && order.empty()) return {std::move(parts[0]), std::move(biases[0])};
+    if (parts.size() == 1 && order.empty()) return {std::move(parts), std::move(biases[0])};
 
     const std::vector<OutputSource> sources = sources_of(projection, order);
-    Arranged joined{select_outputs(parts, sources)};
+    Arranged joined{stack_outputs(parts, sources)};
     if (!projection.has_bias) return joined;
     for (const auto [part, output] : sources) joined.bias.push_back(biases[part][output]);
     return joined;
   }
 
   Projection keep(const Arranged& arranged) {
-    if (const auto* codes = std::get_if<QuantizedMatrix>(&arranged.matrix); codes && !weights_.quantization)
-      weights_.quantization = codes->code_type;
-    weights_.bytes_per_step += stored_bytes(arranged.matrix);
-    return {keep(arranged.matrix), arranged.bias.empty() ? nullptr : keep(arranged.bias)};
+    for (const HostMatrix& matrix : arranged.stack) {
+      weights_.bytes_per_step += stored_bytes(matrix);
+      if (!quantization_of(matrix).empty())
+        bytes_by_quantization_[quantization_of(matrix)] += stored_bytes(matrix);
+    }
+    return {keep_stacked(arranged.stack), arranged.bias.empty() ? nullptr : keep(arranged.bias)};
   }
 
   Backend& backend_;
@@ -258,6 +274,7 @@ class Loader {
   const ModelSpec& model_;
   const LoadOptions& options_;
   ModelWeights weights_;
+  std::map<std::string_view, int64_t> bytes_by_quantization_;  ///< of the layers
   const float* relative_bias_ = nullptr;
 };
 

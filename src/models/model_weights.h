@@ -27,7 +27,8 @@ struct AttentionWeights {
   const float* relative_bias = nullptr;
 };
 
-/// In a gated MLP, the rows of the gate and up projections are interleaved, as `Linear::gated` needs.
+/// In a gated MLP, the rows of the gate and up projections are interleaved, as `Linear::gated` needs, unless
+/// it `has_separate_gate`.
 struct MlpWeights {
   Projection input;
   Projection output;
@@ -76,7 +77,7 @@ struct ModelWeights {
   Norm head_norm;                ///< the final norm, multiplied by logit_scale / logit_softcap
   const Weight* head = nullptr;  ///< if the model `has_head`
 
-  std::optional<CodeType> quantization;  ///< as `EngineInfo::quantization`
+  std::string quantization;  ///< as `EngineInfo::quantization`
   int64_t bytes_per_step = 0;
 
   // These own the device memory that the pointers above refer to.

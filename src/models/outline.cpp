@@ -2,7 +2,9 @@
 
 #include <map>
 
+#include "core/blocks.h"
 #include "core/codes.h"
+#include "core/host.h"
 
 namespace tercel {
 namespace {
@@ -23,9 +25,8 @@ PlacedNorms outline_norms(const NormPlacement& norms) {
   return {outline_norm(norms.input), outline_norm(norms.output), outline_norm(norms.sum)};
 }
 
-QuantizedMatrix outline_codes(const ProjectionSpec& spec, const QuantizationConfig& quantization) {
-  QuantizedMatrix matrix{spec.outputs(), spec.inputs,
-                         quantization.group_size > 0 ? quantization.group_size : spec.inputs};
+QuantizedMatrix outline_codes(int64_t outputs, int64_t inputs, const QuantizationConfig& quantization) {
+  QuantizedMatrix matrix{outputs, inputs, quantization.group_size > 0 ? quantization.group_size : inputs};
   matrix.code_type = quantization.code_type;
   matrix.codes = any_values<uint32_t>();
   matrix.scales.resize(matrix.groups() * matrix.outputs);
@@ -34,28 +35,74 @@ QuantizedMatrix outline_codes(const ProjectionSpec& spec, const QuantizationConf
   return matrix;
 }
 
+/// Packs each shape and format of matrix once.
+class Outliner {
+ public:
+  Outliner(Backend& backend, const StoredFormats& formats, DType dtype, ModelWeights& owner)
+      : backend_(backend), formats_(formats), dtype_(dtype), owner_(owner) {}
+
+  /// An embedding table or an output layer, which only a GGUF file is known to quantize.
+  const Weight* table(const std::string& name, int64_t outputs, int64_t inputs) {
+    return pack({{outputs, block_type(name)}}, inputs, /*is_quantized=*/false);
+  }
+
+  Projection projection(const ProjectionSpec& spec) {
+    Stack stack;
+    for (const auto& [name, outputs] : spec.parts) {
+      if (stack.empty() || stack.back().second != block_type(name)) stack.emplace_back(0, block_type(name));
+      stack.back().first += outputs;
+    }
+    return {pack(stack, spec.inputs, formats_.quantization.has_value()),
+            spec.has_bias ? kAnyValues : nullptr};
+  }
+
+ private:
+  /// The outputs of each part, and its type if it is in blocks.
+  using Stack = std::vector<std::pair<int64_t, std::optional<BlockType>>>;
+
+  std::optional<BlockType> block_type(const std::string& layer) const {
+    return formats_.tensors ? block_type_named(formats_.tensors->at(layer + ".weight").type) : std::nullopt;
+  }
+
+  const Weight* pack(const Stack& stack, int64_t inputs, bool is_quantized) {
+    const Weight*& weight = packed_[{stack, inputs, is_quantized}];
+    if (weight) return weight;
+    std::vector<HostMatrix> parts;
+    for (const auto& [outputs, type] : stack) {
+      if (type) {  // packing looks at the scales of blocks, so these must be real zeros
+        parts.emplace_back(BlockMatrix{outputs, inputs, *type,
+                                       allocate_shared<std::byte>(outputs * row_bytes(*type, inputs))});
+      } else if (is_quantized) {
+        parts.emplace_back(outline_codes(outputs, inputs, *formats_.quantization));
+      } else {
+        parts.emplace_back(DenseMatrix{outputs, inputs, dtype_, any_values<std::byte>()});
+      }
+    }
+    return weight = owner_.matrices.emplace_back(backend_.pack_stacked(parts, dtype_)).get();
+  }
+
+  Backend& backend_;
+  const StoredFormats& formats_;
+  DType dtype_;
+  ModelWeights& owner_;
+  std::map<std::tuple<Stack, int64_t, bool>, const Weight*> packed_;
+};
+
 }  // namespace
 
-ModelWeights outline_weights(Backend& backend, const ModelSpec& model,
-                             const std::optional<QuantizationConfig>& quantization, DType dtype) {
+ModelWeights outline_weights(Backend& backend, const ModelSpec& model, const StoredFormats& formats,
+                             DType dtype) {
   ModelWeights weights;
-  const auto keep = [&](const HostMatrix& matrix) {
-    return weights.matrices.emplace_back(backend.pack(matrix, dtype)).get();
+  Outliner outliner(backend, formats, dtype, weights);
+  const auto table = [&](const std::string& name, int64_t rows) {
+    return outliner.table(name, rows, model.width);
   };
-  const auto dense = [&](int64_t outputs, int64_t inputs) {
-    return keep(DenseMatrix{outputs, inputs, dtype, any_values<std::byte>()});
-  };
-  std::map<std::pair<int64_t, int64_t>, const Weight*> by_shape;
-  const auto projection = [&](const ProjectionSpec& spec) {
-    const Weight*& weight = by_shape[{spec.outputs(), spec.inputs}];
-    if (!weight)
-      weight = quantization ? keep(outline_codes(spec, *quantization)) : dense(spec.outputs(), spec.inputs);
-    return Projection{weight, spec.has_bias ? kAnyValues : nullptr};
-  };
+  const auto projection = [&](const ProjectionSpec& spec) { return outliner.projection(spec); };
 
-  weights.token_embedding = dense(model.vocabulary, model.width);
-  if (!model.position_embedding.empty()) weights.position_embedding = dense(model.positions, model.width);
-  if (!model.type_embedding.empty()) weights.type_embedding = dense(model.token_types, model.width);
+  weights.token_embedding = table(model.token_embedding, model.vocabulary);
+  if (!model.position_embedding.empty())
+    weights.position_embedding = table(model.position_embedding, model.positions);
+  if (!model.type_embedding.empty()) weights.type_embedding = table(model.type_embedding, model.token_types);
   weights.embedding_norm = outline_norm(model.embedding_norm);
   for (const LayerSpec& layer : model.layers) {
     weights.layers.push_back(
@@ -69,7 +116,8 @@ ModelWeights outline_weights(Backend& backend, const ModelSpec& model,
          .mlp = {projection(layer.mlp.input), projection(layer.mlp.output)}});
   }
   weights.head_norm = weights.final_norm = outline_norm(model.final_norm);
-  if (model.has_head) weights.head = weights.token_embedding;
+  if (model.has_head)
+    weights.head = table(model.is_tied ? model.token_embedding : model.naming.head, model.vocabulary);
   return weights;
 }
 

@@ -76,6 +76,8 @@ struct MlpSpec {
   Activation activation = Activation::silu;
   bool is_gated = false;
   ProjectionSpec output;
+  bool has_separate_gate =
+      false;  ///< it is stored in another format than the up projection, so no GEMM has both
 };
 
 /// The norms around a block f, each optional. The residual stream x becomes sum(x + output(f(input(x)))).
@@ -187,9 +189,11 @@ struct ModelSpec {
   std::optional<RerankerRecipe> reranker;  ///< if the family has a reranker that looks like a chat model
 
   Naming naming;
-  std::vector<Naming> other_namings;     ///< `as_stored` switches to one if the checkpoint uses it
-  bool transposed = false;               ///< the layers' dense weights are stored as [inputs, outputs]
-  bool is_stored_as_head = false;        ///< the file has the tied matrix only under the head's name
+  std::vector<Naming> other_namings;  ///< `as_stored` switches to one if the checkpoint uses it
+  bool transposed = false;            ///< the layers' dense weights are stored as [inputs, outputs]
+  bool has_interleaved_rotary =
+      false;                       ///< the stored query and key weights have each rotary pair side by side
+  bool is_stored_as_head = false;  ///< the file has the tied matrix only under the head's name
   std::vector<std::string> spare_parts;  ///< modules that a file may hold unused, such as a vision tower
 
   /// The whole name of the token embedding.

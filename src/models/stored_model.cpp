@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "models/gguf_layout.h"
+
 namespace tercel {
 namespace {
 
@@ -96,7 +98,7 @@ bool is_in_spare_part(std::string_view name, const ModelSpec& model) {
 
 ModelSpec as_stored(ModelSpec model, const Checkpoint& checkpoint, std::initializer_list<Readout> readouts) {
   const Tensors& tensors = checkpoint.tensors();
-  settle_naming(model, tensors);
+  checkpoint.gguf_architecture().empty() ? settle_naming(model, tensors) : lay_out_as_gguf(model, checkpoint);
   settle_head(model, tensors);
 
   UsedTensors used(model, checkpoint);

@@ -8,6 +8,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/float16.h"
+#include "models/model_files.h"
 #include "models/stored_model.h"
 #include "quantizer/calibration.h"
 
@@ -144,6 +145,7 @@ class GptqTensors {
 
 int64_t write_gptq_weights(const std::filesystem::path& source, const std::filesystem::path& file,
                            const QuantizerOptions& options) {
+  refuse_gguf(source, "quantizing");
   const Settings config = Settings::read(source / "config.json");
   const ModelSpec described = ModelSpec::read_decoder(source, config);
   const Checkpoint checkpoint(source, config);

@@ -80,8 +80,7 @@ std::string spelling_of(const Settings& token) {
 }
 
 /// The tokens that tokenizer_config.json or added_tokens.json lists with ids, in the order of those ids.
-std::vector<Vocabulary::AddedToken> read_numbered_tokens(const std::filesystem::path& folder,
-                                                         const Settings& config) {
+std::vector<Vocabulary::AddedToken> read_numbered_tokens(const ModelFiles& files, const Settings& config) {
   std::map<int64_t, Vocabulary::AddedToken> declared;
   for (const auto& [key, token] : config["added_tokens_decoder"].members()) {
     int64_t id = 0;
@@ -91,7 +90,7 @@ std::vector<Vocabulary::AddedToken> read_numbered_tokens(const std::filesystem::
     declared[id] = {.text = spelling_of(token), .special = token.is_text() || token["special"].flag(false)};
   }
   if (!config.has("added_tokens_decoder")) {
-    for (const auto& [text, id] : Settings::read_if_present(folder / "added_tokens.json").members()) {
+    for (const auto& [text, id] : files.read_if_present("added_tokens.json").members()) {
       declared[id.integer(0, kMaxTokens)] = {.text = text, .only_if_new = true};
     }
   }
@@ -103,14 +102,13 @@ std::vector<Vocabulary::AddedToken> read_numbered_tokens(const std::filesystem::
 }
 
 /// All the tokens that the files beside tokenizer.json add, in the order in which transformers adds them.
-std::vector<Vocabulary::AddedToken> read_added_tokens(const std::filesystem::path& folder) {
-  const Settings config = Settings::read_if_present(folder / "tokenizer_config.json");
+std::vector<Vocabulary::AddedToken> read_added_tokens(const ModelFiles& files) {
+  const Settings config = files.read_if_present("tokenizer_config.json");
   // transformers reads the two older files only if the config has no list.
   const bool has_list = config.has("added_tokens_decoder");
-  const Settings older =
-      has_list ? Settings() : Settings::read_if_present(folder / "special_tokens_map.json");
+  const Settings older = has_list ? Settings() : files.read_if_present("special_tokens_map.json");
 
-  std::vector<Vocabulary::AddedToken> added = read_numbered_tokens(folder, config);
+  std::vector<Vocabulary::AddedToken> added = read_numbered_tokens(files, config);
   for (const char* role :
        {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
     added.push_back({.text = spelling_of(older[role] | config[role]), .special = true});
@@ -140,9 +138,9 @@ std::vector<Vocabulary::AddedToken> read_added_tokens(const std::filesystem::pat
 
 }  // namespace
 
-Vocabulary Vocabulary::load(const std::filesystem::path& folder, std::string_view end_token_text) {
-  const Settings tokenizer = Settings::read_if_present(folder / "tokenizer.json");
-  return tokenizer ? read(tokenizer, end_token_text, read_added_tokens(folder)) : Vocabulary{};
+Vocabulary Vocabulary::load(const ModelFiles& files, std::string_view end_token_text) {
+  const Settings tokenizer = files.read_if_present("tokenizer.json");
+  return tokenizer ? read(tokenizer, end_token_text, read_added_tokens(files)) : Vocabulary{};
 }
 
 Vocabulary Vocabulary::read(const Settings& tokenizer, std::string_view end_token_text,

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
-#include "checkpoint/settings.h"
+#include "models/model_files.h"
 
 namespace tercel {
 
@@ -20,7 +19,7 @@ struct Vocabulary {
   };
 
   /// From a checkpoint's tokenizer.json, with the tokens that its other files add. Empty if it has none.
-  static Vocabulary load(const std::filesystem::path& folder, std::string_view end_token_text);
+  static Vocabulary load(const ModelFiles& files, std::string_view end_token_text);
 
   /// From a tokenizer.json whose decoder is byte-level or in SentencePiece's style. Each of `added` keeps its
   /// id there, or takes the next free one, as in transformers and python/tercel/prompts/tokenizer_source.py.

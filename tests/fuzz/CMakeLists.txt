@@ -17,6 +17,7 @@ function(tercel_fuzzer parser longest)
 endfunction()
 
 tercel_fuzzer(configs 2048)
+tercel_fuzzer(gguf 4096)
 tercel_fuzzer(layouts 64)
 tercel_fuzzer(safetensors 512)
 tercel_fuzzer(tool_calls 256)

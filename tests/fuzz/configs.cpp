@@ -72,7 +72,7 @@ void fuzz(std::string_view input) {
   unless_refused([&] { Tensors{folder}; });
   unless_refused([&] {
     const Settings config = Settings::read(folder / "config.json");
-    unless_refused([&] { GenerationConfig::read(folder, config); });
+    unless_refused([&] { GenerationConfig::read(ModelFiles(folder), config); });
     unless_refused([&] { QuantizationConfig::read(config, folder); });
     unless_refused([&] { EncoderSpec::read(folder, config); });
     if (!is_small(ModelSpec::read(config))) return;

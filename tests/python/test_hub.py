@@ -44,7 +44,7 @@ class Hub(BaseHTTPRequestHandler):
         self.server.asked.append(path)
         status, body, headers = 200, b"", {"X-Repo-Commit": COMMIT}
         revision = re.search("/(?:revision|resolve)/([^/]+)", path)
-        if path == "/our/gguf/resolve/main/config.json":
+        if path.startswith("/our/empty/resolve/main/"):
             status, headers = 404, {"X-Error-Code": "EntryNotFound"}
         elif "/our/model" not in path:
             status = 403
@@ -183,7 +183,45 @@ def test_a_model_that_cannot_be_had_says_why(site):
     assert files_of(site, "other/model") == opening + "answers with status 403"
     assert files_of(site, "other/model", HF_HUB_OFFLINE="1") == opening + "cannot be reached"
     assert files_of(site, "our/model@v2") == "our/model has no revision v2"
-    assert files_of(site, "our/gguf") == "our/gguf has no config.json"
+    assert files_of(site, "our/empty") == "our/empty has no config.json"
+
+
+SPLIT = [f"Q8_0/x-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
+GGUF = empty(
+    ".gitattributes", "x-Q4_K_M.gguf", "x-UD-Q4_K_M.gguf", "x.IQ4_XS.gguf", "mmproj-Q8_0.gguf", *SPLIT
+)
+
+
+def gguf_files_of(site, name, **settings):
+    """The file that is chosen, and then all that were fetched. Or the error."""
+    result = site.run(
+        f"from tercel.hub import folders; file = folders.resolve({name!r}, str)\n"
+        "print(file.name, *sorted(path.name for path in file.parent.rglob('*.gguf')))",
+        **settings,
+    )
+    return result.stdout.split() or result.stderr.splitlines()[-1].partition(": ")[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "others", "files"),
+    [
+        ("our/model", {}, ["x-Q4_K_M.gguf"]),
+        ("our/model", {"config.json": {}}, ["x-Q4_K_M.gguf"]),
+        ("our/model:iq4_xs", DECODER, ["x.IQ4_XS.gguf"]),
+        ("our/model:UD-Q4_K_M", {}, ["x-UD-Q4_K_M.gguf"]),
+        ("our/model@v1:Q8_0", {}, SPLIT),
+    ],
+)
+def test_only_the_gguf_files_of_a_tag_are_fetched(site, name, others, files):
+    site.files = GGUF | others
+    names = [file.rpartition("/")[2] for file in files]
+    assert gguf_files_of(site, name) == [names[0], *names]
+    assert gguf_files_of(site, name, HF_HUB_OFFLINE="1") == [names[0], *names]
+
+
+def test_a_tag_that_names_no_file_lists_those_that_there_are(site):
+    site.files = GGUF
+    assert re.search(r"no GGUF file tagged Q6_K.*x\.IQ4_XS\.gguf", gguf_files_of(site, "our/model:Q6_K"))
 
 
 def test_all_files_come_from_the_commit_of_the_first(site):
@@ -198,7 +236,7 @@ def test_a_model_is_refused_before_its_weights_are_fetched(site):
     assert not any(path.endswith(".safetensors") for path in site.asked)
 
 
-@pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", "~nobody-here/x", "a/b@", "a/b@../c", __file__])
+@pytest.mark.parametrize("name", ["", "./nowhere", "a/b/c", "~nobody-here/x", "a/b@", "a/b@../c", "x.gguf"])
 def test_what_is_not_a_model_is_refused_without_asking_the_hub(name):
     with pytest.raises(CheckpointError, match="neither a folder nor a Hub id"):
         folders.resolve(name, print)
@@ -206,7 +244,7 @@ def test_what_is_not_a_model_is_refused_without_asking_the_hub(name):
 
 def test_other_mistakes_are_named(tmp_path):
     (tmp_path / "model.gguf").touch()
-    with pytest.raises(CheckpointError, match="does not read GGUF"):
-        folders.resolve(tmp_path / "model.gguf", print)
+    with pytest.raises(CheckpointError, match="takes no tag"):
+        folders.resolve(f"{tmp_path}/model.gguf:Q8_0", print)
     with pytest.raises(InvalidArgument, match="not NoneType"):
         folders.resolve(None, print)

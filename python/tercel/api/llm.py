@@ -32,7 +32,8 @@ class LLM:
     """A decoder on a device. Any thread may call it, and calls that overlap share their batches.
 
     Args:
-        model: A Hub id, which may end in `@revision`, or a folder in Hugging Face's layout.
+        model: A Hub id, which may end in `@revision`; a folder in Hugging Face's layout; a GGUF file; or
+            a Hub id and the tag of one of its GGUF files, as in `repo:Q4_K_M`.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU uses it for the cache.
         quantize: `int4` or `fp8` rounds the layers' weights while loading, and `int4-all` the output's too.

@@ -12,12 +12,16 @@ from tercel import _native, random_checkpoint
 from tercel.api.encoder import Encoder
 from tercel.api.llm import LLM
 from tercel.cli.terminal import note, progress
+from tercel.errors import InvalidArgument
 from tercel.hub import folders
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Model = Annotated[
-    str | None, Argument(help=f"A Hub id or a folder.  [default: {DEFAULT_MODEL}]", show_default=False)
+    str | None,
+    Argument(
+        help=f"A Hub id, a folder, a GGUF file, or ID:Q4_K_M.  [default: {DEFAULT_MODEL}]", show_default=False
+    ),
 ]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda|rocm", help="Where to run.")]
 DType = Annotated[str, Option(metavar="auto|float32|float16|bfloat16", help="A CPU uses it for the cache.")]
@@ -51,6 +55,8 @@ def opened(model: str | None, *, random: bool, check: Check = _native.check_deco
         yield find(model, check=check)
         return
     config = find(model, weights=False, check=check) / "config.json"
+    if config.parent.is_file():
+        raise InvalidArgument("--random needs a folder with a config.json, not a GGUF file")
     note("Writing random weights")
     with random_checkpoint.beside(config) as folder:
         yield folder

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tercel import _native
 from tercel.errors import CheckpointError, first_line
 
 MAX_BYTES = 100_000_000
@@ -15,13 +16,17 @@ def decode(data: bytes) -> str:
 
 
 def read_text(path: Path) -> str | None:
-    """None if there is no such file."""
+    """None if there is no such file. A GGUF file serves as a folder that holds a model's JSON files."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise CheckpointError(f"{path} is larger than the limit of {MAX_BYTES} bytes")
         return decode(path.read_bytes())
     except FileNotFoundError:
         return None
+    except NotADirectoryError:
+        if not path.parent.is_file() or path.suffix != ".json":
+            return None
+        return _native.text_in_gguf(path.parent, path.name) or None
     except (OSError, UnicodeError) as error:
         raise CheckpointError(f"cannot read {path}: {first_line(error)}") from error
 

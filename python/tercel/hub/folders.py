@@ -1,4 +1,4 @@
-"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it."""
+"""Finds a model's folder or GGUF file: on disk, in the Hugging Face cache, or by downloading it."""
 
 import contextlib
 import os
@@ -8,12 +8,14 @@ from pathlib import Path, PurePosixPath
 
 from tercel import _native
 from tercel.errors import CheckpointError, Error, InvalidArgument
+from tercel.hub import gguf_files
 from tercel.hub.files import read_json
 from tercel.hub.snapshot import Snapshot
 from tercel.prompts.sentence_settings import MODULE_CONFIGS, read_modules, takes_messages
 
 _PART = r"\w[\w.-]*"
 _HUB_ID = re.compile(rf"{_PART}(/{_PART})?(@{_PART}(/{_PART})*)?", re.ASCII)
+_TAGGED = re.compile(rf"(.+):({_PART}(/{_PART})*)", re.ASCII | re.DOTALL)
 _WEIGHTS = "model.safetensors"
 _INDEX = ".index.json"
 
@@ -25,24 +27,67 @@ def resolve(
     weights: bool = True,
     encodes: bool = False,
 ) -> Path:
-    """The folder of a path, or of a Hub id with an optional `@revision`. Only uncached files are downloaded.
+    """The folder or GGUF file of a path, or of a Hub id with an optional `@revision`.
 
+    Either may end in the `:TAG` of a GGUF file. Only uncached files are downloaded.
     `check` sees the config and the tokenizer, and may refuse the model before its weights are downloaded.
     `encodes` says that the model is to be an encoder, even if it could generate.
     """
     if not isinstance(model, str | os.PathLike):
-        raise InvalidArgument(f"a model is a Hub id or a folder, not {type(model).__name__}")
-    name = os.fspath(model)
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if name and os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises on some names)
-        return folder
-    if os.path.isfile(folder):  # noqa: PTH113
-        advice = "Tercel does not read GGUF" if folder.suffix == ".gguf" else "pass the checkpoint's folder"
-        raise CheckpointError(f"{name!r} is a file, and neither a folder nor a Hub id: {advice}")
-    if not isinstance(model, str) or not _HUB_ID.fullmatch(name) or os.path.lexists(folder):
-        raise CheckpointError(f"{name!r} is neither a folder nor a Hub id")
+        raise InvalidArgument(f"a model is a Hub id, a folder or a GGUF file, not {type(model).__name__}")
+    name, tag = os.fspath(model), None
+    if not os.path.lexists(_expanded(name)) and (tagged := _TAGGED.fullmatch(name)):
+        name, tag = tagged[1], tagged[2]
+    if name and os.path.exists(path := _expanded(name)):  # noqa: PTH110 (Path.exists raises on some names)
+        return _on_disk(path, tag)
+    if (
+        not isinstance(model, str)
+        or not _HUB_ID.fullmatch(name)
+        or name.endswith(".gguf")
+        or os.path.lexists(name)
+    ):
+        raise CheckpointError(
+            f"{os.fspath(model)!r} is neither a folder nor a Hub id, and there is no such file"
+        )
 
     snapshot = Snapshot(name)
+    if tag or (not encodes and _has_only_gguf(snapshot)):
+        parts = gguf_files.choose(snapshot.gguf_files(), tag, name)
+        for part in parts:
+            snapshot.fetch(part)
+        return snapshot.folder / parts[0]
+    if not snapshot.fetch("config.json"):
+        raise CheckpointError(f"{name} has no config.json")
+    _fetch_checkpoint(snapshot, check, weights=weights, encodes=encodes)
+    return snapshot.folder
+
+
+def _expanded(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
+def _on_disk(path: Path, tag: str | None) -> Path:
+    if path.is_dir() and (tag or (any(path.glob("*.gguf")) and not any(path.glob("*.safetensors")))):
+        files = [
+            file.relative_to(path).as_posix()
+            for pattern in ("*.gguf", "*/*.gguf")
+            for file in path.glob(pattern)
+        ]
+        return path / gguf_files.choose(files, tag, str(path))[0]
+    if tag:
+        raise CheckpointError(f"{path} is a file, so it takes no tag such as {tag}")
+    return path
+
+
+def _has_only_gguf(snapshot: Snapshot) -> bool:
+    """Some such repositories have a config.json too."""
+    is_cached = any(snapshot.folder.glob("*.safetensors"))
+    return not is_cached and bool(snapshot.gguf_files()) and not snapshot.matching("*.safetensors")
+
+
+def _fetch_checkpoint(
+    snapshot: Snapshot, check: Callable[[Path], object], *, weights: bool, encodes: bool
+) -> None:
     with contextlib.suppress(Error):  # `check` or the loader will say what is wrong with the config
         encodes = encodes or _native.is_encoder(snapshot.folder)
     for file in ("adapter_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"):
@@ -58,7 +103,6 @@ def resolve(
         _fetch_weights(snapshot)
         for stage in stages:
             snapshot.fetch(f"{stage}/{_WEIGHTS}")
-    return snapshot.folder
 
 
 def _fetch_tokenizer(snapshot: Snapshot) -> None:

@@ -11,6 +11,9 @@ from tercel.caching import cached_property
 from tercel.errors import CheckpointError, first_line
 from tercel.hub.files import read_json
 
+# The first file that is downloaded settles the commit. A repository of GGUF files has only the last of these.
+_OPENERS = ["config.json", ".gitattributes"]
+
 
 class _Unreachable(Exception):
     def __init__(self, cause: BaseException | None) -> None:
@@ -28,12 +31,9 @@ class Snapshot:
         self._repository, _, self._revision = name.partition("@")
         self._is_offline = False
         try:
-            config = self._cached_config() or self._download("config.json", self._revision or None)
+            self.folder = self._cached_folder() or self._download_any()
         except _Unreachable as error:
             raise CheckpointError(f"{name} is not a folder or in the cache, and the Hub {error}") from error
-        if config is None:
-            raise CheckpointError(f"{name} has no config.json")
-        self.folder = config.parent
         """Its name is the commit's hash, by which every later download is pinned."""
         self._cache = self.folder.parent.parent
 
@@ -78,14 +78,31 @@ class Snapshot:
         ]
         return [file for file in files if PurePosixPath("/", file).match(f"/{pattern}")]
 
-    def _cached_config(self) -> Path | None:
-        from huggingface_hub import try_to_load_from_cache
+    def gguf_files(self) -> list[str]:
+        """In the commit's list or else in the cache, in any folder."""
+        cached = (path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*.gguf"))
+        return [file for file in self._listing or cached if file.endswith(".gguf")]
 
+    def _cached_folder(self) -> Path | None:
+        from huggingface_hub import constants
+
+        cache = Path(constants.HF_HUB_CACHE, "--".join(["models", *self._repository.split("/")]))
+        commit = self._revision
         with contextlib.suppress(OSError, ValueError):  # the download will say what is wrong
-            found = try_to_load_from_cache(self._repository, "config.json", revision=self._revision or None)
-            if isinstance(found, str):
-                return Path(found)
+            if (branch := cache / "refs" / (self._revision or "main")).is_file():
+                commit = branch.read_text()
+            folder = cache / "snapshots" / commit
+            if commit and (
+                any((folder / file).exists() for file in _OPENERS[:-1]) or any(folder.rglob("*.gguf"))
+            ):
+                return folder
         return None
+
+    def _download_any(self) -> Path:
+        for file in _OPENERS:
+            if path := self._download(file, self._revision or None):
+                return path.parent
+        raise CheckpointError(f"{self._name} has no config.json")
 
     @cached_property
     def _listing(self) -> list[str] | None:

@@ -197,6 +197,8 @@ def choose(
     settings: TokenizerSettings, config: Mapping[str, Any], file: TokenizerFile | None
 ) -> TokenizerClass:
     """The class that AutoTokenizer would choose. `config` is the model's, and a vocab.txt has no `file`."""
+    if settings.folder.is_file():  # GGUF, whose tokenizer is described whole
+        return AS_WRITTEN
     rules = _rules_for(config)
     stated = settings.values.get("tokenizer_class") or config.get("tokenizer_class")
     own_code = _in_own_code(settings)

@@ -34,7 +34,8 @@ class TokenizerFile:
         if not self._tail:
             return json.dumps(self.parts)
         options = {key: value for key, value in self.parts["model"].items() if key != "vocab"}
-        head = json.dumps(self.parts | {"model": options | {"vocab": None}})
+        stages = {key: value for key, value in self.parts.items() if key != "model"}  # an edit may add one
+        head = json.dumps(stages | {"model": options | {"vocab": None}})
         return head.removesuffix(" null}}") + self._tail
 
     @property

@@ -26,7 +26,10 @@ float* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<float*>(matrix.data) + row * matrix.stride;
 }
 
-bool is_dense(const Weight* weight) { return dynamic_cast<const DensePanels*>(weight) != nullptr; }
+template <class Kind>
+bool is_a(const Weight* weight) {
+  return dynamic_cast<const Kind*>(weight) != nullptr;
+}
 
 class CpuBackend final : public HostBackend {
  public:
@@ -53,9 +56,14 @@ class CpuBackend final : public HostBackend {
     return std::make_unique<QuantizedPanels>(matrix, pool_);
   }
 
+  std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType) override {
+    return std::make_unique<BlockPanels>(matrix, pool_);
+  }
+
   void run(const Context& context, const Embed& op) override {
     for (const Weight* table : {op.table, op.position_table, op.type_table})
-      require(!table || is_dense(table), "embed: a table is not a dense weight of this back end");
+      require(!table || is_a<Table>(table),
+              "embed: a table is not dense or in blocks, or is another back end's");
     cpu::embed(pool_, op, row_of(scratch(context, op.output.rows, op.output.columns, op.output.columns), 0));
   }
 
@@ -71,7 +79,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Context& context, const Linear& op) override {
-    require(is_dense(op.weight) || dynamic_cast<const QuantizedPanels*>(op.weight) != nullptr,
+    require(is_a<DensePanels>(op.weight) || is_a<CodePanels>(op.weight),
             "linear: the weight was packed by another back end");
     const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
     cpu::linear(pool_, op, options_, std::span(row_of(scratch(context, 1, floats, floats), 0), floats));

@@ -10,8 +10,7 @@
 #include <algorithm>
 #include <span>
 
-#include "backends/cpu/panels.h"
-#include "backends/cpu/simd-inl.h"
+#include "backends/cpu/codes-inl.h"
 #include "core/arithmetic.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -24,9 +23,8 @@ class FloatTiles {
     float values[kSliceDepth];
   };
 
-  static constexpr int64_t kDeepest = kSliceDepth;
+  static constexpr int64_t kDepth = kSliceDepth;
 
-  static int64_t slice_depth(const Weight&) { return kDeepest; }
   static void stage(const float* values, Slice& slice) {
     for (int64_t k = 0; k < kSliceDepth; k += kLanes) store(load(values + k), slice.values + k);
   }
@@ -46,7 +44,7 @@ class FloatTiles {
     const auto by_groups = [&]<CodeType kType>(std::integral_constant<CodeType, kType>) {
       const int64_t end = std::min(first + kSliceDepth, weight.depth);
       for (int64_t k = first; k < end; k += weight.group_size) {
-        multiply_slice(rows[0].values + k - first, std::ssize(rows), Codes<kType>(weight, panel, k),
+        multiply_slice(rows[0].values + k - first, std::ssize(rows), Group<kType>(weight, panel, k),
                        std::min(weight.group_size, end - k), sums);
       }
     };
@@ -56,6 +54,16 @@ class FloatTiles {
       case CodeType::fp8: return by_groups(std::integral_constant<CodeType, CodeType::fp8>{});
       case CodeType::fp4: return by_groups(std::integral_constant<CodeType, CodeType::fp4>{});
     }
+  }
+
+  static void multiply(std::span<const Slice> rows, const BlockPanels& weight, int64_t panel, int64_t first,
+                       float* sums) {
+    const int64_t depth = std::min(kSliceDepth, weight.depth - first);
+    HWY_ALIGN float expanded[kSliceDepth * kPanelWidth];
+    with_codes(weight, [&]<class Source>(Source) {
+      expand(Source{weight.codes_at(panel, first)}, weight, panel, first, depth, expanded);
+    });
+    multiply_rows(rows[0].values, std::ssize(rows), Dense<float>{expanded}, depth, sums, {});
   }
 
  protected:
@@ -83,13 +91,12 @@ class FloatTiles {
 
   /// One group's quantized weights.
   template <CodeType kType>
-  struct Codes {
+  struct Group {
     static constexpr int64_t kStepBytes = kPanelWidth * code_bits(kType);
     static constexpr int64_t kMostUnsharedRows = 4;
 
-    Codes(const QuantizedPanels& weight, int64_t panel, int64_t first)
-        : values(code_bits(kType) == 4 ? static_cast<const void*>(weight.codes_at(panel, first))
-                                       : weight.bytes_at(panel, first)),
+    Group(const QuantizedPanels& weight, int64_t panel, int64_t first)
+        : values(weight.codes_at(panel, 0) + first / kInputStep * kStepBytes / 4),
           scales(weight.group_at(panel, first).scales) {
       const uint8_t* zeros = weight.group_at(panel, first).zeros;
       for (int64_t n = 0; n < kPanelWidth; ++n) {
@@ -99,20 +106,47 @@ class FloatTiles {
     }
 
     HWY_INLINE Vec at(int64_t k, int step, int64_t output) const {
-      const auto* words = static_cast<const uint32_t*>(values) + k / kInputStep * kPanelWidth + output;
-      const auto* bytes = static_cast<const uint8_t*>(values) + (k + step) * kPanelWidth + output;
-      if constexpr (kType == CodeType::fp8) return hn::Mul(load_fp8(bytes), load(derived + output));
-      if constexpr (kType == CodeType::fp4)
-        return hn::Mul(decode_fp4(load_codes(words, step)), load(scales + output));
-      const IntVec codes = kType == CodeType::int4 ? load_codes(words, step) : load_bytes(bytes);
+      const uint32_t* words = values + k / kInputStep * kStepBytes / 4;
+      if constexpr (kType == CodeType::fp8) {
+        const auto* bytes = reinterpret_cast<const uint8_t*>(words) + step * kPanelWidth + output;
+        return hn::Mul(load_fp8(bytes), load(derived + output));
+      }
+      const BitPlanes::Place place = BitPlanes(code_bits(kType), 2).low(step / 4);
+      const IntVec word = load_words(words + place.byte * kPanelWidth + output);
+      const IntVec codes =
+          hn::And(hn::ShiftRightSame(word, place.shift + step % 4 * 8), hn::Set(kInts, place.mask));
+      if constexpr (kType == CodeType::fp4) return hn::Mul(decode_fp4(codes), load(scales + output));
       return hn::MulAdd(hn::ConvertTo(kFloats, codes), load(scales + output), load(derived + output));
     }
     static HWY_INLINE void add(Vec& sum, Vec input, Vec weights) { add_product(sum, input, weights); }
 
-    const void* values;
+    const uint32_t* values;
     const float* scales;
     float derived[kPanelWidth];  ///< the weight of an integer code of 0, or the scale for `load_fp8`
   };
+
+  /// Writes a slice's weights as [depth, kPanelWidth].
+  template <class Source>
+  static HWY_NOINLINE void expand(Source slice, const BlockPanels& weight, int64_t panel, int64_t first,
+                                  int64_t depth, float* to) {
+    const int zero = weight.format.zero();
+    GroupScales group;
+    for (int64_t k = 0; k < depth; k += 4) {
+      if (k % BlockFormat::group_for(Source::kBits) == 0) group.read(weight, panel, first + k, zero);
+      const auto quad = static_cast<int>(k % kRunDepth / 4);
+      slice.from(k).prefetch_ahead(quad);
+      for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
+        IntVec values = slice.from(k).quad(quad, n);
+        const Vec offsets = group.has_offsets ? load(group.offsets + n) : splat(0);
+        TERCEL_IN_REGISTERS
+        for (int64_t i = 0; i < 4; ++i, values = hn::ShiftRight<8>(values)) {
+          const IntVec steps = hn::Sub(hn::And(values, hn::Set(kInts, 0xff)), hn::Set(kInts, zero));
+          store(hn::MulAdd(hn::ConvertTo(kFloats, steps), load(group.scales + n), offsets),
+                to + (k + i) * kPanelWidth + n);
+        }
+      }
+    }
+  }
 
   /// Asks for the next slice's weights, a few lines at each step through this one.
   struct Lookahead {

@@ -68,8 +68,7 @@ class Multiplication {
   Multiplication(const Linear& op, const Panels& weight, std::span<float> scratch)
       : op_(op),
         weight_(weight),
-        slice_depth_(Tiles::slice_depth(weight)),
-        slices_(ceil_div(weight.depth, slice_depth_)),
+        slices_(ceil_div(weight.depth, Tiles::kDepth)),
         block_rows_(round_up(ceil_div(op.output.rows, ceil_div(op.output.rows, kBlockRows)), 12)),
         staged_(reinterpret_cast<Slice*>(scratch.data())),
         spare_rows_(scratch.data() + op.output.rows * round_up(weight.depth, kSliceDepth)) {}
@@ -88,8 +87,7 @@ class Multiplication {
 
  private:
   using Slice = typename Tiles::Slice;
-  static_assert(sizeof(Slice) <=
-                (std::is_base_of_v<FloatTiles, Tiles> ? kSliceDepth : kSliceDepth / 2) * sizeof(float));
+  static_assert(sizeof(Slice) <= kSliceDepth * sizeof(float));
 
   /// One slice of each row in the block that starts at `first_row`.
   std::span<Slice> staged(int64_t first_row, int64_t slice) const {
@@ -110,14 +108,14 @@ class Multiplication {
     std::span<const int32_t> order;
     if constexpr (std::is_same_v<Panels, QuantizedPanels>) order = weight_.order;
     const int64_t in_block = row % block_rows_;
-    for (int64_t slice = 0, first = 0; slice < slices_; ++slice, first += slice_depth_) {
+    for (int64_t slice = 0, first = 0; slice < slices_; ++slice, first += Tiles::kDepth) {
       Slice& to = staged(row - in_block, slice)[in_block];
-      const int64_t count = std::min(slice_depth_, input.columns - first);
-      if (count == Tiles::kDeepest && order.empty()) {
+      const int64_t count = std::min(Tiles::kDepth, input.columns - first);
+      if (count == Tiles::kDepth && order.empty()) {
         Tiles::stage(values + first, to);
         continue;
       }
-      float gathered[Tiles::kDeepest] = {};
+      float gathered[Tiles::kDepth] = {};
       for (int64_t k = 0; k < count; ++k) gathered[k] = values[order.empty() ? first + k : order[first + k]];
       Tiles::stage(gathered, to);
     }
@@ -129,14 +127,13 @@ class Multiplication {
     std::fill_n(sums, rows * kPanelWidth, 0.0F);
     for (int64_t slice = 0; slice < slices_; ++slice) {
       for (int64_t i = slice; i < rows; i += slices_) prefetch_output(op_, first_row + i, panel);
-      Tiles::multiply(staged(first_row, slice), weight_, panel, slice * slice_depth_, sums);
+      Tiles::multiply(staged(first_row, slice), weight_, panel, slice * Tiles::kDepth, sums);
     }
     for (int64_t i = 0; i < rows; ++i) finish(op_, first_row + i, panel, sums + i * kPanelWidth);
   }
 
   const Linear& op_;
   const Panels& weight_;
-  int64_t slice_depth_;
   int64_t slices_;
   int64_t block_rows_;  // about even, and a whole number of any kind of tile
   Slice* staged_;
@@ -148,6 +145,41 @@ void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, std
   Multiplication<Tiles, Panels>(op, weight, scratch).run(pool);
 }
 
+#if HWY_TARGET != HWY_SCALAR
+
+template <class Source, int64_t kGroup, class Panels>
+void multiply_bytes(ThreadPool& pool, const Linear& op, const Panels& weight, std::span<float> scratch) {
+  constexpr bool kIsWide = Source::kMiddle == 128;
+  using ByQuads = ByteTiles<std::conditional_t<kIsWide, WideQuadDots, QuadDots>, Source, kGroup>;
+  using ByPairs = ByteTiles<std::conditional_t<kIsWide, WidePairDots, PairDots>, Source, kGroup>;
+  instructions().has_dot ? multiply_with<ByQuads>(pool, op, weight, scratch)
+                         : multiply_with<ByPairs>(pool, op, weight, scratch);
+}
+
+void multiply_bytes(ThreadPool& pool, const Linear& op, const BlockPanels& weight, std::span<float> scratch) {
+  with_codes(weight, [&]<class Source>(Source) {
+    multiply_bytes<Source, BlockFormat::group_for(Source::kBits)>(pool, op, weight, scratch);
+  });
+}
+
+void multiply_bytes(ThreadPool& pool, const Linear& op, const QuantizedPanels& weight,
+                    std::span<float> scratch) {
+  using Fp4 = Codes<4, CodeTable::fp4>;
+  switch (weight.code_type) {
+    case CodeType::int4:
+      return weight.group_size == 32 ? multiply_bytes<Codes<4>, 32>(pool, op, weight, scratch)
+                                     : multiply_bytes<Codes<4>, 64>(pool, op, weight, scratch);
+    case CodeType::fp4:
+      return weight.group_size == 16 ? multiply_bytes<Fp4, 16>(pool, op, weight, scratch)
+                                     : multiply_bytes<Fp4, 32>(pool, op, weight, scratch);
+    case CodeType::int8: return multiply_bytes<Codes<8>, 32>(pool, op, weight, scratch);
+    case CodeType::fp8:
+      return multiply_with<FloatTiles>(pool, op, weight, scratch);  // its values fit no byte
+  }
+}
+
+#endif
+
 void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] const BackendOptions& options,
                   std::span<float> scratch) {
   if (const auto* dense = dynamic_cast<const DensePanels*>(op.weight)) {
@@ -157,14 +189,14 @@ void choose_tiles(ThreadPool& pool, const Linear& op, [[maybe_unused]] const Bac
 #endif
     return multiply_with<FloatTiles>(pool, op, *dense, scratch);
   }
-  const auto& codes = static_cast<const QuantizedPanels&>(*op.weight);
+  const auto multiply_codes = [&](const auto& weight) {
 #if HWY_TARGET != HWY_SCALAR
-  if (options.quantize_activations && codes.code_type == CodeType::int4) {
-    if (instructions().has_dot) return multiply_with<ByteTiles<QuadDots>>(pool, op, codes, scratch);
-    return multiply_with<ByteTiles<PairDots>>(pool, op, codes, scratch);
-  }
+    if (options.quantize_activations) return multiply_bytes(pool, op, weight, scratch);
 #endif
-  multiply_with<FloatTiles>(pool, op, codes, scratch);
+    multiply_with<FloatTiles>(pool, op, weight, scratch);
+  };
+  const auto* blocks = dynamic_cast<const BlockPanels*>(op.weight);
+  blocks ? multiply_codes(*blocks) : multiply_codes(static_cast<const QuantizedPanels&>(*op.weight));
 }
 
 }  // namespace

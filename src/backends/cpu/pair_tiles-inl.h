@@ -19,9 +19,7 @@ class PairTiles : FloatTiles {
  public:
   using FloatTiles::Slice;
 
-  static constexpr int64_t kDeepest = 2 * kSliceDepth;
-
-  static int64_t slice_depth(const Weight&) { return kDeepest; }
+  static constexpr int64_t kDepth = 2 * kSliceDepth;
 
   static void stage(const float* values, Slice& slice) {
     for (int64_t k = 0; k < kSliceDepth; k += kLanes) {
@@ -36,7 +34,7 @@ class PairTiles : FloatTiles {
   static void multiply(std::span<const Slice> rows, const DensePanels& weight, int64_t panel, int64_t first,
                        float* sums) {
     const Pairs weights{{reinterpret_cast<const float*>(weight.at<BFloat16>(panel, first))}};
-    multiply_slice(rows[0].values, std::ssize(rows), weights, std::min(kDeepest, weight.depth - first) / 2,
+    multiply_slice(rows[0].values, std::ssize(rows), weights, std::min(kDepth, weight.depth - first) / 2,
                    sums);
   }
 

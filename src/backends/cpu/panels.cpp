@@ -3,8 +3,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "core/arithmetic.h"
+#include "core/codes.h"
 #include "core/float16.h"
 #include "core/host.h"
 
@@ -33,12 +35,72 @@ int64_t place_of(int64_t input, int64_t output) {
   return (input / kTogether * kPanelWidth + output) * kTogether + input % kTogether;
 }
 
-uint32_t reorder_codes(uint32_t word) {
+/// Adds a value to a list of bytes or words that lie `kPanelWidth` apart. A word takes four values at once.
+template <class T>
+void put_field(const BitPlanes& planes, int index, uint32_t value, T* list) {
+  constexpr uint32_t kEachByte = static_cast<T>(0x01010101);
+  const auto put = [&](BitPlanes::Place place, uint32_t part) {
+    list[place.byte * kPanelWidth] |= static_cast<T>((part & place.mask * kEachByte) << place.shift);
+  };
+  put(planes.low(index), value);
+  if (planes.high_bits > 0) put(planes.high(index), value >> planes.low_bits);
+}
+
+/// The inverse of `put_field`.
+template <class T>
+uint32_t get_field(const BitPlanes& planes, int index, const T* list) {
+  constexpr uint32_t kEachByte = static_cast<T>(0x01010101);
+  const auto get = [&](BitPlanes::Place place) {
+    return list[place.byte * kPanelWidth] >> place.shift & place.mask * kEachByte;
+  };
+  return get(planes.low(index)) | (planes.high_bits > 0 ? get(planes.high(index)) << planes.low_bits : 0);
+}
+
+/// From eight nibbles in the order of their inputs, to two quads.
+uint32_t interleave_nibbles(uint32_t word) {
   uint32_t reordered = 0;
-  for (int input = 0; input < kInputStep; ++input)
-    reordered |= (word >> 4 * input & 15) << QuantizedPanels::shift_of(input);
+  for (int input = 0; input < 8; ++input)
+    reordered |= (word >> 4 * input & 15) << (input % 4 * 8 + input / 4 * 4);
   return reordered;
 }
+
+/// Packs one output's blocks. With the type known, the compiler reduces each field to a few instructions.
+template <BlockType kType>
+void pack_row(const std::byte* blocks, const BlockPanels& to, int64_t output) {
+  constexpr BlockFormat kFormat = format_of(kType);
+  constexpr BitPlanes kCodes(kFormat.bits, CodePanels::kQuadsInRun);
+  const int64_t panel = output / kPanelWidth;
+  const int64_t n = output % kPanelWidth;
+  for (int64_t first = 0; first < to.inputs(); first += kFormat.weights, blocks += kFormat.bytes) {
+    const Block block(kType, blocks);
+    for (int run = 0; run < kFormat.weights; run += kRunDepth) {
+      uint32_t* words = to.codes_at(panel, first + run) + n;
+#pragma GCC unroll 8
+      for (int quad = 0; quad < kCodes.count; ++quad)
+        put_field(kCodes, quad, block.codes(run + 4 * quad), words);
+    }
+    uint8_t* header = to.header_at(panel, first);
+    auto* halves = reinterpret_cast<uint16_t*>(header);
+    if constexpr (kFormat.scale_is_exponent()) {
+      header[n] = static_cast<uint8_t>(block.scale());
+    } else {
+      halves[n] = block.scale();
+    }
+    if (kFormat.has_offset) halves[kPanelWidth + n] = block.offset();
+    uint8_t* multipliers = header + to.multipliers_start + n;
+    for (int group = 0; kFormat.multiplier_bits > 0 && group < kFormat.groups(); ++group) {
+      put_field(to.multipliers, group, block.multiplier(group), multipliers);
+      if (kFormat.has_offset)
+        put_field(to.multipliers, kFormat.groups() + group, block.offset_multiplier(group), multipliers);
+    }
+  }
+}
+
+/// By `BlockType`.
+constexpr auto kRowPackers = []<size_t... kTypes>(std::index_sequence<kTypes...>) {
+  return std::array{pack_row<static_cast<BlockType>(kTypes)>...};
+}
+(std::make_index_sequence<kBlockFormats.size()>());
 
 }  // namespace
 
@@ -66,34 +128,85 @@ void DensePanels::add_row(int64_t output, float* sum) const {
   });
 }
 
+CodePanels::CodePanels(int64_t outputs, int64_t inputs, int bits, CodeTable table)
+    : Weight(outputs, inputs),
+      bits(bits),
+      table(table),
+      depth(round_up(inputs, kRunDepth)),
+      codes(allocate_panels(outputs, depth * bits / 8)) {}
+
 QuantizedPanels::QuantizedPanels(const QuantizedMatrix& matrix, ThreadPool& pool)
-    : Weight(matrix.outputs, matrix.inputs),
+    : CodePanels(matrix.outputs, matrix.inputs, code_bits(matrix.code_type),
+                 matrix.code_type == CodeType::fp4 ? CodeTable::fp4 : CodeTable::none),
       code_type(matrix.code_type),
-      depth(round_up(matrix.inputs, kInputStep)),
-      group_size(round_up(matrix.group_size, kInputStep)),
-      groups_per_panel(matrix.groups()),
+      is_symmetric(std::ranges::count(matrix.zeros, middle_of(code_type)) == std::ssize(matrix.zeros)),
+      group_size(matrix.groups() == 1 ? round_up(depth, kSliceDepth) : matrix.group_size),
+      groups_per_panel(ceil_div(depth, group_size)),
       order(matrix.order),
-      codes(allocate_panels(matrix.outputs, depth * code_bits(code_type) / 8)),
       groups(allocate_panels(matrix.outputs, groups_per_panel * int64_t{sizeof(Group) / kPanelWidth})) {
   for_each_panel(pool, matrix.outputs, [&](int64_t panel, int64_t first, int64_t width) {
     for (int64_t word = 0; word < matrix.words(); ++word) {
       const uint32_t* from = matrix.codes.get() + word * matrix.outputs + first;
-      if (code_bits(code_type) == 4) {
-        std::transform(from, from + width,
-                       codes.data<uint32_t>() + (panel * matrix.words() + word) * kPanelWidth, reorder_codes);
-        continue;
+      uint32_t* to = codes_at(panel, 0) + word * kPanelWidth;
+      if (code_type == CodeType::fp8) {
+        for (int input = 0; input < 4; ++input)
+          std::transform(from, from + width, reinterpret_cast<uint8_t*>(to) + input * kPanelWidth,
+                         [&](uint32_t four) { return static_cast<uint8_t>(four >> 8 * input); });
+      } else if (bits == 4) {
+        std::transform(from, from + width, to, interleave_nibbles);
+      } else {
+        std::copy_n(from, width, to);
       }
-      uint8_t* to = codes.data<uint8_t>() + (panel * depth + 4 * word) * kPanelWidth;
-      for (int shift = 0; shift < 32; shift += 8, to += kPanelWidth)
-        std::transform(from, from + width, to,
-                       [&](uint32_t four) { return static_cast<uint8_t>(four >> shift); });
     }
-    for (int64_t g = 0; g < groups_per_panel; ++g) {
+    for (int64_t g = 0; g < matrix.groups(); ++g) {
       Group& group = groups.data<Group>()[panel * groups_per_panel + g];
       std::copy_n(&matrix.scales[g * matrix.outputs + first], width, group.scales);
       if (is_integer(code_type)) std::copy_n(&matrix.zeros[g * matrix.outputs + first], width, group.zeros);
     }
   });
+}
+
+BlockPanels::BlockPanels(const BlockMatrix& matrix, ThreadPool& pool)
+    : CodePanels(matrix.outputs, matrix.inputs, format_of(matrix.type).bits, format_of(matrix.type).table),
+      format(format_of(matrix.type)),
+      block_shift(log2_of_power(format.weights)),
+      multipliers(format.multiplier_bits, format.has_offset ? 2 * format.groups() : format.groups()),
+      multipliers_start(kPanelWidth * (format.scale_is_exponent() ? 1
+                                       : format.has_offset        ? 4
+                                                                  : 2)),
+      header_bytes(multipliers_start + kPanelWidth * multipliers.bytes()),
+      headers(allocate_panels(matrix.outputs, (depth >> block_shift) * header_bytes / kPanelWidth)) {
+  for_each_panel(pool, matrix.outputs, [&](int64_t /*panel*/, int64_t first, int64_t width) {
+    for (int64_t output = first; output < first + width; ++output)
+      kRowPackers[static_cast<size_t>(matrix.type)](
+          matrix.blocks.get() + output * row_bytes(matrix.type, matrix.inputs), *this, output);
+  });
+}
+
+void BlockPanels::add_row(int64_t output, float* sum) const {
+  const BitPlanes planes(bits, kQuadsInRun);
+  const int64_t panel = output / kPanelWidth;
+  const int64_t n = output % kPanelWidth;
+  for (int64_t first = 0; first < inputs(); first += format.group()) {
+    const uint8_t* header = header_at(panel, first);
+    const auto* halves = reinterpret_cast<const uint16_t*>(header);
+    float scale = scale_value(format, format.scale_is_exponent() ? header[n] : halves[n]);
+    float offset = format.has_offset ? scale_value(format, halves[kPanelWidth + n]) : 0;
+    if (format.multiplier_bits > 0) {
+      const auto multiplier = [&](int64_t start) {
+        const auto index = static_cast<int>(start + first % format.weights / format.group());
+        return static_cast<float>(get_field(multipliers, index, header + multipliers_start + n));
+      };
+      scale *= multiplier(0) - static_cast<float>(format.multiplier_zero());
+      if (format.has_offset) offset *= multiplier(format.groups());
+    }
+    const uint32_t* words = codes_at(panel, first / kRunDepth * kRunDepth) + n;
+    for (int64_t k = first; k < first + format.group(); ++k) {
+      const uint8_t code = get_field(planes, static_cast<int>(k % kRunDepth / 4), words) >> k % 4 * 8 & 0xff;
+      const int value = table == CodeTable::none ? code : look_up(table, code);
+      sum[k] += scale * static_cast<float>(value - format.zero()) + offset;
+    }
+  }
 }
 
 }  // namespace tercel::cpu

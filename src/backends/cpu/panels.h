@@ -2,28 +2,41 @@
 // are different outputs: a product broadcasts one activation, and never sums across lanes.
 #pragma once
 
+#include <bit>
 #include <memory>
 
 #include "backends/cpu/thread_pool.h"
+#include "core/blocks.h"
 #include "tercel/backend.h"
 
 namespace tercel::cpu {
 
 constexpr int64_t kPanelWidth = 64;
 
-/// Inputs are padded with zeros to a multiple of this, which is one word of int4 codes.
-constexpr int64_t kInputStep = QuantizedMatrix::kCodesPerWord;
+/// A product in float32 takes its inputs in steps of this many, and dense weights are padded with zeros for
+/// it.
+constexpr int64_t kInputStep = 8;
+
+/// Codes are stored in *runs* of this many inputs.
+constexpr int64_t kRunDepth = 32;
 
 /// A product takes this many inputs at a time, whose weights stay in the first-level cache even as float32.
 constexpr int64_t kSliceDepth = 64;
 
-/// Dense weights stay in the type that they were stored in. In bfloat16, an output's weights for two
-/// neighbouring inputs share a word: one instruction widens either, or multiplies both.
-struct DensePanels final : Weight {
-  DensePanels(const DenseMatrix& matrix, ThreadPool& pool);
+/// A weight that can serve as an embedding table.
+struct Table {
+  virtual ~Table() = default;
 
   /// Adds one output's weights to `sum`.
-  void add_row(int64_t output, float* sum) const;
+  virtual void add_row(int64_t output, float* sum) const = 0;
+};
+
+/// Dense weights stay in the type that they were stored in. In bfloat16, an output's weights for two
+/// neighbouring inputs share a word: one instruction widens either, or multiplies both.
+struct DensePanels final : Weight, Table {
+  DensePanels(const DenseMatrix& matrix, ThreadPool& pool);
+
+  void add_row(int64_t output, float* sum) const override;
 
   /// The panel's weights from an even input on.
   template <class T>
@@ -36,9 +49,53 @@ struct DensePanels final : Weight {
   Buffer values;  ///< [panels, depth, kPanelWidth], or [panels, depth / 2, kPanelWidth, 2]
 };
 
-struct QuantizedPanels final : Weight {
-  static constexpr int32_t kMiddle = 8;  ///< of int4 codes
+/// Where a few small integers lie in a list of bytes. Each is cut in two: the low parts come first, and the
+/// high parts after them, so that no part straddles two bytes.
+struct BitPlanes {
+  struct Place {
+    int byte;
+    int shift;
+    int mask;
+  };
 
+  constexpr BitPlanes(int bits, int count)
+      : low_bits(static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)))),
+        high_bits(bits - low_bits),
+        count(count) {}
+
+  constexpr int bytes() const { return count * (low_bits + high_bits) / 8; }
+  constexpr Place low(int index) const { return place(index * low_bits, low_bits); }
+  constexpr Place high(int index) const { return place(count * low_bits + index * high_bits, high_bits); }
+
+  int low_bits;
+  int high_bits;
+  int count;
+
+ private:
+  static constexpr Place place(int bit, int bits) { return {bit / 8, bit % 8, (1 << bits) - 1}; }
+};
+
+/// The codes of quantized weights, at their own width. A *quad* is four neighbouring inputs, which a dot
+/// product takes as the bytes of a word. For each run, an output has `bits` words: the `BitPlanes` of its
+/// eight quads, with a word in place of each byte. One shift and one mask thus give a part of four codes.
+struct CodePanels : Weight {
+  static constexpr int kQuadsInRun = kRunDepth / 4;
+
+  CodePanels(int64_t outputs, int64_t inputs, int bits, CodeTable table);
+
+  /// From the start of a run on.
+  uint32_t* codes_at(int64_t panel, int64_t input) const {
+    return codes.data<uint32_t>() + (panel * depth + input) * bits / kRunDepth * kPanelWidth;
+  }
+
+  int bits;
+  CodeTable table;
+  int64_t depth;  ///< the padded inputs
+  Buffer codes;   ///< [panels, runs, bits, kPanelWidth] words
+};
+
+/// From a `QuantizedMatrix`. FP8 has no use for quads, so its codes are [panels, depth, kPanelWidth] bytes.
+struct QuantizedPanels final : CodePanels {
   /// weight = (code - zero) * scale
   struct Group {
     float scales[kPanelWidth];
@@ -47,27 +104,35 @@ struct QuantizedPanels final : Weight {
 
   QuantizedPanels(const QuantizedMatrix& matrix, ThreadPool& pool);
 
-  /// Where a word keeps the 4-bit code of one of its eight inputs. One mask then gives four neighbours, as
-  /// bytes.
-  static constexpr int shift_of(int input) { return input % 4 * 8 + input / 4 * 4; }
-
-  const uint32_t* codes_at(int64_t panel, int64_t input) const {
-    return codes.data<uint32_t>() + (panel * depth + input) / kInputStep * kPanelWidth;
-  }
-  const uint8_t* bytes_at(int64_t panel, int64_t input) const {
-    return codes.data<uint8_t>() + (panel * depth + input) * kPanelWidth;
-  }
   const Group& group_at(int64_t panel, int64_t input) const {
     return groups.data<Group>()[panel * groups_per_panel + input / group_size];
   }
 
   CodeType code_type;
-  int64_t depth;
+  bool is_symmetric;  ///< every zero is the middle code, or the codes have none
   int64_t group_size;
   int64_t groups_per_panel;
   std::vector<int32_t> order;  ///< as `QuantizedMatrix::order`
-  Buffer codes;   ///< [panels, depth / 8, kPanelWidth] words, or [panels, depth, kPanelWidth] bytes
-  Buffer groups;  ///< [panels, groups_per_panel]
+  Buffer groups;               ///< [panels, groups_per_panel]
+};
+
+/// From a `BlockMatrix`, in as many bytes. The *header* of a panel's block has a row of the 64 scales,
+/// perhaps one of the offsets, and then a row for each byte of the `BitPlanes` of the multipliers.
+struct BlockPanels final : CodePanels, Table {
+  BlockPanels(const BlockMatrix& matrix, ThreadPool& pool);
+
+  void add_row(int64_t output, float* sum) const override;
+
+  uint8_t* header_at(int64_t panel, int64_t input) const {
+    return headers.data<uint8_t>() + ((panel * depth + input) >> block_shift) * header_bytes;
+  }
+
+  BlockFormat format;
+  int block_shift;            ///< the logarithm of the weights in a block
+  BitPlanes multipliers;      ///< those of the scale, then those of the offset
+  int64_t multipliers_start;  ///< within a header
+  int64_t header_bytes;
+  Buffer headers;
 };
 
 }  // namespace tercel::cpu

@@ -59,10 +59,10 @@ void embed(ThreadPool& pool, const Embed& op, float* scratch) {
   pool.for_each(op.output.rows, [&](int64_t i) {
     float* row = scratch + i * width;
     std::fill_n(row, width, 0.0F);
-    static_cast<const DensePanels*>(op.table)->add_row(token_to_embed(op, i), row);
+    dynamic_cast<const Table&>(*op.table).add_row(token_to_embed(op, i), row);
     for (int64_t j = 0; j < width; ++j) row[j] *= op.scale;
-    if (op.position_table) static_cast<const DensePanels*>(op.position_table)->add_row(op.positions[i], row);
-    if (op.type_table) static_cast<const DensePanels*>(op.type_table)->add_row(op.types[i], row);
+    if (op.position_table) dynamic_cast<const Table&>(*op.position_table).add_row(op.positions[i], row);
+    if (op.type_table) dynamic_cast<const Table&>(*op.type_table).add_row(op.types[i], row);
     apply(op.norm, std::span(row, width));
     narrow(row, op.output.data, op.output.dtype, i * op.output.stride, width);
   });

@@ -62,11 +62,6 @@ HWY_INLINE IntVec load_words(const uint32_t* from) {
   return hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
 }
 
-/// The codes of one of the words' eight inputs.
-HWY_INLINE IntVec load_codes(const uint32_t* from, int input) {
-  return hn::And(hn::ShiftRightSame(load_words(from), QuantizedPanels::shift_of(input)), hn::Set(kInts, 15));
-}
-
 HWY_INLINE IntVec load_bytes(const uint8_t* from) {
   return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, Floats>(), from));
 }

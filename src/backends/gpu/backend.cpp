@@ -8,6 +8,7 @@
 #include "backends/gpu/runtime.h"
 #include "backends/lane_probe.h"
 #include "core/check.h"
+#include "core/stacked_weight.h"
 
 namespace tercel::gpu {
 namespace {
@@ -59,12 +60,6 @@ bool is_whole(const ProductParams& params) {
   };
   return is_aligned(output.data, {output.stride, output.columns}) && is_fit(params.append.key_cache) &&
          is_fit(params.append.value_cache);
-}
-
-Matrix rows_of(Matrix matrix, int64_t first, int64_t count) {
-  matrix.data = static_cast<std::byte*>(matrix.data) + first * matrix.stride * size_of(matrix.dtype);
-  matrix.rows = count;
-  return matrix;
 }
 
 /// One launch of a GEMM, which covers the plan's rows from `first` on. Unless that is all, the input is
@@ -130,6 +125,9 @@ class GpuBackend final : public Backend, public LaneProbe {
   std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) override {
     return upload(*packing_stream_, matrix, dtype, device_.family);
   }
+  std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType dtype) override {
+    return upload(*packing_stream_, matrix, dtype, device_.family);
+  }
 
   // A workspace holds the counters and the partial results of split work, then one op's scratch.
   int64_t counter_bytes() const { return round_up(max_split_blocks(device_.multiprocessors) * 4, 256); }
@@ -154,13 +152,24 @@ class GpuBackend final : public Backend, public LaneProbe {
 
   void run(const Context& context, const Embed& op) override {
     const auto dense = [](const Weight* table) {
-      require(!table || packed(table).format == Format::dense, "embed: a table is not dense");
-      return table ? packed(table) : PackedWeight{};
+      require(!table || packed(table).format == Format::dense, "embed: a table is not dense or in blocks");
+      return table ? packed(table).as_matrix(table->outputs()) : Matrix{};
     };
     require(op.norm.kind == Norm::Kind::none || op.output.columns <= EmbedParams::kWidestNorm,
             "embed: a GPU norms rows of up to {} values, and these have {}", EmbedParams::kWidestNorm,
             op.output.columns);
-    launch_embed(context.stream, {op, dense(op.table), dense(op.position_table), dense(op.type_table)});
+    EmbedParams params{op, {}, dense(op.position_table), dense(op.type_table)};
+    if (const PackedWeight& table = packed(op.table); table.blocks.bytes > 0) {
+      const int64_t rows = op.output.rows;
+      const int64_t width = op.output.columns;
+      params.table = {scratch(context, rows * width * 2), table.dtype, rows, width, width};
+      launch_expand_rows(context.stream, {op, table, params.table});
+      params.op.tokens = nullptr;
+      params.op.scale *= table.unit;
+    } else {
+      params.table = dense(op.table);
+    }
+    launch_embed(context.stream, params);
   }
 
   void run(const Context& context, const Normalize& op) override {
@@ -176,9 +185,16 @@ class GpuBackend final : public Backend, public LaneProbe {
   void run(const Context& context, const Linear& op) override { multiply(context, {.op = op}); }
 
   void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) override {
-    if (!suits_epilogue(append)) return Backend::run_fused(context, projection, append);
-    multiply(context,
-             {.op = projection, .appends = true, .append = append, .head_size = append.shape.head_size});
+    const int32_t head_size = append.shape.head_size;
+    bool is_fused = suits_epilogue(append);
+    for_each_part(projection, [&](const Linear&, int64_t first) { is_fused &= first % head_size == 0; });
+    if (!is_fused) return Backend::run_fused(context, projection, append);
+    for_each_part(projection, [&](const Linear& part, int64_t first) {
+      // The epilogue finds its KV heads by counting past the query heads, and a later part starts further on.
+      RotaryAppend shifted = append;
+      shifted.shape.query_heads -= static_cast<int32_t>(first / head_size);
+      multiply(context, {.op = part, .appends = true, .append = shifted, .head_size = head_size});
+    });
   }
 
   /// Plans the rows of a GEMM from `first` on. A mixed batch takes two launches if its phases sum
@@ -221,7 +237,7 @@ class GpuBackend final : public Backend, public LaneProbe {
   void multiply(const Context& context, ProductParams params) {
     const Linear& op = params.op;
     params.weight = packed(op.weight);
-    if (op.next_weight) params.next_weight = packed(op.next_weight);
+    if (op.next_weight) params.next_weight = packed(first_part(op.next_weight));
     params.outputs = static_cast<int32_t>(op.weight->outputs());
     params.output_is_whole = is_whole(params);
     for (int64_t first = 0; first < op.output.rows;) {

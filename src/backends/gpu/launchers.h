@@ -67,10 +67,16 @@ struct NormalizeParams {
 struct EmbedParams {
   static constexpr int kWidestNorm = 8192;
 
+  Embed op;  ///< if it has no tokens, the table has just the rows that are wanted
+  Matrix table;
+  Matrix position_table;
+  Matrix type_table;
+};
+
+struct ExpandParams {
   Embed op;
   PackedWeight table;
-  PackedWeight position_table;
-  PackedWeight type_table;
+  Matrix rows;  ///< receives one for each token, in the table's `unit`
 };
 
 /// What the sampler knows of a run of tokens without reading them again.
@@ -90,7 +96,7 @@ struct SampleParams {
   float* scores = nullptr;       ///< the logits after masks and penalties, in the rows that have any
 };
 
-/// The arrays of an `QuantizedMatrix`, on the device, and where to pack them.
+/// The arrays of a `QuantizedMatrix` or a `BlockMatrix`, on the device, and where to pack them.
 struct PackParams {
   const uint32_t* codes = nullptr;
   const float* scales = nullptr;
@@ -99,6 +105,8 @@ struct PackParams {
   int64_t inputs = 0;
   int64_t group_size = 0;
   PackedWeight weight;
+  const std::byte* blocks = nullptr;
+  BlockType block_type = BlockType::q4_0;
 };
 
 /// Z[i][j] = sum over k of X[i][k] * Y[j][k]
@@ -120,6 +128,7 @@ void launch_mapped_split_keys(Stream* stream, const Plan& plan, const AttentionP
 void launch_warpgroups(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_padding(Stream* stream, const RemovePadding& op);
 void launch_padding(Stream* stream, const RestorePadding& op);
+void launch_expand_rows(Stream* stream, const ExpandParams& params);
 void launch_embed(Stream* stream, const EmbedParams& params);
 void launch_normalize(Stream* stream, const NormalizeParams& params);
 void launch_combine(Stream* stream, const Combine& op);

@@ -7,6 +7,7 @@
 
 #include "backends/gpu/device.h"
 #include "core/arithmetic.h"
+#include "core/blocks.h"
 #include "tercel/attention.h"
 #include "tercel/weights.h"
 
@@ -24,11 +25,43 @@ constexpr int shared_stride(int columns, Family family) {
   return columns + (family == Family::nvidia ? kVector : 0);
 }
 
-/// What kernels are compiled for. Codes of one width differ only in how a kernel's main loop expands them.
-enum class Format : uint8_t { dense, nibbles, bytes };
+/// What kernels are compiled for. Within a format, types of code differ only in how a kernel's main loop
+/// expands them. `blocks` has those of GGUF's types that neither `nibbles` nor `bytes` can hold.
+enum class Format : uint8_t { dense, nibbles, bytes, blocks };
 
 /// The inputs in a record.
-constexpr int depth_of(Format format) { return format == Format::nibbles ? 128 : 64; }
+constexpr int depth_of(Format format) {
+  return format == Format::nibbles || format == Format::blocks ? 128 : 64;
+}
+
+/// A record of `Format::blocks` has its codes, in one or two bit planes. Then come rows of 16 entries, one
+/// for each output: the float16 scale of each of its blocks, their offsets, a byte of multiplier for each
+/// group, and those of the offsets. Q2_K's two multipliers share a byte.
+struct BlockRecord {
+  static constexpr int kDepth = depth_of(Format::blocks);
+  static constexpr int kPlaneBytes = kTile * kDepth / 8;  ///< for each bit of a code
+
+  constexpr int groups() const { return kDepth / format.group(); }
+  constexpr int scales() const { return format.multiplier_bits > 0 ? 1 : groups(); }
+  constexpr bool shares_multiplier_bytes() const { return format.multiplier_bits == 4; }
+
+  // Where each part starts.
+  constexpr int scales_start() const { return format.bits * kPlaneBytes; }
+  constexpr int offsets_start() const { return scales_start() + scales() * kTile * 2; }
+  constexpr int multipliers_start() const {
+    return offsets_start() + (format.has_offset ? scales() * kTile * 2 : 0);
+  }
+  constexpr int offset_multipliers_start() const {
+    return multipliers_start() + (format.has_offset && !shares_multiplier_bytes() ? groups() * kTile : 0);
+  }
+  constexpr int bytes() const {
+    return offset_multipliers_start() + (format.multiplier_bits > 0 ? groups() * kTile : 0);
+  }
+
+  BlockFormat format;
+};
+
+constexpr int kLargestBlockRecord = BlockRecord{format_of(BlockType::q6_k)}.bytes();
 
 /// Kernels take a weight in *records*: a *strip* of 16 outputs by a *chunk* of inputs.
 ///
@@ -55,11 +88,14 @@ struct PackedWeight {
   CodeType code_type = CodeType::int4;
   /// A power of two. Kernels multiply by the weight over this, so their sums are in this unit.
   float unit = 1;
+  BlockFormat blocks;  ///< if it came from a `BlockMatrix`
 
+  /// For `Format::blocks`, this has the largest of the records.
   static constexpr PackedWeight layout(Format format, DType dtype, int32_t outputs, int32_t inputs,
                                        int32_t groups = 1, bool has_zeros = false) {
-    const int32_t record_bytes = format == Format::dense
-                                     ? kTile * (depth_of(format) + kVector) * 2
+    const int32_t record_bytes = format == Format::dense ? kTile * (depth_of(format) + kVector) * 2
+                                 : format == Format::blocks
+                                     ? kLargestBlockRecord
                                      : kCodeBytes + groups * kGroupBytes * (has_zeros ? 2 : 1);
     return {nullptr, format,    dtype,       ceil_div(outputs, kTile), ceil_div(inputs, depth_of(format)),
             groups,  has_zeros, record_bytes};
@@ -100,7 +136,9 @@ struct RingShape {
 
   static constexpr int kLeastStages = 3;  ///< unless it takes bulk copies, or its copies wait in registers
 
-  static constexpr int records_in_stage(Format format) { return format == Format::dense ? 1 : 2; }
+  static constexpr int records_in_stage(Format format) {
+    return format == Format::nibbles || format == Format::bytes ? 2 : 1;
+  }
 
   constexpr int bytes(const PackedWeight& weight, int warps) const {
     return warps * stages * records_in_stage(weight.format) * weight.record_bytes;

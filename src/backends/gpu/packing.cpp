@@ -21,18 +21,45 @@ PackedWeight layout_of(Format format, DType dtype, int64_t outputs, int64_t inpu
                               static_cast<int32_t>(groups), has_zeros);
 }
 
-/// Chooses the unit that keeps the stored scales finite. It makes small float16 weights subnormal. Up to a
-/// unit of 2^7, that costs each weight less than 2^-18, so only then does int4 expand by FMA.
-void choose_expansion(const QuantizedMatrix& matrix, Family family, PackedWeight& weight) {
-  float largest = 0;
-  for (const float scale : matrix.scales) largest = std::max(largest, std::abs(scale));
+/// Chooses the unit that keeps the `largest` scale finite when it is stored. It makes small float16 weights
+/// subnormal. Up to a unit of 2^7, that costs each weight less than 2^-18, so only then does int4 expand by
+/// FMA.
+void choose_expansion(CodeType code_type, float largest, Family family, PackedWeight& weight) {
   const bool is_float16 = weight.dtype == DType::float16;
-  weight.code_type = matrix.code_type;
-  weight.expands_by_fma = matrix.code_type == CodeType::int4 && family == Family::nvidia &&
-                          weight.groups == 1 && largest < (is_float16 ? 0.49F : 0x1p16F);
+  weight.code_type = code_type;
+  weight.expands_by_fma = code_type == CodeType::int4 && family == Family::nvidia && weight.groups == 1 &&
+                          largest < (is_float16 ? 0.49F : 0x1p16F);
   if (weight.gain() == 1) return;
   weight.unit = is_float16 ? 1 : 0x1p24F;
   while (largest * weight.gain() > (is_float16 ? 65504 : 0x1p127) * weight.unit) weight.unit *= 2;
+}
+
+/// Of a type whose blocks are plain groups of codes.
+float largest_scale(const BlockMatrix& matrix) {
+  const BlockFormat format = format_of(matrix.type);
+  const std::byte* end = matrix.blocks.get() + matrix.outputs * row_bytes(matrix.type, matrix.inputs);
+  uint16_t largest = 0;  // without their signs, the bits of scales are in the order of their values
+  for (const std::byte* block = matrix.blocks.get(); block < end; block += format.bytes)
+    largest = std::max<uint16_t>(largest, Block(matrix.type, block).scale() & 0x7fff);
+  const float scale = scale_value(format, largest) * (format.scale_is_exponent() ? 2 : 1);
+  require(std::isfinite(scale), "pack: a scale of the {} matrix is NaN or infinite", name_of(matrix.type));
+  return scale;
+}
+
+/// Q4_0, Q8_0 and MXFP4 are the int4, int8 and FP4 of other checkpoints, in groups of 32.
+PackedWeight layout_of(const BlockMatrix& matrix, DType dtype, Family family) {
+  const BlockFormat blocks = format_of(matrix.type);
+  const Format format = matrix.type == BlockType::q8_0                                      ? Format::bytes
+                        : matrix.type == BlockType::q4_0 || matrix.type == BlockType::mxfp4 ? Format::nibbles
+                                                                                            : Format::blocks;
+  PackedWeight layout =
+      layout_of(format, dtype, matrix.outputs, matrix.inputs, depth_of(format) / blocks.group());
+  layout.blocks = blocks;
+  if (format == Format::blocks) layout.record_bytes = BlockRecord{blocks}.bytes();
+  if (matrix.type == BlockType::q8_0 || matrix.type == BlockType::mxfp4)
+    choose_expansion(format == Format::bytes ? CodeType::int8 : CodeType::fp4, largest_scale(matrix), family,
+                     layout);
+  return layout;
 }
 
 template <class T>
@@ -79,7 +106,9 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const QuantizedMatrix& matr
       matrix.groups() == 1 ? 1 : ceil_div(int64_t{depth_of(format)}, matrix.group_size),
       std::ranges::any_of(matrix.zeros, [&](uint8_t zero) { return zero != middle_of(matrix.code_type); }));
   auto weight = std::make_unique<DeviceWeight>(matrix.outputs, matrix.inputs, layout);
-  choose_expansion(matrix, family, weight->packed);
+  float largest = 0;
+  for (const float scale : matrix.scales) largest = std::max(largest, std::abs(scale));
+  choose_expansion(matrix.code_type, largest, family, weight->packed);
 
   if (!matrix.order.empty()) {
     weight->order = copy_to_device(stream, matrix.order.data(), matrix.order.size());
@@ -92,6 +121,21 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const QuantizedMatrix& matr
       layout.has_zeros ? copy_to_device(stream, matrix.zeros.data(), matrix.zeros.size()) : Buffer();
   launch_pack(&stream, {codes.data<uint32_t>(), scales.data<float>(), zeros.data<uint8_t>(), matrix.outputs,
                         matrix.inputs, matrix.group_size, weight->packed});
+  stream.synchronize();
+  return weight;
+}
+
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const BlockMatrix& matrix, DType dtype, Family family) {
+  auto weight =
+      std::make_unique<DeviceWeight>(matrix.outputs, matrix.inputs, layout_of(matrix, dtype, family));
+  const Buffer blocks =
+      copy_to_device(stream, matrix.blocks.get(), matrix.outputs * row_bytes(matrix.type, matrix.inputs));
+  launch_pack(&stream, {.outputs = matrix.outputs,
+                        .inputs = matrix.inputs,
+                        .group_size = weight->packed.blocks.group(),
+                        .weight = weight->packed,
+                        .blocks = blocks.data(),
+                        .block_type = matrix.type});
   stream.synchronize();
   return weight;
 }

@@ -19,5 +19,6 @@ struct DeviceWeight final : Weight {
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, DType dtype);
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const QuantizedMatrix& matrix, DType dtype,
                                      Family family);
+std::unique_ptr<DeviceWeight> upload(Stream& stream, const BlockMatrix& matrix, DType dtype, Family family);
 
 }  // namespace tercel::gpu

@@ -55,7 +55,7 @@ Lookahead plan_lookahead(const Product& product, int32_t blocks) {
 int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
   constexpr int32_t kMostStages = 6;
   constexpr int32_t kBytesInFlight = 32 << 10;
-  const int32_t stage_bytes = RingShape::records_in_stage(Format::nibbles) * weight.record_bytes;
+  const int32_t stage_bytes = RingShape::records_in_stage(weight.format) * weight.record_bytes;
   return std::min(ceil_div(kBytesInFlight, tiling.crews * splits * stage_bytes), kMostStages);
 }
 

@@ -10,6 +10,7 @@
 #include "backends/reference/quantize.h"
 #include "backends/reference/sample.h"
 #include "backends/reference/vectors.h"
+#include "core/blocks.h"
 #include "core/codes.h"
 
 namespace tercel::reference {
@@ -77,6 +78,16 @@ class ReferenceBackend final : public HostBackend {
     weight->rows.assign(matrix.outputs, Vector(matrix.inputs));
     for (int64_t n = 0; n < matrix.outputs; ++n)
       for_each_weight(matrix, n, [&](int64_t column, double value) { weight->rows[n][column] = value; });
+    return weight;
+  }
+
+  std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType) override {
+    auto weight = std::make_unique<PlainWeight>(matrix.outputs, matrix.inputs);
+    std::vector<float> row(matrix.inputs);
+    for (int64_t n = 0; n < matrix.outputs; ++n) {
+      expand_row(matrix, n, row.data());
+      weight->rows.emplace_back(row.begin(), row.end());
+    }
     return weight;
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/views.h"
 #include "models/blocks/pass.h"
 #include "models/model_weights.h"
 
@@ -12,22 +13,35 @@ class MlpBlock {
 
   /// What `run` takes from its scratch.
   static int64_t scratch_bytes(const MlpSpec& spec, DType dtype, int64_t tokens) {
-    return Scratch::bytes_for(dtype, tokens, spec.output.inputs);
+    return Scratch::bytes_for(dtype, tokens, spec.output.inputs) +
+           (spec.has_separate_gate ? Scratch::bytes_for(dtype, tokens, spec.input.outputs()) : 0);
   }
 
   /// Queues the block up to its output projection, and returns that projection's input.
   Matrix run(const Pass& pass, int64_t layer, const MlpWeights& weights, const Matrix& input,
              const Norm& norm, Scratch& scratch) const {
     const MlpSpec& spec = model_.layers[layer].mlp;
+    const int64_t hidden = spec.output.inputs;
+    const Matrix result = scratch.take(dtype_, input.rows, hidden);
+    const bool is_fused = !spec.has_separate_gate;
     const Linear op{.input = input,
                     .norm = norm,
                     .weight = weights.input.weight,
                     .bias = weights.input.bias,
-                    .activation = spec.activation,
-                    .gated = spec.is_gated,
-                    .output = scratch.take(dtype_, input.rows, spec.output.inputs)};
+                    .activation = is_fused ? spec.activation : Activation::none,
+                    .gated = is_fused && spec.is_gated,
+                    .output = is_fused ? result : scratch.take(dtype_, input.rows, 2 * hidden)};
     pass.backend.linear(pass.context, pass.prepare(op, weights.output.weight));
-    return op.output;
+    if (is_fused) return result;
+
+    pass.backend.combine(
+        pass.context,
+        {.left = columns_of(op.output, 0, hidden), .activation = spec.activation, .output = result});
+    pass.backend.combine(pass.context, {.left = result,
+                                        .right = columns_of(op.output, hidden, hidden),
+                                        .multiplies = true,
+                                        .output = result});
+    return result;
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "models/rotary.h"
+#include "support/blocks.h"
 #include "support/device.h"
 #include "support/int4.h"
 
@@ -62,6 +63,18 @@ TEST_P(LinearTest, OtherCodesMatchTheReference) {
   }
 }
 
+TEST_P(LinearTest, GgufBlocksMatchTheReference) {
+  for (const BlockType type : block_types()) {
+    const int64_t inputs = format_of(type).weights == 32 ? 416 : 512;
+    const BlockMatrix matrix = random_blocks(type, is_emulated() ? 19 : 200, inputs);
+    for (const int32_t rows : rows_among(is_emulated() ? Ints{3} : Ints{1, 2, 5, 18, 60, 100, 600})) {
+      EXPECT_TRUE(matches_reference([&](Device& on) {
+        return on.product(matrix, random_floats(rows * inputs, 3));
+      })) << fmt::format("{} rows of {}", rows, name_of(type));
+    }
+  }
+}
+
 TEST_P(LinearTest, FusesNormBiasActivationGateAndResidual) {
   constexpr int64_t kInputs = 160;
   constexpr int64_t kOutputs = 44;
@@ -97,8 +110,14 @@ TEST_P(LinearTest, FusesNormBiasActivationGateAndResidual) {
 TEST_P(LinearTest, ProjectsIntoTheCache) {
   constexpr HeadShape kShape{4, 2, 16};
   constexpr int64_t kWidth = 128;
-  for (const bool interleaved : {true, false}) {
+  const std::vector<HostMatrix> whole{random_dense(kWidth, 96)};
+  const std::vector<HostMatrix> by_role{random_int4(64, 96, 32, true), random_dense(32, 96),
+                                        random_blocks(BlockType::q5_1, 32, 96)};
+  const std::vector<HostMatrix> within_a_head{random_dense(72, 96), random_blocks(BlockType::q8_0, 56, 96)};
+  for (const auto& form : {std::pair{true, whole}, {false, whole}, {true, by_role}, {true, within_a_head}}) {
     EXPECT_TRUE(matches_reference([&](Device& on) {
+      const auto& [interleaved, stack] = form;
+      const std::unique_ptr<Weight> weight = on->pack_stacked(stack, dtype);
       const auto cache = [&] { return Heads{on.put(Floats(3 * 2 * 4 * 16, 7), dtype), dtype, 128, 16, 64}; };
       const Matrix output = on.blank(3, kWidth, dtype);
       const RotaryAppend append{
@@ -111,7 +130,7 @@ TEST_P(LinearTest, ProjectsIntoTheCache) {
           .slots = on.put(Ints{5, -1, 11})};
       on->project_qkv(on.context(),
                       {.input = on.matrix(random_floats(3 * 96, 10), 96, dtype),
-                       .weight = on.pack(random_dense(kWidth, 96)),
+                       .weight = weight.get(),
                        .bias = on.put(random_floats(kWidth, 11)),
                        .output = output},
                       append);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "ops/attention_problem.h"
+#include "support/blocks.h"
 #include "support/int4.h"
 
 namespace tercel::testing {
@@ -66,6 +67,24 @@ TEST_P(LinearPhaseTest, ARowHasTheBitsThatItHasAlone) {
             << fmt::format("row {} of {}", row, rows);
       }
     }
+  }
+}
+
+TEST_P(LinearPhaseTest, ARowOfBlocksHasTheBitsThatItHasAlone) {
+  constexpr int64_t kWidth = 1024;
+  Device usual({GetParam().device, dtype});
+  for (const BlockType type : {BlockType::q4_k, BlockType::q6_k}) {
+    const auto last_row = [&](Device& on, int64_t rows) {
+      const Linear op{.input = on.matrix(slice(input_, counts_.back() - rows, rows, kWidth), kWidth, dtype),
+                      .weight = on.pack(random_blocks(type, 24, kWidth)),
+                      .output = on.blank(rows, 24, DType::float32),
+                      .phase = Phase::decode};
+      on->linear(on.context(), op);
+      return slice(on.fetch(op.output), rows - 1, 1, 24);
+    };
+    const Floats alone = last_row(usual, 1);
+    for (const int32_t rows : counts_)
+      EXPECT_EQ(last_row(device, rows), alone) << rows << " rows of " << name_of(type);
   }
 }
 

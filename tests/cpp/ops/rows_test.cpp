@@ -1,5 +1,6 @@
 #include <numeric>
 
+#include "support/blocks.h"
 #include "support/device.h"
 
 namespace tercel::testing {
@@ -19,6 +20,23 @@ TEST_P(RowsTest, EmbedsGivenAndSampledTokens) {
                                    .output = output,
                                    .scale = 3});
   EXPECT_EQ(device.fetch(output), repeat_each({91, 62, 32}, 21));
+}
+
+TEST_P(RowsTest, EmbedsFromEachTypeOfBlock) {
+  for (const BlockType type : block_types()) {
+    const int64_t width = format_of(type).weights == 32 ? 160 : 512;
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      const Embed op{.table = on.pack(random_blocks(type, 70, width)),
+                     .tokens = on.put(Ints{69, ~1, 0, 24}),
+                     .sampled = on.put(std::vector<Sampled>{{0}, {43}}),
+                     .position_table = on.pack(dense_matrix(random_floats(2 * width, 1), width, dtype)),
+                     .positions = on.put(Ints{0, 1, 1, 0}),
+                     .output = on.blank(4, width, DType::float32),
+                     .scale = 16};
+      on->embed(on.context(), op);
+      return on.fetch(op.output);
+    })) << name_of(type);
+  }
 }
 
 TEST_P(RowsTest, EmbedsThreeTablesAndNormsTheirSum) {

@@ -168,9 +168,19 @@ TERCEL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
   return on_pairs<T>(a, b, [](auto x, auto y) { return x * y; });
 }
 
-/// Only NVIDIA's kernels use this.
 template <class T>
-TERCEL_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c);
+TERCEL_DEVICE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  if constexpr (std::is_same_v<T, Float16>) {
+    const auto pair = [](uint32_t bits) { return __builtin_bit_cast(Native<_Float16, 2>, bits); };
+    return __builtin_bit_cast(uint32_t, __builtin_elementwise_fma(pair(a), pair(b), pair(c)));
+  } else {
+    const auto half = [&](int shift) {
+      const auto value = [&](uint32_t bits) { return __builtin_bit_cast(float, bits << shift & 0xffff0000); };
+      return __builtin_fmaf(value(a), value(b), value(c));
+    };
+    return make_pair<T>(half(16), half(0));
+  }
+}
 
 template <class T>
 TERCEL_DEVICE uint32_t add_pairs(uint32_t a, uint32_t b) {
@@ -184,6 +194,12 @@ TERCEL_DEVICE uint32_t subtract_pairs(uint32_t a, uint32_t b) {
 
 TERCEL_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
   return (word & mask) | bits;
+}
+
+/// The instruction's selector has a byte, not a nibble, for each byte of the result.
+TERCEL_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint32_t apart = (selector & 0xff) | (selector & 0xff00) << 8;
+  return __builtin_amdgcn_perm(high, low, (apart | apart << 4) & 0x07070707);
 }
 
 TERCEL_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }

@@ -302,6 +302,11 @@ TERCEL_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits)
   return result;
 }
 
+/// Byte i of the result is the one of these eight that the low three bits of the selector's nibble i name.
+TERCEL_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  return __byte_perm(low, high, selector);
+}
+
 TERCEL_DEVICE float fast_exp2(float x) {
   float result = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -37,7 +37,7 @@ struct EmbedRows : RowTeams<32> {
     const Team team{warps_for(op.output.columns), shared_memory()};
     const int64_t row = std::min(row_of(team), op.output.rows - 1);
     const int width = row == row_of(team) ? static_cast<int>(op.output.columns) : 0;
-    const int32_t token = token_to_embed(op, row);
+    const int64_t token = op.tokens ? token_to_embed(op, row) : row;
     const int32_t position = op.position_table ? op.positions[row] : 0;
     const int32_t type = op.type_table ? op.types[row] : 0;
 
@@ -46,9 +46,9 @@ struct EmbedRows : RowTeams<32> {
     for (int slab = 0; slab < op.output.columns; slab += kHeld * step) {
       const int first = slab + team.thread() * kVector;
       Vector<> sums[kHeld] = {};
-      const auto add_row = [&](const PackedWeight& table, int64_t index, float scale) {
+      const auto add_row = [&](const Matrix& table, int64_t index, float scale) {
         if (!table.data) return;
-        const auto* values = reinterpret_cast<const uint16_t*>(table.data) + index * table.padded_inputs();
+        const auto* values = static_cast<const uint16_t*>(table.data) + index * table.stride;
         Packet<uint16_t> stored[kHeld];  // all are on their way before any is added
         TERCEL_UNROLL
         for (int i = 0; i < kHeld; ++i)
