@@ -82,7 +82,7 @@ clean:
 # What it does not hold itself it takes from .venv, so both run one build of Tercel.
 build/oracles/created: .venv/created
 	python3 -m venv --clear build/oracles
-	$(ORACLES)/pip install --quiet --no-compile torch transformers sentence-transformers compressed-tensors
+	$(ORACLES)/pip install --quiet --no-compile torch transformers sentence-transformers compressed-tensors peft
 	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
 	  >"$$($(ORACLES)/python $(SITE_PACKAGES))/tercel.pth"
 	@touch $@

@@ -16,6 +16,8 @@
 
 namespace tercel {
 
+struct Adapt;
+struct LowRankMatrix;
 struct Pool;
 struct Sample;
 
@@ -75,6 +77,8 @@ struct WorkspaceLimits {
   int64_t inputs = 0;
   int64_t sampled_rows = 0;
   int64_t vocabulary = 0;
+  int64_t adapter_tiles = 0;
+  int64_t adapter_rank = 0;
 };
 
 /// What a device is, and what it can do. The defaults are a CPU's.
@@ -122,10 +126,13 @@ class Backend {
   /// Packs matrices that have the same inputs as one weight, whose outputs are theirs in turn. Each keeps its
   /// own format.
   std::unique_ptr<Weight> pack_stacked(std::span<const HostMatrix> parts, DType dtype);
+  /// Packs each adapter's change to one matrix, for `adapt`. At least one must have a rank.
+  std::unique_ptr<Weight> pack_adapters(std::span<const LowRankMatrix> changes, DType dtype);
 
   void embed(const Context& context, const Embed& op);
   void normalize(const Context& context, const Normalize& op);
   void linear(const Context& context, const Linear& op);
+  void adapt(const Context& context, const Adapt& op);
   void combine(const Context& context, const Combine& op);
   void quantize(const Context& context, const Quantize& op);
   void dequantize(const Context& context, const Dequantize& op);
@@ -144,9 +151,12 @@ class Backend {
   virtual std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType dtype) = 0;
   virtual std::unique_ptr<Weight> pack_matrix(const QuantizedMatrix& matrix, DType dtype) = 0;
   virtual std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType dtype) = 0;
+  virtual std::unique_ptr<Weight> pack_changes(int64_t outputs, int64_t inputs,
+                                               std::span<const LowRankMatrix> changes, DType dtype) = 0;
   virtual void run(const Context& context, const Embed& op) = 0;
   virtual void run(const Context& context, const Normalize& op) = 0;
   virtual void run(const Context& context, const Linear& op) = 0;
+  virtual void run(const Context& context, const Adapt& op) = 0;
   virtual void run(const Context& context, const Combine& op) = 0;
   virtual void run(const Context& context, const Quantize& op) = 0;
   virtual void run(const Context& context, const Dequantize& op) = 0;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -17,6 +18,8 @@
 namespace tercel {
 
 struct EngineOptions {
+  static constexpr size_t kMaxAdapters = 256;
+
   std::string device = "auto";  ///< see `open_backend`
   int threads = 0;
 
@@ -38,6 +41,11 @@ struct EngineOptions {
 
   /// Called on the loading thread with the share of the weights loaded. It may throw to stop the load.
   std::function<void(double)> on_progress;
+
+  /// The folders of LoRA adapters that PEFT saved, by the names that requests use. One with an empty name
+  /// serves the requests that name none, and any tokenizer or generation_config.json beside it replaces the
+  /// model's. An adapter in the model's own folder is such a one.
+  std::map<std::string, std::filesystem::path> adapters;
 };
 
 struct EngineInfo {
@@ -55,6 +63,7 @@ struct EngineInfo {
   Sampling sampling;                  ///< what generation_config.json recommends
   std::optional<int32_t> max_tokens;  ///< its `max_new_tokens`, which limits a request that sets no limit
   std::optional<int32_t> max_length;  ///< without that, its limit on the prompt and the answer together
+  std::vector<std::string> adapters;  ///< their names, in order
 };
 
 struct EngineStats {
@@ -99,7 +108,7 @@ class Engine {
   /// Submits a request and waits for the whole answer.
   Output generate(const Request& request);
   /// The logits after each of the tokens: [tokens, vocabulary].
-  std::vector<float> logits(std::span<const int32_t> tokens);
+  std::vector<float> logits(std::span<const int32_t> tokens, const std::string& adapter = {});
 
  private:
   class Impl;

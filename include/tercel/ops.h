@@ -53,7 +53,7 @@ enum class Phase : uint8_t {
   decode
 };
 
-/// output[i] = activation(weight * norm(input[rows[i]]) + bias)
+/// output[i] = activation(weight * norm(input[rows[i]]) + bias + addend[i])
 struct Linear {
   Matrix input;
   const int32_t* rows = nullptr;  ///< optional: without it, row i
@@ -66,6 +66,7 @@ struct Linear {
   Matrix output;
   Phase phase = Phase::any;
   int64_t decode_rows = 0;  ///< so many rows come first, and are in `Phase::decode` whatever `phase` is
+  Matrix addend;            ///< optional: as wide as the product
 
   // Hints, which change no result.
   const Weight* next_weight = nullptr;  ///< of the next GEMM, for a GPU to fetch ahead

@@ -53,6 +53,8 @@ struct Request {
   std::vector<int32_t> shown_tokens;
   /// The answer is a text of its own, as in a chat, so it lacks the space that marks a first word.
   bool starts_text = false;
+  /// One of `EngineOptions::adapters`. Only requests with the same adapter share cached prefixes.
+  std::string adapter;
 };
 
 enum class FinishReason : uint8_t {

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -42,6 +43,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("starts_text", &Request::starts_text)
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("scores_prompt", &Request::scores_prompt)
+      .def_rw("adapter", &Request::adapter)
       .def_rw("cache_salt", &Request::cache_salt);
 }
 
@@ -84,8 +86,10 @@ void bind_descriptions(nb::module_& module) {
       .def_rw("step_tokens", &EngineOptions::step_tokens)
       .def_rw("quantize_activations", &EngineOptions::quantize_activations)
       .def_rw("prefix_cache", &EngineOptions::prefix_cache)
+      .def_rw("adapters", &EngineOptions::adapters)
       .def_rw("generation_config", &EngineOptions::generation_config);
   bind_model_info<EngineInfo>(module, "EngineInfo")
+      .def_ro("adapters", &EngineInfo::adapters)
       .def_ro("known_tokens", &EngineInfo::known_tokens)
       .def_ro("end_tokens", &EngineInfo::end_tokens)
       .def_ro("max_context", &EngineInfo::max_context)
@@ -108,7 +112,7 @@ FloatRows logits(Engine& engine, const Request& request) {
   std::vector<float> values;
   {
     const nb::gil_scoped_release release;
-    values = engine.logits(request.prompt);
+    values = engine.logits(request.prompt, request.adapter);
   }
   return as_rows(std::move(values), engine.info().vocabulary);
 }

@@ -29,9 +29,14 @@ class ForwardingBackend : public Backend {
   std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType dtype) override {
     return inner_.pack(matrix, dtype);
   }
+  std::unique_ptr<Weight> pack_changes(int64_t /*outputs*/, int64_t /*inputs*/,
+                                       std::span<const LowRankMatrix> changes, DType dtype) override {
+    return inner_.pack_adapters(changes, dtype);
+  }
   void run(const Context& context, const Embed& op) override { inner_.embed(context, op); }
   void run(const Context& context, const Normalize& op) override { inner_.normalize(context, op); }
   void run(const Context& context, const Linear& op) override { inner_.linear(context, op); }
+  void run(const Context& context, const Adapt& op) override { inner_.adapt(context, op); }
   void run(const Context& context, const Combine& op) override { inner_.combine(context, op); }
   void run(const Context& context, const Quantize& op) override { inner_.quantize(context, op); }
   void run(const Context& context, const Dequantize& op) override { inner_.dequantize(context, op); }

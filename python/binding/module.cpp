@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "binding.h"
+#include "checkpoint/lora.h"
 #include "checkpoint/quantization.h"
 #include "core/host.h"
 #include "models/checkpoint_spec.h"
@@ -75,6 +76,8 @@ void bind_checkpoints(nb::module_& module) {
   });
   module.def("check_encoder_config",
              [](const std::filesystem::path& folder) { EncoderSpec::read(folder, read_config(folder)); });
+  module.def("check_adapter_config",
+             [](const std::filesystem::path& folder) { const LoraConfig config(folder); });
   module.def("is_encoder", [](const std::filesystem::path& folder) {
     return CheckpointSpec::read(folder, read_config(folder)).is_encoder();
   });

@@ -113,7 +113,8 @@ void launch_sample(Stream*, const SampleParams&) {
   write_down("sampling", "sample/choose");
 }
 
-// No step has these.
+// No step that is explained has these.
+void launch_adapt(Stream*, const AdaptParams&) {}
 void launch_probe(Stream*, DType, ProbeTiles*) {}
 void launch_padding(Stream*, const RemovePadding&) {}
 void launch_padding(Stream*, const RestorePadding&) {}

@@ -39,6 +39,7 @@ def check_encoder_config(folder: Path, /) -> None: ...
 def explain(
     folder: Path, max_context: int | None = None, streams: int = 1, prompt: int | None = None
 ) -> dict[str, Any]: ...
+def check_adapter_config(folder: Path, /) -> None: ...
 def is_encoder(folder: Path, /) -> bool: ...
 def reranker_recipe(folder: Path, /) -> RerankerRecipe | None: ...
 def tokenizer_rules(model_type: str, /) -> TokenizerRules: ...
@@ -117,6 +118,7 @@ class Request:
     logprobs: int | None
     scores_prompt: bool
     cache_salt: str
+    adapter: str
     def __init__(self, original: Request = ..., /) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -169,8 +171,10 @@ class EngineOptions(_LoadOptions):
     quantize_activations: bool
     prefix_cache: bool
     generation_config: bool
+    adapters: dict[str, Path]
 
 class EngineInfo(_Info):
+    adapters: list[str]
     known_tokens: int
     end_tokens: list[int]
     max_context: int

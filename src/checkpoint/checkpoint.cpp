@@ -65,11 +65,4 @@ std::vector<std::string> Checkpoint::tensors_of(const std::string& layer) const 
   return has_codes(layer) ? quantization_->tensors_of(tensors_, layer) : std::vector{layer + ".weight"};
 }
 
-void refuse_adapter(const std::filesystem::path& folder) {
-  require<CheckpointError>(!Settings::read_if_present(folder / "adapter_config.json"),
-                           "{} has an adapter_config.json, and Tercel does not apply adapters: merge it into "
-                           "the weights with PEFT's merge_and_unload, and save them to a new folder",
-                           folder.string());
-}
-
 }  // namespace tercel

@@ -43,7 +43,4 @@ class Checkpoint {
   std::string gguf_architecture_;
 };
 
-/// Throws `CheckpointError` if the folder has a PEFT adapter, without which its weights are another model.
-void refuse_adapter(const std::filesystem::path& folder);
-
 }  // namespace tercel

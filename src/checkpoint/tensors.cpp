@@ -48,6 +48,7 @@ std::set<std::string> named_files(const fs::path& folder, const Settings& file) 
 
 std::set<std::string> usual_files(const fs::path& folder) {
   auto files = files_ending(folder, ".safetensors");
+  files.erase("adapter_model.safetensors");
   if (files.contains("model.safetensors")) return {"model.safetensors"};
   if (const Settings index = Settings::read_if_present(folder / "model.safetensors.index.json"))
     return shards_in(index);

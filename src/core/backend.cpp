@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/adapter_ops.h"
 #include "core/attention_checks.h"
 #include "core/blocks.h"
 #include "core/check.h"
@@ -77,6 +78,9 @@ void check(const Linear& op) {
   check("linear: the input", op.input, op.weight->inputs());
   check("linear: the output", op.output, op.gated ? outputs / 2 : outputs);
   check("linear", op.norm);
+  if (op.addend.data) check("linear: the addend", op.addend, outputs);
+  require(!op.addend.data || op.addend.rows == op.output.rows,
+          "linear: the addend has {} rows and the output {}", op.addend.rows, op.output.rows);
   require(op.decode_rows >= 0 && op.decode_rows <= op.output.rows, "linear: {} of {} rows are said to decode",
           op.decode_rows, op.output.rows);
   require(op.rows != nullptr || op.input.rows == op.output.rows,
@@ -118,6 +122,22 @@ std::unique_ptr<Weight> Backend::pack_stacked(std::span<const HostMatrix> parts,
   return stacked;
 }
 
+std::unique_ptr<Weight> Backend::pack_adapters(std::span<const LowRankMatrix> changes, DType dtype) {
+  const auto first = std::ranges::find_if(changes, &LowRankMatrix::rank);
+  require(first != changes.end(), "pack: no adapter changes the matrix");
+  const int64_t outputs = first->up.outputs;
+  const int64_t inputs = first->down.inputs;
+  for (const auto& [down, up] : changes) {
+    if (down.outputs == 0) continue;
+    check(down);
+    check(up);
+    require(down.inputs == inputs && up.inputs == down.outputs && up.outputs == outputs,
+            "pack: an adapter is {} by {} times {} by {}, and the matrix is {} by {}", up.outputs, up.inputs,
+            down.outputs, down.inputs, outputs, inputs);
+  }
+  return pack_changes(outputs, inputs, changes, dtype);
+}
+
 void Backend::embed(const Context& context, const Embed& op) {
   require(op.table != nullptr, "embed: the table is null");
   check("embed: the output", op.output, op.table->inputs());
@@ -148,6 +168,15 @@ void Backend::normalize(const Context& context, const Normalize& op) {
 void Backend::linear(const Context& context, const Linear& op) {
   check(op);
   if (op.output.rows > 0) for_each_part(op, [&](const Linear& part, int64_t) { run(context, part); });
+}
+
+void Backend::adapt(const Context& context, const Adapt& op) {
+  require(op.adapters != nullptr, "adapt: the adapters are null");
+  check("adapt: the input", op.input, op.adapters->inputs());
+  check("adapt: the output", op.output, op.adapters->outputs());
+  if (op.tiles.count <= 0) return;
+  require(op.tiles.data != nullptr, "adapt: the tiles are null");
+  run(context, op);
 }
 
 void Backend::combine(const Context& context, const Combine& op) {

@@ -33,6 +33,7 @@ void for_each_part(const Linear& op, const F& f) {
     part.weight = weight.get();
     if (op.bias) part.bias += first;
     part.output = columns_of(op.output, first, weight->outputs());
+    if (op.addend.data) part.addend = columns_of(op.addend, first, weight->outputs());
     f(part, first);
     first += weight->outputs();
   }

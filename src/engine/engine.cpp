@@ -334,8 +334,8 @@ Output Engine::generate(const Request& request) {
   return impl_->run(impl_->job_for(request));
 }
 
-std::vector<float> Engine::logits(std::span<const int32_t> tokens) {
-  Job job = impl_->job_for({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0});
+std::vector<float> Engine::logits(std::span<const int32_t> tokens, const std::string& adapter) {
+  Job job = impl_->job_for({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0, .adapter = adapter});
   const auto sequence = job.sequence();
   sequence->request.scoring = true;
   with_own_errors("making room for the logits",

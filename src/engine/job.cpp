@@ -4,6 +4,8 @@
 #include <random>
 #include <utility>
 
+#include "engine/request_checks.h"
+
 namespace tercel {
 namespace {
 
@@ -45,7 +47,7 @@ void Output::append(const Output& piece) {
 Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& vocabulary,
          const GenerationConfig& generation)
     : sequence_(std::make_shared<Sequence>(
-          Sequence{.request = {.salt = request.cache_salt,
+          Sequence{.request = {.adapter = adapter_of(request, model),
                                .sampling = request.sampling,
                                .seed = request.seed ? *request.seed : random_seed(),
                                .logprobs = request.logprobs.value_or(-1),
@@ -61,6 +63,9 @@ Job::Job(const Request& request, const EngineInfo& model, const Vocabulary& voca
   const int32_t room = model.max_context - sequence.length();
   const int32_t usual =
       std::max(generation.most_tokens(sequence.length()).value_or(room), request.min_tokens);
+  // Keys and values depend on the adapter. Its number ends at the first colon, so no salt can pose as
+  // another's.
+  sequence.request.salt = std::to_string(sequence.request.adapter) + ":" + request.cache_salt;
   sequence.request.prompt_length = sequence.length();
   sequence.request.max_length = sequence.length() + std::min(request.max_tokens.value_or(usual), room);
   adjust_logits(request, generation);

@@ -25,6 +25,23 @@ void check(const EngineOptions& options) {
   check_range("page_size", options.page_size, 1024);
   require(std::has_single_bit(static_cast<uint32_t>(options.page_size)),
           "page_size is {}, expected a power of two", options.page_size);
+  require(options.adapters.size() <= EngineOptions::kMaxAdapters,
+          "there are {} adapters, and the limit is {}", options.adapters.size(), EngineOptions::kMaxAdapters);
+}
+
+/// Those of the options, and one that lies in the model's own folder.
+std::map<std::string, std::filesystem::path> adapter_folders(const std::filesystem::path& folder,
+                                                             const EngineOptions& options) {
+  auto folders = options.adapters;
+  if (!LoraConfig::is_in(folder)) return folders;
+  std::error_code error;
+  require<CheckpointError>(
+      std::filesystem::exists(folder / "config.json", error),
+      "{} holds only an adapter: load its base model, with this folder among the adapters", folder.string());
+  require<CheckpointError>(folders.emplace("", folder).first->second == folder,
+                           "{} has an adapter of its own, so it cannot be the base of another",
+                           folder.string());
+  return folders;
 }
 
 /// Some models have a million positions, whose rotary table would take more than a small machine's cache.
@@ -84,7 +101,8 @@ Piece blank_piece(const CacheLayout& layout, int32_t tokens, Phase phase) {
 
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
-  const ModelFiles files(folder);
+  const auto folders = adapter_folders(folder, options);
+  const ModelFiles files(folder, folders.contains("") ? folders.at("") : "");
   const Settings config = files.config();
   const ModelSpec described = ModelSpec::read_decoder(folder, config);
   require(options.max_context <= described.positions,
@@ -93,6 +111,12 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const GenerationConfig generation = options.generation_config ? GenerationConfig::read(files, config)
                                                                 : GenerationConfig::read_ends(files, config);
   const Checkpoint checkpoint = files.weights(config);
+  std::vector<Adapter> adapters;
+  std::vector<std::string> adapter_names;
+  for (const auto& [name, path] : folders) {
+    adapters.emplace_back(path, described);
+    adapter_names.push_back(name);
+  }
   const int32_t wanted_context = options.max_context.value_or(described.positions);
   ModelSpec model = as_stored(described, checkpoint);
   model.limit_context(wanted_context);
@@ -110,7 +134,10 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const int32_t backlog_tokens = options.step_tokens.value_or(device.most_step_tokens);
   const CacheLayout layout(cache_shapes(model, wanted_context), dtype, options.page_size);
   const int32_t context = choose_context(backend, options, layout, step_tokens, wanted_context);
-  const LoadOptions load{device.has_float32 ? DType::float32 : dtype, options.quantize, options.on_progress};
+  const LoadOptions load{.dtype = device.has_float32 ? DType::float32 : dtype,
+                         .quantize = options.quantize,
+                         .on_progress = options.on_progress,
+                         .adapters = adapters};
   loaded.decoder = std::make_unique<Decoder>(
       backend, model, ModelWeights::load(backend, checkpoint, model, load), load.dtype,
       BatchLimits{std::max(backlog_tokens, options.max_batch), options.max_batch, context});
@@ -153,7 +180,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .end_tokens = loaded.generation.end_tokens,
                  .sampling = generation.sampling,
                  .max_tokens = generation.max_new_tokens,
-                 .max_length = generation.max_length};
+                 .max_length = generation.max_length,
+                 .adapters = std::move(adapter_names)};
   return loaded;
 }
 

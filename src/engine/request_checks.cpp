@@ -1,5 +1,10 @@
 #include "engine/request_checks.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "core/adapter_ops.h"
 #include "core/check.h"
 #include "core/model_ops.h"
 
@@ -69,6 +74,15 @@ void check(const Request& request, const EngineInfo& model, const Vocabulary& vo
   check_prompt(request, model);
   check_sampling(request, model);
   check_ending(request, model, vocabulary);
+  adapter_of(request, model);
+}
+
+int32_t adapter_of(const Request& request, const EngineInfo& model) {
+  const auto found = std::ranges::find(model.adapters, request.adapter);
+  if (found != model.adapters.end()) return static_cast<int32_t>(found - model.adapters.begin());
+  require(request.adapter.empty(), "adapter is {}, and those that were loaded are {}", quote(request.adapter),
+          model.adapters);
+  return AdapterTile::kNoAdapter;
 }
 
 }  // namespace tercel

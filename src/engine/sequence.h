@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cache/sequence_cache.h"
+#include "core/adapter_ops.h"
 #include "core/model_ops.h"
 #include "tercel/request.h"
 
@@ -61,6 +62,7 @@ struct SequenceRequest {
   int32_t prompt_length = 0;
   int32_t max_length = 0;  ///< no token is sampled beyond this
   std::string salt;        ///< only sequences with the same salt share a cached prefix
+  int32_t adapter = AdapterTile::kNoAdapter;
   Sampling sampling;
   uint64_t seed = 0;
   int32_t logprobs = -1;  ///< the alternatives to report, or -1 for no logprobs at all

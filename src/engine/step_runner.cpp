@@ -128,6 +128,7 @@ void StepRunner::make_room(const Step& step) {
   const BatchLimits& limits = decoder_.limits();
   const size_t needed =
       (limits.tokens + limits.outputs + 1) * 16 * sizeof(int32_t) + limits.outputs * sizeof(SampleRow) +
+      2 * AdapterTile::most_for(limits.tokens, decoder_.weights().adapters) * sizeof(AdapterTile) +
       table_bytes(cache_.layout(), step, limits.tokens, limits.outputs) + total(step, [](const Piece& piece) {
         return (3 * std::ssize(piece.sequence->output.adjustments.all()) + 32) * 4;
       });
@@ -148,6 +149,8 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding, std::spa
   const auto sample_rows = arena_.take<SampleRow>(outputs);
   const auto query_starts = arena_.take<int32_t>(sequences);
   const auto query_lengths = arena_.take<int32_t>(sequences);
+  const AdapterTiles adapted = stage_adapters(step, &Piece::count, padding);
+  const AdapterTiles adapted_outputs = stage_adapters(step, &Piece::outputs, padding);
 
   std::transform_exclusive_scan(step.begin(), step.end(), query_starts.host.begin(), 0, std::plus(),
                                 std::mem_fn(&Piece::count));
@@ -169,7 +172,9 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding, std::spa
               .tables = stage_tables(arena_, cache_.layout(), step, padding, runs),
               .groups = {group_of(0, decoding), group_of(decoding, sequences)},
               .outputs = outputs,
-              .output_rows = output_rows.device};
+              .output_rows = output_rows.device,
+              .adapted = adapted,
+              .adapted_outputs = adapted_outputs};
 
   int32_t row = 0;
   int32_t output = 0;
@@ -215,6 +220,19 @@ SharedPrefixes StepRunner::stage_runs(std::span<const PrefixRun> runs,
           .lengths = lengths.device};
 }
 
+/// Each piece has so many `rows`. The number of tiles depends only on their total, which lets a graph replay.
+AdapterTiles StepRunner::stage_adapters(const Step& step, int32_t Piece::*rows, int64_t padding) {
+  const auto adapter_in = [](const Piece& piece) { return piece.sequence->request.adapter; };
+  if (std::ranges::count(step, AdapterTile::kNoAdapter, adapter_in) == std::ssize(step)) return {};
+  std::vector<int32_t> adapters;
+  for (const Piece& piece : step) adapters.insert(adapters.end(), piece.*rows, adapter_in(piece));
+  adapters.insert(adapters.end(), padding, AdapterTile::kNoAdapter);
+  const auto tiles =
+      arena_.take<AdapterTile>(AdapterTile::most_for(std::ssize(adapters), decoder_.weights().adapters));
+  fill_tiles(adapters, tiles.host);
+  return {tiles.device, static_cast<int32_t>(tiles.host.size())};
+}
+
 /// Asks for the logprob of the prompt's token at `position`, if it has one there and wants that.
 SampleRow StepRunner::stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const {
   if (sequence.request.logprobs < 0 || position >= sequence.request.prompt_length) return {};
@@ -245,7 +263,8 @@ void StepRunner::compute(const Inputs& inputs) const {
 }
 
 void StepRunner::replay(Inputs inputs, int64_t context) {
-  const std::tuple shape{inputs.batch.size, context, inputs.batch.shared.count, inputs.masks > 0};
+  const std::tuple shape{inputs.batch.size, context, inputs.batch.shared.count, inputs.masks > 0,
+                         inputs.batch.adapted.count > 0};
   if (graphs_.size() == kMostStepGraphs && !graphs_.contains(shape)) graphs_.clear();
   Stream::Task& graph = graphs_[shape];
   if (!graph) {

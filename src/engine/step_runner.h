@@ -57,6 +57,7 @@ class StepRunner {
   void make_room(const Step& step);
   Inputs stage(const Step& step, int64_t padding, std::span<const PrefixRun> runs);
   SharedPrefixes stage_runs(std::span<const PrefixRun> runs, std::span<const int32_t> query_starts);
+  AdapterTiles stage_adapters(const Step& step, int32_t Piece::*rows, int64_t padding);
   SampleRow stage_scoring(const Sequence& sequence, int32_t position, int64_t result) const;
   SampleRow stage_sampling(Sequence& sequence, int64_t result);
   Context context() const { return {stream_.get(), workspace_.bytes()}; }
@@ -81,9 +82,9 @@ class StepRunner {
   Buffer host_masks_;
   Buffer zero_;
   Buffer host_is_running_;  ///< a flag that a copy of `zero_` clears when the stream reaches it
-  /// Of decode steps, by their rows, context and shared prefixes, and by whether they stop before the
-  /// sampler.
-  std::map<std::tuple<int64_t, int64_t, int32_t, bool>, Stream::Task> graphs_;
+  /// Of decode steps, by their rows, context and shared prefixes, and by whether they stop before the sampler
+  /// and have adapters.
+  std::map<std::tuple<int64_t, int64_t, int32_t, bool, bool>, Stream::Task> graphs_;
 };
 
 }  // namespace tercel

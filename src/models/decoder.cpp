@@ -8,7 +8,7 @@ Decoder::Decoder(Backend& backend, ModelSpec model, ModelWeights weights, DType 
       model_(std::move(model)),
       limits_(limits),
       weights_(std::move(weights)),
-      transformer_(backend, model_, dtype, limits.tokens, limits.positions),
+      transformer_(backend, model_, dtype, limits.tokens, limits.positions, weights_.adapters > 0),
       residual_(backend, DType::float32, limits.tokens, model_.width),
       outputs_(backend, DType::float32, limits.outputs, model_.width),
       logits_(backend, DType::float32, limits.outputs, model_.vocabulary),
@@ -18,7 +18,9 @@ WorkspaceLimits Decoder::workspace_limits() const {
   return {.rows = limits_.tokens,
           .inputs = model_.widest_input(),
           .sampled_rows = limits_.outputs,
-          .vocabulary = model_.vocabulary};
+          .vocabulary = model_.vocabulary,
+          .adapter_tiles = AdapterTile::most_for(limits_.tokens, weights_.adapters),
+          .adapter_rank = weights_.adapter_rank};
 }
 
 void Decoder::forward(const Context& context, const Batch& batch, const KvCache& cache) const {

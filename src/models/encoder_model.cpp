@@ -1,5 +1,6 @@
 #include "models/encoder_model.h"
 
+#include "checkpoint/lora.h"
 #include "core/check.h"
 #include "models/model_files.h"
 #include "models/stored_model.h"
@@ -7,13 +8,13 @@
 namespace tercel {
 
 EncoderSpec EncoderSpec::read(const std::filesystem::path& folder, const Settings& config) {
-  refuse_adapter(folder);
   return of(ModelSpec::read(config), folder, config);
 }
 
 EncoderSpec EncoderSpec::of(const ModelSpec& model, const std::filesystem::path& folder,
                             const Settings& config) {
   refuse_gguf(folder, "an encoder");
+  refuse_adapter(folder, "an encoder");
   EncoderSpec encoder{model, Readout::for_embeddings(folder, model),
                       Readout::for_logits(folder, config, model)};
   encoder.transformer.has_head = encoder.head() == OutputHead::next_token;

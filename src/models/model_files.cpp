@@ -5,7 +5,8 @@
 
 namespace tercel {
 
-ModelFiles::ModelFiles(std::filesystem::path path) : path_(std::move(path)) {
+ModelFiles::ModelFiles(std::filesystem::path path, std::filesystem::path adapter)
+    : path_(std::move(path)), adapter_(std::move(adapter)) {
   if (GgufFile::is_at(path_)) gguf_.emplace(path_);
 }
 
@@ -14,6 +15,13 @@ Settings ModelFiles::config() const {
 }
 
 Settings ModelFiles::read_if_present(std::string_view name) const {
+  std::error_code error;
+  const auto adapter_has = [&](std::string_view file) {
+    return !adapter_.empty() && std::filesystem::exists(adapter_ / file, error);
+  };
+  // A tokenizer's files only make sense together.
+  if (name != "config.json" && adapter_has(name == "generation_config.json" ? name : "tokenizer.json"))
+    return Settings::read_if_present(adapter_ / name);
   if (!gguf_) return Settings::read_if_present(path_ / name);
   const std::string text = text_in_gguf(*gguf_, name, /*with_merges=*/false);
   return text.empty() ? Settings()

@@ -12,7 +12,9 @@ namespace tercel {
 /// A checkpoint's files: those of a folder in Hugging Face's layout, or what a GGUF file says in their place.
 class ModelFiles {
  public:
-  explicit ModelFiles(std::filesystem::path path);
+  /// `adapter` is optional: a folder whose tokenizer and generation_config.json, if it has them, replace
+  /// these.
+  explicit ModelFiles(std::filesystem::path path, std::filesystem::path adapter = {});
 
   const std::filesystem::path& path() const { return path_; }
   bool is_gguf() const { return gguf_.has_value(); }
@@ -24,6 +26,7 @@ class ModelFiles {
 
  private:
   std::filesystem::path path_;
+  std::filesystem::path adapter_;
   std::optional<GgufFile> gguf_;
 };
 

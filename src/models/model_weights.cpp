@@ -56,7 +56,8 @@ std::vector<OutputSource> sources_of(const ProjectionSpec& projection, const Ord
 /// A projection's parts, fused into as few matrices as their formats allow.
 struct Arranged {
   std::vector<HostMatrix> stack;
-  std::vector<float> bias;  ///< empty if there is none
+  std::vector<float> bias;             ///< empty if there is none
+  std::vector<LowRankMatrix> changes;  ///< one for each adapter
 };
 
 class Loader {
@@ -67,7 +68,9 @@ class Loader {
         checkpoint_(checkpoint),
         tensors_(checkpoint.tensors()),
         model_(model),
-        options_(options) {}
+        options_(options) {
+    weights_.adapters = std::ssize(options.adapters);
+  }
 
   ModelWeights take() {
     if (!bytes_by_quantization_.empty())
@@ -132,9 +135,18 @@ class Loader {
     const AttentionSpec& attention = layer.attention;
     const int64_t rotated_heads = attention.heads.query_heads + attention.heads.kv_heads;
     const Order qkv_order = rotary_order(attention, model_, rotated_heads, attention.qkv.outputs());
-    return {arrange(attention.qkv, model_.has_interleaved_rotary ? Order() : qkv_order),
-            arrange(attention.output, {}), arrange(layer.mlp.input, gate_order(layer.mlp)),
-            arrange(layer.mlp.output, {})};
+    const Order mlp_order = gate_order(layer.mlp);
+    Matrices matrices{arrange(attention.qkv, model_.has_interleaved_rotary ? Order() : qkv_order),
+                      arrange(attention.output, {}), arrange(layer.mlp.input, mlp_order),
+                      arrange(layer.mlp.output, {})};
+    const auto index = static_cast<size_t>(&layer - model_.layers.data());
+    for (const Adapter& adapter : options_.adapters) {
+      matrices.qkv.changes.push_back(adapter.change_to(index, 0, qkv_order));
+      matrices.attention_output.changes.push_back(adapter.change_to(index, 1, {}));
+      matrices.mlp_input.changes.push_back(adapter.change_to(index, 2, mlp_order));
+      matrices.mlp_output.changes.push_back(adapter.change_to(index, 3, {}));
+    }
+    return matrices;
   }
 
   void load_layer(const LayerSpec& layer, const Matrices& matrices) {
@@ -264,7 +276,15 @@ class Loader {
       if (!quantization_of(matrix).empty())
         bytes_by_quantization_[quantization_of(matrix)] += stored_bytes(matrix);
     }
-    return {keep_stacked(arranged.stack), arranged.bias.empty() ? nullptr : keep(arranged.bias)};
+    return {keep_stacked(arranged.stack), arranged.bias.empty() ? nullptr : keep(arranged.bias),
+            keep(arranged.changes)};
+  }
+
+  const Weight* keep(const std::vector<LowRankMatrix>& changes) {
+    if (std::ranges::none_of(changes, &LowRankMatrix::rank)) return nullptr;
+    for (const LowRankMatrix& change : changes)
+      weights_.adapter_rank = std::max(weights_.adapter_rank, change.rank());
+    return weights_.matrices.emplace_back(backend_.pack_adapters(changes, options_.dtype)).get();
   }
 
   Backend& backend_;

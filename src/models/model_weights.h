@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "models/adapter.h"
 #include "models/spec.h"
 #include "tercel/backend.h"
 
@@ -14,6 +15,7 @@ namespace tercel {
 struct Projection {
   const Weight* weight = nullptr;
   const float* bias = nullptr;
+  const Weight* adapters = nullptr;  ///< if any adapter changes it
 };
 
 /// The channels of each query and key head are permuted at load time, from RoPE's half-split (NeoX) layout to
@@ -55,6 +57,7 @@ struct LoadOptions {
   /// Optional: matrices by name, which replace all the layers' stored ones. The quantizer runs its results
   /// this way.
   const std::map<std::string, Int4Matrix>* replacements = nullptr;
+  std::span<const Adapter> adapters;
 };
 
 /// A transformer's weights on a device. The spec must come from `as_stored`.
@@ -79,6 +82,8 @@ struct ModelWeights {
 
   std::string quantization;  ///< as `EngineInfo::quantization`
   int64_t bytes_per_step = 0;
+  int64_t adapters = 0;
+  int64_t adapter_rank = 0;  ///< the largest of any projection, with its parts together
 
   // These own the device memory that the pointers above refer to.
   std::vector<std::unique_ptr<Weight>> matrices;

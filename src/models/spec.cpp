@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "checkpoint/checkpoint.h"
 #include "core/check.h"
 #include "models/families/table.h"
 
@@ -54,7 +53,6 @@ ModelSpec ModelSpec::read(const Settings& config) {
 }
 
 ModelSpec ModelSpec::read_decoder(const std::filesystem::path& folder, const Settings& config) {
-  refuse_adapter(folder);
   ModelSpec model = read(config);
   const std::string purpose = model.other_purpose(folder);
   require<CheckpointError>(purpose.empty(), "this {} model cannot generate text: {}", model.family, purpose);

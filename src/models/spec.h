@@ -138,6 +138,9 @@ struct ModelSpec {
     int64_t columns = 0;
   };
 
+  /// The modules of a multimodal model that text never passes through.
+  static constexpr std::string_view kVisionParts[] = {"multi_modal_projector", "vision_tower", "visual"};
+
   /// Throws `CheckpointError` for a family or a setting that we do not run.
   static ModelSpec read(const Settings& config);
   /// As `read`, but also throws for a model that was not made to generate text.

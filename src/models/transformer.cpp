@@ -7,15 +7,18 @@
 namespace tercel {
 namespace {
 
-int64_t scratch_bytes(const ModelSpec& model, DType dtype, int64_t tokens) {
-  const auto joining = [&](const NormPlacement& norms) {
-    return norms.output ? Scratch::bytes_for(DType::float32, tokens, model.width) : 0;
+int64_t scratch_bytes(const ModelSpec& model, DType dtype, int64_t tokens, bool has_adapters) {
+  const auto around = [&](const ProjectionSpec& input, const NormPlacement& norms) {
+    return (has_adapters ? adapter_scratch_bytes(input, dtype, tokens) : 0) +
+           (norms.output ? Scratch::bytes_for(DType::float32, tokens, model.width) : 0);
   };
   int64_t most = Scratch::bytes_for(dtype, tokens, model.width);
   for (const LayerSpec& layer : model.layers) {
     most = std::max(
-        {most, AttentionBlock::scratch_bytes(layer.attention, dtype, tokens) + joining(layer.attention_norms),
-         MlpBlock::scratch_bytes(layer.mlp, dtype, tokens) + joining(layer.mlp_norms)});
+        {most,
+         AttentionBlock::scratch_bytes(layer.attention, dtype, tokens) +
+             around(layer.attention.qkv, layer.attention_norms),
+         MlpBlock::scratch_bytes(layer.mlp, dtype, tokens) + around(layer.mlp.input, layer.mlp_norms)});
   }
   return most;
 }
@@ -29,12 +32,12 @@ float embedding_scale(const ModelSpec& model, DType dtype) {
 }  // namespace
 
 Transformer::Transformer(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens,
-                         int64_t positions)
+                         int64_t positions, bool has_adapters)
     : model_(model),
       dtype_(dtype),
       attention_(backend, model, dtype, tokens, positions),
       mlp_(model, dtype),
-      scratch_(backend.allocate(scratch_bytes(model, dtype, tokens))) {}
+      scratch_(backend.allocate(scratch_bytes(model, dtype, tokens, has_adapters))) {}
 
 void Transformer::forward(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const {
   run_layers(pass, weights, residual, std::ssize(weights.layers));
@@ -52,7 +55,7 @@ Matrix Transformer::forward_to_outputs(const Pass& pass, const ModelWeights& wei
   }
 
   // Outputs are few, so from here on they all have the sums of a decode step, even those of a prompt.
-  const Batch rest{.size = outputs.rows, .decode_rows = outputs.rows};
+  const Batch rest{.size = outputs.rows, .decode_rows = outputs.rows, .adapted = pass.batch.adapted_outputs};
   const Matrix& states = narrows ? outputs : residual;
   finish_layer({pass.backend, pass.context, rest, pass.cache}, last, weights.layers[last], attended, states,
                weights.head);
@@ -117,6 +120,7 @@ void Transformer::join(const Pass& pass, Mixed mixed, const Projection& projecti
       .output = is_normed ? mixed.scratch.take(DType::float32, residual.rows, model_.width) : residual,
       .ends_block = true};
   pass.backend.linear(pass.context, pass.prepare(op, next));
+  add_adapters(pass, op, projection);
   if (is_normed)
     pass.backend.normalize(
         pass.context, {.input = op.output, .norm = norms.output, .output = residual, .accumulate = true});

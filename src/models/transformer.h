@@ -12,7 +12,8 @@ namespace tercel {
 class Transformer {
  public:
   /// A batch may have at most `tokens` tokens, at positions below `positions`. The `model` must outlive this.
-  Transformer(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens, int64_t positions);
+  Transformer(Backend& backend, const ModelSpec& model, DType dtype, int64_t tokens, int64_t positions,
+              bool has_adapters = false);
 
   /// Leaves the last layer's output in the residual stream. The final norm is left to whoever reads it.
   void forward(const Pass& pass, const ModelWeights& weights, const Matrix& residual) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/lora.h"
 #include "checkpoint/packed_formats.h"
 #include "checkpoint/quantize.h"
 #include "core/arithmetic.h"
@@ -146,6 +147,7 @@ class GptqTensors {
 int64_t write_gptq_weights(const std::filesystem::path& source, const std::filesystem::path& file,
                            const QuantizerOptions& options) {
   refuse_gguf(source, "quantizing");
+  refuse_adapter(source, "quantizing");
   const Settings config = Settings::read(source / "config.json");
   const ModelSpec described = ModelSpec::read_decoder(source, config);
   const Checkpoint checkpoint(source, config);

@@ -159,9 +159,21 @@ def test_a_vocabulary_that_tokenizer_json_replaces_is_not_needed(site):
 def test_every_file_that_can_change_the_result_is_fetched(site):
     model = {name: data for name, data in DECODER.items() if "safetensors" not in name}
     model["config.json"] = {"model_type": "llama", "transformers_weights": "other.safetensors"}
-    model |= empty("other.safetensors", "adapter_config.json", "chat_template.json")
+    model |= empty("other.safetensors", "adapter_model.safetensors", "chat_template.json")
+    model["adapter_config.json"] = {"peft_type": "LORA"}
     site.files = model | UNWANTED | {"model.safetensors": {}}
     assert files_of(site, "our/model") == sorted(model)
+
+
+@pytest.mark.parametrize("others", [{}, {"config.json": {}}])
+def test_an_adapter_is_fetched_with_its_tokenizer(site, tiny, others):
+    config = {"peft_type": "LORA", "base_model_name_or_path": str(tiny)}
+    adapter = {"adapter_config.json": config} | empty(
+        "adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    )
+    site.files = adapter | others | empty("training_args.bin")
+    assert files_of(site, "our/model") == sorted(adapter | others)
+    assert files_of(site, "our/model", HF_HUB_OFFLINE="1") == sorted(adapter | others)
 
 
 def test_an_encoder_that_takes_messages_needs_its_chat_template(site):

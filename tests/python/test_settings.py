@@ -204,8 +204,8 @@ def test_transformers_weights_may_name_an_index(tiny):
     assert np.array_equal(logits(out), rounded)
 
 
-def test_an_adapter_is_refused_for_both_kinds_of_model(tiny, bert):
-    for folder, check in (tiny, _native.check_decoder_config), (bert, _native.check_encoder_config):
+def test_an_adapter_that_is_not_applied_is_refused_for_both_kinds_of_model(tiny, bert):
+    for folder, check in (tiny, tercel.LLM), (bert, _native.check_encoder_config), (bert, tercel.Encoder):
         change_config(folder, {"peft_type": "IA3"}, "adapter_config.json")
         with pytest.raises(tercel.CheckpointError, match=r"adapter_config\.json"):
             check(folder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Number
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native
@@ -33,7 +34,8 @@ class LLM:
 
     Args:
         model: A Hub id, which may end in `@revision`; a folder in Hugging Face's layout; a GGUF file; or
-            a Hub id and the tag of one of its GGUF files, as in `repo:Q4_K_M`.
+            a Hub id and the tag of one of its GGUF files, as in `repo:Q4_K_M`. A PEFT adapter's id or
+            folder loads over its base.
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU uses it for the cache.
         quantize: `int4` or `fp8` rounds the layers' weights while loading, and `int4-all` the output's too.
@@ -45,6 +47,7 @@ class LLM:
         step_tokens: Tokens in one step. Longer prompts go in chunks.
         prefix_cache: Reuse the keys and values of earlier prompts that start alike.
         generation_config: Follow the model's generation_config.json. If False, only its end tokens count.
+        adapters: LoRA adapters' ids or folders, by the names that a request gives as its `adapter`.
         on_progress: Is called with the share of the weights loaded.
     """
 
@@ -63,6 +66,7 @@ class LLM:
         step_tokens: int | None = None,
         prefix_cache: bool = True,
         generation_config: bool = True,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         on_progress: Callable[[float], None] | None = None,
     ) -> None:
         options = _native.EngineOptions()
@@ -71,9 +75,12 @@ class LLM:
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
         assign(options, quantize_activations=quantize_activations, generation_config=generation_config)
         folder = folders.resolve(model, _native.check_decoder_config)
-        self._folder = folder
-        self._tokenizer = Tokenizer(folder)
-        self._engine = _native.Engine(folder, options)
+        base = folders.base_of(folder)
+        options.adapters = _resolve_adapters(adapters or {}) | ({} if folder == base else {"": folder})
+        # A tokenizer or a template that was saved with an adapter is the one that it was trained with.
+        self._tokenizer = Tokenizer(folder if (folder / "tokenizer.json").exists() else base)
+        self._folder, self._adapter = base, None if folder == base else folder
+        self._engine = _native.Engine(base, options)
         self._model = self._engine.model
 
     def __repr__(self) -> str:
@@ -157,9 +164,9 @@ class LLM:
         """Yields the text that continues a prompt, or answers a conversation, as it comes."""
         return Stream(self._engine, self._request(prompt, options, template_variables))
 
-    def logits(self, ids: Prompt) -> NDArray[np.float32]:
+    def logits(self, ids: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token: [len(ids), vocabulary]."""
-        return self._engine.logits(self._request(ids, {}))
+        return self._engine.logits(self._request(ids, {"adapter": adapter}))
 
     def _request(
         self, prompt: Any, options: GenerationOptions, variables: Variables = None
@@ -193,7 +200,15 @@ class LLM:
     def _chat(self) -> Chat:
         from tercel.prompts.chat import Chat  # slow to import, and plain text does not need it
 
+        if self._adapter and (own := Chat(self._adapter, self._tokenizer)).has_template:
+            return own
         return Chat(self._folder, self._tokenizer)
 
     def _describe(self) -> str:
         return f"{self._model}, context {self.max_context}"
+
+
+def _resolve_adapters(adapters: Mapping[str, str | os.PathLike[str]]) -> dict[str, Path]:
+    if not isinstance(adapters, Mapping) or not all(name and isinstance(name, str) for name in adapters):
+        raise InvalidArgument('adapters must be a dictionary like {"sql": folder}, with no empty name')
+    return {name: folders.resolve_adapter(adapter) for name, adapter in adapters.items()}

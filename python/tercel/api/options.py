@@ -28,9 +28,11 @@ class GenerationOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     logprobs: int | None
+    adapter: str | None
 
 
 _EXPECTED = {
+    "adapter": "the name of one that was loaded",
     "device": 'a name such as "cpu"',
     "dtype": 'a name such as "float16"',
     "logit_bias": "a dictionary from token ids, as ints, to numbers",

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import tercel
-from tercel.cli import bench, embed, explain, info, int4, serve, text
+from tercel.cli import adapters, bench, embed, explain, info, int4, serve, text
 from tercel.cli.terminal import note, write
 
 app = typer.Typer(
@@ -22,7 +22,7 @@ app = typer.Typer(
 )
 app.command()(text.generate)
 app.command()(text.chat)
-app.command()(serve.serve)
+app.command(cls=adapters.CommandWithAdapters)(serve.serve)
 app.command()(embed.embed)
 app.command()(int4.quantize)
 app.command()(int4.perplexity)

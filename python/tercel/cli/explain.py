@@ -10,6 +10,7 @@ from typer import Option
 from tercel import _native
 from tercel.cli import models
 from tercel.cli.terminal import write
+from tercel.hub import folders
 from tercel.prompts.sentence_settings import SentenceSettings
 from tercel.prompts.text_reader import stated_length
 from tercel.prompts.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ def explain(
     as_json: Annotated[bool, Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
     """Show a model's fit, memory and kernels."""
-    folder = models.find(model, weights=False, check=_native.is_encoder)
+    folder = folders.base_of(models.find(model, weights=False, check=_native.is_encoder))
     facts = _native.explain(folder, max_context, streams, prompt)
     Tokenizer(folder).source()  # which may refuse the model
     if not facts["generates"]:

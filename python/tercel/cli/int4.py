@@ -12,6 +12,7 @@ from tercel.cli import models
 from tercel.cli.lines import read_whole
 from tercel.cli.terminal import note, progress, write
 from tercel.errors import InvalidArgument
+from tercel.hub import folders
 from tercel.prompts.tokenizer import Tokenizer
 
 _FEW_TOKENS = 1024
@@ -126,6 +127,10 @@ def perplexity(
 
 
 def _check_is_decoder(folder: Path) -> None:
+    if folder.is_file() or folders.has_adapter(folder):
+        raise InvalidArgument(
+            f"{folder} is a GGUF file or has an adapter, and quantizing needs a plain checkpoint"
+        )
     if _native.is_encoder(folder) and not _native.reranker_recipe(folder):  # which is a language model too
         raise InvalidArgument("an encoder cannot be saved in int4, but embed and serve take --quantize int4")
 

@@ -55,8 +55,8 @@ def opened(model: str | None, *, random: bool, check: Check = _native.check_deco
         yield find(model, check=check)
         return
     config = find(model, weights=False, check=check) / "config.json"
-    if config.parent.is_file():
-        raise InvalidArgument("--random needs a folder with a config.json, not a GGUF file")
+    if config.parent.is_file() or folders.has_adapter(config.parent):
+        raise InvalidArgument("--random needs a folder with a config.json, not a GGUF file or an adapter")
     note("Writing random weights")
     with random_checkpoint.beside(config) as folder:
         yield folder

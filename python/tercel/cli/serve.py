@@ -8,10 +8,11 @@ from typing import Annotated
 from typer import Option
 
 from tercel import _native
-from tercel.cli import models
+from tercel.cli import adapters, models
 from tercel.cli.service_process import service_process
 from tercel.cli.terminal import note
 from tercel.errors import InvalidArgument
+from tercel.hub import folders
 from tercel.hub.files import read_text
 
 
@@ -32,6 +33,18 @@ def serve(
     chat_template: Annotated[
         Path | None, Option(metavar="FILE", help="Jinja, in place of the model's own.")
     ] = None,
+    adapter: Annotated[
+        list[str] | None,
+        Option(
+            "--adapter",
+            adapters.VLLM_FLAG,
+            metavar="NAME=PATH",
+            help="A LoRA adapter, which clients ask for as their model. May be repeated.",
+        ),
+    ] = None,
+    _enable_lora: Annotated[
+        bool, Option("--enable-lora", hidden=True)
+    ] = False,  # vLLM needs it beside its flag
     allow_origin: Annotated[
         list[str] | None,
         Option(help="A site whose pages may call the server, or a proxy's, or *. May be repeated."),
@@ -78,21 +91,23 @@ def serve(
     template = read_text(chat_template) if chat_template else None
     if chat_template and not template:
         raise InvalidArgument(f"{chat_template} is missing or empty")
+    name = model or models.DEFAULT_MODEL
+    names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
+    named_adapters = adapters.parse(adapter or [], names)
     listener = lifetime.listen(host or "127.0.0.1", port)  # first, because loading may be slow
     access = Access(keys, allow_origin or [], host=host, address=listener.getsockname()[0])
 
     loading = {"device": device, "dtype": dtype, "quantize": quantize, "threads": threads}
 
     def load() -> Service:
-        name = model or models.DEFAULT_MODEL
-        names = [text.encode(errors="replace").decode() for text in served_model_name or [name]]
-        folder = folders.enter_context(models.opened(name, random=random, check=_native.is_encoder))
+        folder = temporary.enter_context(models.opened(name, random=random, check=_native.is_encoder))
         service: Service
-        if _native.is_encoder(folder):
+        if _native.is_encoder(folders.base_of(folder)):
             from tercel.server.encoder_service import EncoderService
 
             _refuse(
                 f"{name} is an encoder, whose limits are --max-length and --batch-tokens",
+                adapter=adapter,
                 chat_template=chat_template,
                 cache_size=cache_size,
                 max_context=max_context,
@@ -120,6 +135,7 @@ def serve(
                 step_tokens=step_tokens,
                 prefix_cache=prefix_cache,
                 generation_config=generation_config,
+                adapters=named_adapters,
             )
             note(f"Loaded {llm._describe()}")
             if template:
@@ -127,7 +143,7 @@ def serve(
             service = TextService(llm, names, max_batch + max_queue)
         return service
 
-    with service_process(), contextlib.ExitStack() as folders:
+    with service_process(), contextlib.ExitStack() as temporary:
         if access.is_open_to_all:
             note("There is no API key, so anyone who can reach this machine can use the model")
         policy = gate.Policy(access, max_batch + max_queue, client_timeout, note)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 
 from tercel import _native
@@ -18,6 +18,8 @@ _HUB_ID = re.compile(rf"{_PART}(/{_PART})?(@{_PART}(/{_PART})*)?", re.ASCII)
 _TAGGED = re.compile(rf"(.+):({_PART}(/{_PART})*)", re.ASCII | re.DOTALL)
 _WEIGHTS = "model.safetensors"
 _INDEX = ".index.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def resolve(
@@ -31,8 +33,66 @@ def resolve(
 
     Either may end in the `:TAG` of a GGUF file. Only uncached files are downloaded.
     `check` sees the config and the tokenizer, and may refuse the model before its weights are downloaded.
+    For an adapter, the result is its own folder, and `check` sees its base, which is fetched too.
     `encodes` says that the model is to be an encoder, even if it could generate.
     """
+    found = _locate(model, may_be_gguf=not encodes)
+    if isinstance(found, Path):
+        path = found
+    elif found.fetch("config.json") and not _holds_only_an_adapter(found):
+        _fetch_checkpoint(found, check, weights=weights, encodes=encodes)
+        path = found.folder
+    elif found.fetch(_ADAPTER_CONFIG, is_rare=True):
+        path = _fetch_adapter(found, weights=weights, with_tokenizer=True)
+    else:
+        raise CheckpointError(f"{model} has no config.json")
+    if has_adapter(path):
+        if encodes:
+            raise CheckpointError(
+                f"{model} has an {_ADAPTER_CONFIG}, and an encoder takes no adapter: merge it first"
+            )
+        _native.check_adapter_config(path)
+        base_of(path, check, weights=weights)
+    return path
+
+
+def resolve_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """The folder of an adapter, without its base."""
+    found = _locate(adapter, may_be_gguf=False)
+    folder = found if isinstance(found, Path) else _fetch_adapter(found, weights=True, with_tokenizer=False)
+    if not has_adapter(folder):
+        raise CheckpointError(f"{adapter} is not an adapter that PEFT saved: it has no {_ADAPTER_CONFIG}")
+    return folder
+
+
+def has_adapter(path: Path) -> bool:
+    return os.path.lexists(path / _ADAPTER_CONFIG)
+
+
+def base_of(path: Path, check: Callable[[Path], object] = lambda _: None, *, weights: bool = False) -> Path:
+    """The model that an adapter's config names. A path with a model's weights is its own base."""
+    if not has_adapter(path) or _has_model_weights(file.name for file in path.iterdir()):
+        return path
+    config = read_json(path / _ADAPTER_CONFIG)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    advice = "load the base model, and pass this folder among its adapters"
+    if not name or not isinstance(name, str):
+        raise CheckpointError(f"{path / _ADAPTER_CONFIG} has no base_model_name_or_path: {advice}")
+    if revision and not os.path.lexists(name):
+        name = f"{name}@{revision}"
+    try:
+        found = _locate(name, may_be_gguf=True)
+        if isinstance(found, Snapshot):
+            _fetch_checkpoint(found, check, weights=weights, encodes=False)
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot load the base of the adapter in {path}: {error}. If you have it elsewhere, {advice}"
+        ) from error
+    return found if isinstance(found, Path) else found.folder
+
+
+def _locate(model: str | os.PathLike[str], *, may_be_gguf: bool) -> Path | Snapshot:
+    """A path that needs nothing more, or else a commit on the Hub whose files are yet to be fetched."""
     if not isinstance(model, str | os.PathLike):
         raise InvalidArgument(f"a model is a Hub id, a folder or a GGUF file, not {type(model).__name__}")
     name, tag = os.fspath(model), None
@@ -51,15 +111,12 @@ def resolve(
         )
 
     snapshot = Snapshot(name)
-    if tag or (not encodes and _has_only_gguf(snapshot)):
-        parts = gguf_files.choose(snapshot.gguf_files(), tag, name)
-        for part in parts:
-            snapshot.fetch(part)
-        return snapshot.folder / parts[0]
-    if not snapshot.fetch("config.json"):
-        raise CheckpointError(f"{name} has no config.json")
-    _fetch_checkpoint(snapshot, check, weights=weights, encodes=encodes)
-    return snapshot.folder
+    if not tag and not (may_be_gguf and _has_only_gguf(snapshot)):
+        return snapshot
+    parts = gguf_files.choose(snapshot.gguf_files(), tag, name)
+    for part in parts:
+        snapshot.fetch(part)
+    return snapshot.folder / parts[0]
 
 
 def _expanded(name: str) -> Path:
@@ -85,12 +142,36 @@ def _has_only_gguf(snapshot: Snapshot) -> bool:
     return not is_cached and bool(snapshot.gguf_files()) and not snapshot.matching("*.safetensors")
 
 
+def _has_model_weights(files: Iterable[str]) -> bool:
+    return any(file.endswith(".safetensors") and file != _ADAPTER_WEIGHTS for file in files)
+
+
+def _holds_only_an_adapter(snapshot: Snapshot) -> bool:
+    """Some trainers save the base's config.json beside it."""
+    return snapshot.fetch(_ADAPTER_CONFIG, is_rare=True) and not _has_model_weights(
+        snapshot.matching("*.safetensors")
+    )
+
+
+def _fetch_adapter(snapshot: Snapshot, *, weights: bool, with_tokenizer: bool) -> Path:
+    if snapshot.fetch(_ADAPTER_CONFIG):
+        _native.check_adapter_config(snapshot.folder)
+        if weights:
+            snapshot.fetch(_ADAPTER_WEIGHTS)
+    if with_tokenizer:
+        snapshot.fetch("generation_config.json", is_rare=True)
+        if snapshot.fetch("tokenizer_config.json", is_rare=True):
+            _fetch_tokenizer(snapshot)
+        _fetch_chat_templates(snapshot)
+    return snapshot.folder
+
+
 def _fetch_checkpoint(
     snapshot: Snapshot, check: Callable[[Path], object], *, weights: bool, encodes: bool
 ) -> None:
     with contextlib.suppress(Error):  # `check` or the loader will say what is wrong with the config
         encodes = encodes or _native.is_encoder(snapshot.folder)
-    for file in ("adapter_config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"):
+    for file in ("quantize_config.json", "quant_config.json", "hf_quant_config.json"):
         snapshot.fetch(file, is_rare=True)
     _fetch_tokenizer(snapshot)
     stages = _fetch_modules(snapshot, encodes)
@@ -99,6 +180,8 @@ def _fetch_checkpoint(
     if not encodes or takes_messages(snapshot.folder):
         _fetch_chat_templates(snapshot)
     check(snapshot.folder)
+    if snapshot.fetch(_ADAPTER_CONFIG, is_rare=True) and weights:
+        snapshot.fetch(_ADAPTER_WEIGHTS)
     if weights:
         _fetch_weights(snapshot)
         for stage in stages:

@@ -12,7 +12,7 @@ from tercel.errors import CheckpointError, first_line
 from tercel.hub.files import read_json
 
 # The first file that is downloaded settles the commit. A repository of GGUF files has only the last of these.
-_OPENERS = ["config.json", ".gitattributes"]
+_OPENERS = ["config.json", "adapter_config.json", ".gitattributes"]
 
 
 class _Unreachable(Exception):

@@ -108,6 +108,8 @@ class Orders:
             )
         if common.logprobs is not None:
             self._limit_logprobs(order, common, common.logprobs + 1)
+        if order.model_name in self._model.adapters:
+            common.adapter = order.model_name
         self._constrain(order, common, body)
         for prompt in order.prompts:
             assign(common, prompt=prompt.ids)

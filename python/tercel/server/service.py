@@ -22,19 +22,23 @@ MAX_WAITING_BYTES = 128 << 20
 
 
 class Service(abc.ABC):
-    def __init__(self, names: Sequence[str], max_length: int, large_body_bytes: int) -> None:
+    def __init__(
+        self, names: Sequence[str], max_length: int, large_body_bytes: int, adapters: Sequence[str] = ()
+    ) -> None:
         """Larger bodies take turns on one thread, which bounds their memory and spares the other threads."""
         self.names = names
         self._large_body_bytes = large_body_bytes
         self._large_body_thread = ThreadPoolExecutor(1, "large-bodies")
         self._large_bodies: dict[Exchange, int] = {}
         self.registry = CollectorRegistry()
-        self._card = {
+        card = {
             "object": "model",
             "created": int(time.time()),
             "owned_by": "tercel",
             "max_model_len": max_length,
         }
+        self._cards = {name: {"id": name, **card} for name in names}
+        self._cards |= {name: {"id": name, **card, "parent": names[0]} for name in adapters if name}
 
     def routes(self) -> dict[str, Route]:
         return {"/v1/models": Route("GET", self._list_models), "/v1/models/*": Route("GET", self._show_model)}
@@ -90,7 +94,7 @@ class Service(abc.ABC):
     def _check_name(self, name: Any) -> None:
         if not isinstance(name, str):
             raise Refusal("model must be a string", param="model")
-        if name not in self.names:
+        if name not in self._cards:
             raise Refusal(
                 f"this server has the model {self.names[0]!r}, and not {name[:200]!r}",
                 status=404,
@@ -99,9 +103,9 @@ class Service(abc.ABC):
             )
 
     async def _list_models(self, exchange: Exchange) -> None:
-        await exchange.reply({"object": "list", "data": [{"id": name, **self._card} for name in self.names]})
+        await exchange.reply({"object": "list", "data": list(self._cards.values())})
 
     async def _show_model(self, exchange: Exchange) -> None:
         name = exchange.request.path.removeprefix("/v1/models/")
         self._check_name(name)
-        await exchange.reply({"id": name, **self._card})
+        await exchange.reply(self._cards[name])

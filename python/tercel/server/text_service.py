@@ -33,7 +33,7 @@ _Prepared = tuple[Order, Sequence[Answer]]
 
 class TextService(Service):
     def __init__(self, llm: LLM, names: Sequence[str], capacity: int) -> None:
-        super().__init__(names, llm.max_context, large_body_bytes=1 << 18)
+        super().__init__(names, llm.max_context, large_body_bytes=1 << 18, adapters=llm._model.adapters)
         self._llm = llm
         self._capacity = capacity
         self._guides = Guides(llm._tokenizer, llm._engine, capacity)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/adapters.h"
 #include "backends/cpu/instructions.h"
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/panels.h"
@@ -44,8 +45,10 @@ class CpuBackend final : public HostBackend {
   DeviceInfo info() const override { return {.backend = "cpu", .description = description_}; }
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
-    return sizeof(float) * std::max(linear_scratch(pool_, limits.rows, limits.inputs),
-                                    limits.sampled_rows * 2 * limits.vocabulary);
+    const int64_t shrunk =
+        limits.adapter_tiles * AdapterTile::kRows * round_up(limits.adapter_rank, AdapterPanels::kRankStep);
+    return sizeof(float) * std::max({linear_scratch(pool_, limits.rows, limits.inputs),
+                                     limits.sampled_rows * 2 * limits.vocabulary, shrunk});
   }
 
   std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType) override {
@@ -58,6 +61,11 @@ class CpuBackend final : public HostBackend {
 
   std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType) override {
     return std::make_unique<BlockPanels>(matrix, pool_);
+  }
+
+  std::unique_ptr<Weight> pack_changes(int64_t outputs, int64_t inputs,
+                                       std::span<const LowRankMatrix> changes, DType) override {
+    return std::make_unique<AdapterPanels>(outputs, inputs, changes);
   }
 
   void run(const Context& context, const Embed& op) override {
@@ -83,6 +91,13 @@ class CpuBackend final : public HostBackend {
             "linear: the weight was packed by another back end");
     const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
     cpu::linear(pool_, op, options_, std::span(row_of(scratch(context, 1, floats, floats), 0), floats));
+  }
+
+  void run(const Context& context, const Adapt& op) override {
+    require(is_a<AdapterPanels>(op.adapters), "adapt: the weight is not this back end's adapters");
+    const int64_t rank = static_cast<const AdapterPanels*>(op.adapters)->largest_rank;
+    cpu::adapt(pool_, op,
+               row_of(scratch(context, int64_t{op.tiles.count} * AdapterTile::kRows, rank, rank), 0));
   }
 
   void run(const Context&, const Quantize& op) override { for_each_group(op, quantize_on_host); }

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backends/cpu/thread_pool.h"
+#include "core/adapter_ops.h"
 #include "core/model_ops.h"
 #include "tercel/backend.h"
 
@@ -19,6 +20,9 @@ void rotary_append(ThreadPool& pool, const RotaryAppend& op);
 /// `scratch` has `linear_scratch` floats. The options say how the input may be rounded.
 void linear(ThreadPool& pool, const Linear& op, const BackendOptions& options, std::span<float> scratch);
 int64_t linear_scratch(const ThreadPool& pool, int64_t rows, int64_t inputs);
+
+/// `scratch` has room for the rows of all the tiles, each as long as the largest rank.
+void adapt(ThreadPool& pool, const Adapt& op, float* scratch);
 
 void combine(ThreadPool& pool, const Combine& op);
 

@@ -23,13 +23,18 @@ namespace {
 
 constexpr int64_t kBlockRows = 144;  // that share one reading of the weights
 
-/// Takes one row's sums for a panel through the bias, the activation and the residual, to the output.
+/// Takes one row's sums for a panel through the bias, the addend, the activation and the residual, to the
+/// output.
 void finish(const Linear& op, int64_t row, int64_t panel, float* sums) {
   int64_t first = panel * kPanelWidth;
   int64_t width = std::min(kPanelWidth, op.weight->outputs() - first);
   if (op.bias) std::transform(sums, sums + width, op.bias + first, sums, std::plus{});
 
   HWY_ALIGN float other[kPanelWidth];
+  if (op.addend.data) {
+    read_floats(op.addend.data, op.addend.dtype, row * op.addend.stride + first, width, other);
+    std::transform(sums, sums + width, other, sums, std::plus{});
+  }
   if (op.gated) {
     first /= 2;
     width /= 2;

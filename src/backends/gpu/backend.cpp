@@ -68,6 +68,7 @@ ProductParams share_of(ProductParams params, const Plan& plan, int64_t first) {
   if (plan.rows < params.op.output.rows) {
     params.op.input = rows_of(params.op.input, first, plan.rows);
     params.op.output = rows_of(params.op.output, first, plan.rows);
+    if (params.op.addend.data) params.op.addend = rows_of(params.op.addend, first, plan.rows);
     if (params.append.slots) params.append.slots += first;
     if (params.append.positions) params.append.positions += first;
   }
@@ -128,14 +129,20 @@ class GpuBackend final : public Backend, public LaneProbe {
   std::unique_ptr<Weight> pack_matrix(const BlockMatrix& matrix, DType dtype) override {
     return upload(*packing_stream_, matrix, dtype, device_.family);
   }
+  std::unique_ptr<Weight> pack_changes(int64_t outputs, int64_t inputs,
+                                       std::span<const LowRankMatrix> changes, DType dtype) override {
+    return std::make_unique<DeviceAdapters>(*packing_stream_, outputs, inputs, changes, dtype);
+  }
 
   // A workspace holds the counters and the partial results of split work, then one op's scratch.
   int64_t counter_bytes() const { return round_up(max_split_blocks(device_.multiprocessors) * 4, 256); }
   int64_t split_bytes() const { return counter_bytes() + partial_floats(device_.multiprocessors) * 4; }
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
-    return split_bytes() + std::max(limits.rows * round_up(limits.inputs, kVector) * 2,
-                                    limits.sampled_rows * sampling_bytes(limits.vocabulary));
+    return split_bytes() +
+           std::max(limits.rows * round_up(limits.inputs, kVector) * 2 +
+                        AdaptShape::partial_bytes(limits.adapter_tiles, limits.inputs, limits.adapter_rank),
+                    limits.sampled_rows * sampling_bytes(limits.vocabulary));
   }
 
   std::byte* scratch(const Context& context, int64_t bytes) const {
@@ -183,6 +190,24 @@ class GpuBackend final : public Backend, public LaneProbe {
   void run(const Context& context, const Quantize& op) override { launch_quantize(context.stream, op); }
   void run(const Context& context, const Dequantize& op) override { launch_dequantize(context.stream, op); }
   void run(const Context& context, const Linear& op) override { multiply(context, {.op = op}); }
+
+  void run(const Context& context, const Adapt& op) override {
+    const auto* adapters = dynamic_cast<const DeviceAdapters*>(op.adapters);
+    require(adapters != nullptr, "adapt: the weight is not this back end's adapters");
+    const Matrix& input = op.input;
+    const int64_t partial_bytes =
+        AdaptShape::partial_bytes(op.tiles.count, input.columns, adapters->largest_rank);
+    AdaptParams params{op, adapters->changes.data<PackedChange>(), adapters->largest_rank,
+                       AdaptShape::splits(input.columns),
+                       reinterpret_cast<float*>(scratch(context, partial_bytes))};
+    if (input.dtype != adapters->dtype || !is_aligned(input.data, {input.stride, input.columns})) {
+      const int64_t stride = round_up(input.columns, kVector);
+      params.op.input = {scratch(context, partial_bytes + input.rows * stride * 2) + partial_bytes,
+                         adapters->dtype, input.rows, stride, stride};
+      launch_normalize(context.stream, params_of(device_, {.input = input, .output = params.op.input}));
+    }
+    launch_adapt(context.stream, params);
+  }
 
   void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) override {
     const int32_t head_size = append.shape.head_size;

@@ -3,6 +3,7 @@
 
 #include "backends/gpu/layouts.h"
 #include "backends/gpu/plan.h"
+#include "core/adapter_ops.h"
 #include "core/model_ops.h"
 #include "tercel/backend.h"
 
@@ -30,6 +31,14 @@ struct ProductParams {
   FewRowsTiling few_rows;
   WarpgroupTiling warpgroups;
   SplitSpace split;
+};
+
+struct AdaptParams {
+  Adapt op;  ///< its input has the adapters' type, and aligned rows
+  const PackedChange* changes = nullptr;
+  int32_t rank = 0;  ///< the largest
+  int32_t splits = 0;
+  float* partials = nullptr;
 };
 
 /// The partial results for the spans of shared prefixes. One launch writes them, and the next starts from
@@ -121,6 +130,7 @@ void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& para
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_dense_tiles(Stream* stream, const Plan& plan, const ProductParams& params);
+void launch_adapt(Stream* stream, const AdaptParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_shared_prefix(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);

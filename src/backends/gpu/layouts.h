@@ -192,6 +192,29 @@ constexpr TiledShape tiled_shape(bool is_tall, Family family) {
                  : TiledShape{16, 8, stages, family};
 }
 
+/// LoRA's two products. See kernels/adapt.cu.
+struct AdaptShape {
+  static constexpr int kChunk = 512;      ///< the inputs that a block of the first holds at once
+  static constexpr int kMostSplits = 16;  ///< of those inputs among blocks
+  static constexpr int kOutputs = 256;    ///< of a block of the second
+
+  static constexpr int splits(int64_t inputs) {
+    return static_cast<int>(std::min<int64_t>(ceil_div(inputs, kChunk), kMostSplits));
+  }
+  /// For the first product's results, by tile, split and row.
+  static constexpr int64_t partial_bytes(int64_t tiles, int64_t inputs, int64_t rank) {
+    return tiles * splits(inputs) * kTile * round_up(rank, kTile) * 4;
+  }
+};
+
+/// One adapter's change to a matrix, in 16 bits. The rank and the inputs are padded with zeros to whole
+/// tiles.
+struct PackedChange {
+  const void* down = nullptr;  ///< [rank, inputs]
+  const void* up = nullptr;    ///< [outputs, rank]
+  int32_t rank = 0;
+};
+
 /// The norm of rows that one warp can hold.
 struct ShortRowsShape {
   static constexpr int kMostColumns = 1024;

@@ -7,6 +7,7 @@
 #include "backends/gpu/runtime.h"
 #include "core/check.h"
 #include "core/codes.h"
+#include "core/views.h"
 
 namespace tercel::gpu {
 namespace {
@@ -69,7 +70,43 @@ Buffer copy_to_device(Stream& stream, const T* values, size_t count) {
   return buffer;
 }
 
+/// The device converts and pads, a slab at a time so that no matrix is ever there twice.
+void copy_rows(Stream& stream, const DenseMatrix& matrix, const Matrix& to) {
+  constexpr int64_t kSlabBytes = 32 << 20;
+  const int64_t inputs = matrix.inputs;
+  const int64_t row_bytes = inputs * size_of(matrix.dtype);
+  const int64_t slab_rows = std::min(ceil_div(kSlabBytes, row_bytes), matrix.outputs);
+  const Buffer slab = allocate_device(slab_rows * row_bytes);
+  for (int64_t first = 0; first < matrix.outputs; first += slab_rows) {
+    const int64_t rows = std::min(slab_rows, matrix.outputs - first);
+    stream.copy(slab.data(), matrix.values.get() + first * row_bytes, rows * row_bytes);
+    launch_normalize(&stream, {{.input = {slab.data(), matrix.dtype, rows, inputs, inputs},
+                                .output = columns_of(rows_of(to, first, rows), 0, inputs)}});
+  }
+  stream.synchronize();
+}
+
 }  // namespace
+
+DeviceAdapters::DeviceAdapters(Stream& stream, int64_t outputs, int64_t inputs,
+                               std::span<const LowRankMatrix> matrices, DType dtype)
+    : Weight(outputs, inputs), dtype(dtype) {
+  const auto padded = [&](const DenseMatrix& matrix) -> const void* {
+    if (matrix.outputs == 0) return nullptr;
+    const int64_t stride = round_up(matrix.inputs, kTile);
+    const Buffer& buffer = memory.emplace_back(allocate_device(round_up(matrix.outputs, kTile) * stride * 2));
+    copy_rows(stream, matrix, {buffer.data(), dtype, matrix.outputs, stride, stride});
+    return buffer.data();
+  };
+  std::vector<PackedChange> packed;
+  for (const LowRankMatrix& matrix : matrices) {
+    packed.push_back(
+        {padded(matrix.down), padded(matrix.up), static_cast<int32_t>(round_up(matrix.rank(), kTile))});
+    largest_rank = std::max(largest_rank, packed.back().rank);
+  }
+  changes = copy_to_device(stream, packed.data(), packed.size());
+  stream.synchronize();
+}
 
 DeviceWeight::DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& layout)
     : Weight(outputs, inputs), memory(allocate_device(layout.bytes())), packed(layout) {
@@ -77,24 +114,9 @@ DeviceWeight::DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& 
 }
 
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, DType dtype) {
-  const int64_t inputs = matrix.inputs;
-  auto weight = std::make_unique<DeviceWeight>(matrix.outputs, inputs,
-                                               layout_of(Format::dense, dtype, matrix.outputs, inputs));
-  const int64_t stride = weight->packed.padded_inputs();
-
-  // The device converts and pads, a slab at a time so that no matrix is ever there twice.
-  constexpr int64_t kSlabBytes = 32 << 20;
-  const int64_t row_bytes = inputs * size_of(matrix.dtype);
-  const int64_t slab_rows = std::min(ceil_div(kSlabBytes, row_bytes), matrix.outputs);
-  const Buffer slab = allocate_device(slab_rows * row_bytes);
-  for (int64_t first = 0; first < matrix.outputs; first += slab_rows) {
-    const int64_t rows = std::min(slab_rows, matrix.outputs - first);
-    stream.copy(slab.data(), matrix.values.get() + first * row_bytes, rows * row_bytes);
-    launch_normalize(&stream,
-                     {{.input = {slab.data(), matrix.dtype, rows, inputs, inputs},
-                       .output = {weight->packed.data + first * stride * 2, dtype, rows, inputs, stride}}});
-  }
-  stream.synchronize();
+  auto weight = std::make_unique<DeviceWeight>(
+      matrix.outputs, matrix.inputs, layout_of(Format::dense, dtype, matrix.outputs, matrix.inputs));
+  copy_rows(stream, matrix, weight->packed.as_matrix(matrix.outputs));
   return weight;
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "backends/gpu/layouts.h"
+#include "core/adapter_ops.h"
 #include "tercel/backend.h"
 
 namespace tercel::gpu {
@@ -13,6 +15,17 @@ struct DeviceWeight final : Weight {
   Buffer memory;
   Buffer order;
   PackedWeight packed;
+};
+
+/// Each adapter's change to one matrix. The constructor returns once they are ready.
+struct DeviceAdapters final : Weight {
+  DeviceAdapters(Stream& stream, int64_t outputs, int64_t inputs, std::span<const LowRankMatrix> matrices,
+                 DType dtype);
+
+  DType dtype;
+  int32_t largest_rank = 0;
+  Buffer changes;  ///< a `PackedChange` for each adapter
+  std::vector<Buffer> memory;
 };
 
 /// These return once the weight is ready.

@@ -49,7 +49,7 @@ Cost estimate(const PackedWeight& weight, const Plan& plan) {
 
 bool has_simple_ending(const Linear& op, const PackedWeight& weight) {
   using enum Activation;
-  return weight.format == Format::dense && !op.gated &&
+  return weight.format == Format::dense && !op.gated && !op.addend.data &&
          (op.activation == none || op.activation == gelu || op.activation == gelu_tanh) &&
          (op.output.dtype == weight.dtype || op.output.dtype == DType::float32) &&
          is_aligned(op.output.data, {op.output.stride, op.accumulate ? op.output.columns : 0}) &&

@@ -10,6 +10,7 @@
 #include "backends/reference/quantize.h"
 #include "backends/reference/sample.h"
 #include "backends/reference/vectors.h"
+#include "core/adapter_ops.h"
 #include "core/blocks.h"
 #include "core/codes.h"
 
@@ -60,6 +61,17 @@ const Vector& row_of(const Weight* weight, int64_t row) {
   return dynamic_cast<const PlainWeight&>(*weight).rows.at(row);
 }
 
+struct PlainAdapters final : Weight {
+  using Weight::Weight;
+  std::vector<std::pair<std::unique_ptr<Weight>, std::unique_ptr<Weight>>> downs_and_ups;
+};
+
+Vector times(const Weight& matrix, const Vector& x) {
+  Vector y(matrix.outputs());
+  for (int64_t n = 0; n < matrix.outputs(); ++n) y[n] = dot(x, row_of(&matrix, n));
+  return y;
+}
+
 class ReferenceBackend final : public HostBackend {
   using HostBackend::run;
   DeviceInfo info() const override { return {.backend = "reference", .description = "plain fp64 loops"}; }
@@ -89,6 +101,14 @@ class ReferenceBackend final : public HostBackend {
       weight->rows.emplace_back(row.begin(), row.end());
     }
     return weight;
+  }
+
+  std::unique_ptr<Weight> pack_changes(int64_t outputs, int64_t inputs,
+                                       std::span<const LowRankMatrix> changes, DType dtype) override {
+    auto adapters = std::make_unique<PlainAdapters>(outputs, inputs);
+    for (const auto& [down, up] : changes)
+      adapters->downs_and_ups.emplace_back(pack_matrix(down, dtype), pack_matrix(up, dtype));
+    return adapters;
   }
 
   void run(const Context&, const Embed& op) override {
@@ -122,15 +142,29 @@ class ReferenceBackend final : public HostBackend {
   void run(const Context&, const Linear& op) override {
     for (int64_t i = 0; i < op.output.rows; ++i) {
       const Vector x = normed(read_row(op.input, op.rows ? op.rows[i] : i), op.norm);
-      const auto product = [&](int64_t n) {
-        return dot(x, row_of(op.weight, n)) + (op.bias ? op.bias[n] : 0);
-      };
+      Vector product = times(*op.weight, x);
+      for (size_t n = 0; op.bias && n < product.size(); ++n) product[n] += op.bias[n];
+      if (op.addend.data) add(product, read_row(op.addend, i));
       Vector y = op.accumulate ? read_row(op.output, i) : Vector(op.output.columns);
       for (int64_t j = 0; j < op.output.columns; ++j) {
-        y[j] += op.gated ? activated(product(2 * j), op.activation) * product(2 * j + 1)
-                         : activated(product(j), op.activation);
+        y[j] += op.gated ? activated(product[2 * j], op.activation) * product[2 * j + 1]
+                         : activated(product[j], op.activation);
       }
       write_row(y, op.output, i);
+    }
+  }
+
+  void run(const Context&, const Adapt& op) override {
+    const auto& adapters = dynamic_cast<const PlainAdapters&>(*op.adapters).downs_and_ups;
+    for (const AdapterTile& tile : std::span(op.tiles.data, op.tiles.count)) {
+      for (const int32_t i : std::span(tile.rows, tile.count)) {
+        Vector y = op.accumulate ? read_row(op.output, i) : Vector(op.output.columns);
+        if (tile.adapter >= 0 && adapters.at(tile.adapter).first->outputs() > 0) {
+          const auto& [down, up] = adapters[tile.adapter];
+          add(y, times(*up, times(*down, read_row(op.input, op.rows ? op.rows[i] : i))));
+        }
+        write_row(y, op.output, i);
+      }
     }
   }
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "models/blocks/adapters.h"
+
 namespace tercel {
 namespace {
 
@@ -74,7 +76,8 @@ Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeigh
 
   const Linear projection{
       .input = input, .norm = norm, .weight = weights.qkv.weight, .bias = weights.qkv.bias, .output = all};
-  project(pass, spec, weights, pass.prepare(projection, weights.output.weight), cache);
+  project(pass, spec, weights,
+          pass.prepare(with_adapters(pass, projection, weights.qkv, scratch), weights.output.weight), cache);
   const bool scales_queries = query_factor_table_.size() > 0;
   if (scales_queries) {
     pass.backend.combine(pass.context, {.left = qkv.queries,

@@ -1,8 +1,7 @@
 #pragma once
 
 #include "core/views.h"
-#include "models/blocks/pass.h"
-#include "models/model_weights.h"
+#include "models/blocks/adapters.h"
 
 namespace tercel {
 
@@ -31,7 +30,8 @@ class MlpBlock {
                     .activation = is_fused ? spec.activation : Activation::none,
                     .gated = is_fused && spec.is_gated,
                     .output = is_fused ? result : scratch.take(dtype_, input.rows, 2 * hidden)};
-    pass.backend.linear(pass.context, pass.prepare(op, weights.output.weight));
+    pass.backend.linear(pass.context,
+                        pass.prepare(with_adapters(pass, op, weights.input, scratch), weights.output.weight));
     if (is_fused) return result;
 
     pass.backend.combine(

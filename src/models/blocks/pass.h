@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cache/kv_cache.h"
+#include "core/adapter_ops.h"
 #include "core/arithmetic.h"
 #include "core/model_ops.h"
 #include "tercel/backend.h"
@@ -32,6 +33,8 @@ struct Batch {
   std::array<Group, 2> groups;    ///< decode, then prefill: each has a kernel that suits it
   int64_t outputs = 0;
   const int32_t* output_rows = nullptr;  ///< the tokens whose logits are wanted
+  AdapterTiles adapted;                  ///< empty unless a token has an adapter
+  AdapterTiles adapted_outputs;          ///< likewise, counting only the `output_rows`
 };
 
 /// Hands out matrices from memory that each block uses in turn, so that more of a batch stays in a GPU's L2.

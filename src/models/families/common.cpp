@@ -74,8 +74,8 @@ void wrap_in_multimodal(const Settings& config, bool is_tied_by_default, ModelSp
   // Versions of transformers have nested the text model in different ways, and a bare model has no head.
   model.other_namings = {
       {"model.language_model."}, {"language_model.model.", "language_model.lm_head"}, {"language_model."}};
-  for (const std::string part : {"multi_modal_projector", "vision_tower", "visual"})
-    model.spare_parts.insert(model.spare_parts.end(), {part, "model." + part});
+  for (const std::string_view part : ModelSpec::kVisionParts)
+    model.spare_parts.insert(model.spare_parts.end(), {std::string(part), fmt::format("model.{}", part)});
 }
 
 }  // namespace tercel::families

@@ -75,7 +75,7 @@ TEST_P(LinearTest, GgufBlocksMatchTheReference) {
   }
 }
 
-TEST_P(LinearTest, FusesNormBiasActivationGateAndResidual) {
+TEST_P(LinearTest, FusesNormBiasAddendActivationGateAndResidual) {
   constexpr int64_t kInputs = 160;
   constexpr int64_t kOutputs = 44;
   const Linear forms[] = {
@@ -99,6 +99,7 @@ TEST_P(LinearTest, FusesNormBiasActivationGateAndResidual) {
         op.norm.epsilon = 1e-2;
         op.weight = on.pack(random_int4(kOutputs, kInputs, 64, false));
         op.bias = on.put(random_floats(kOutputs, 7));
+        if (rows != 3) op.addend = on.matrix(random_floats(rows * kOutputs, 9), kOutputs, dtype);
         op.output = on.matrix(random_floats(rows * width, 8), width, op.accumulate ? DType::float32 : dtype);
         on->linear(on.context(), op);
         return on.fetch(op.output);
@@ -128,12 +129,14 @@ TEST_P(LinearTest, ProjectsIntoTheCache) {
           .pages = {.size = 4},
           .positions = on.put(Ints{9, 0, 4}),
           .slots = on.put(Ints{5, -1, 11})};
-      on->project_qkv(on.context(),
-                      {.input = on.matrix(random_floats(3 * 96, 10), 96, dtype),
-                       .weight = weight.get(),
-                       .bias = on.put(random_floats(kWidth, 11)),
-                       .output = output},
-                      append);
+      on->project_qkv(
+          on.context(),
+          {.input = on.matrix(random_floats(3 * 96, 10), 96, dtype),
+           .weight = weight.get(),
+           .bias = on.put(random_floats(kWidth, 11)),
+           .output = output,
+           .addend = stack.size() > 1 ? on.matrix(random_floats(3 * kWidth, 12), kWidth, dtype) : Matrix{}},
+          append);
       Floats results;
       const Floats qkv = on.fetch(output);
       for (auto row = qkv.begin(); row != qkv.end(); row += kWidth)

@@ -2,6 +2,8 @@
 // batch.
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "ops/attention_problem.h"
 #include "support/blocks.h"
 #include "support/int4.h"
@@ -85,6 +87,34 @@ TEST_P(LinearPhaseTest, ARowOfBlocksHasTheBitsThatItHasAlone) {
     const Floats alone = last_row(usual, 1);
     for (const int32_t rows : counts_)
       EXPECT_EQ(last_row(device, rows), alone) << rows << " rows of " << name_of(type);
+  }
+}
+
+// A step with adapters norms the input beforehand, and gives the rows that have none an addend of zeros.
+TEST_P(LinearPhaseTest, NormingFirstAndAddingZerosChangesNoBit) {
+  Int4Matrix scattered = random_int4(kOutputs, kInputs, 64, false);
+  for (int32_t k = 0; k < kInputs; ++k) scattered.order.push_back(k * 7 % kInputs);
+  for (const Int4Matrix& matrix : {random_int4(kOutputs, kInputs, 128, true), scattered}) {
+    for (const int32_t rows : {1, counts_.back()}) {
+      Linear op{.input = device.matrix(slice(input_, 0, rows, kInputs), kInputs, DType::float32),
+                .norm = {Norm::Kind::rms, device.put(random_floats(kInputs, 5, 0.1, 1))},
+                .weight = device.pack(matrix),
+                .activation = Activation::silu,
+                .gated = true,
+                .output = device.blank(rows, kOutputs / 2, dtype),
+                .phase = Phase::prefill};
+      device->linear(device.context(), op);
+      const Floats plain = device.fetch(op.output);
+
+      const DType own = device->info().has_float32 ? DType::float32 : dtype;
+      const Normalize first{
+          .input = op.input, .norm = std::exchange(op.norm, {}), .output = device.blank(rows, kInputs, own)};
+      device->normalize(device.context(), first);
+      op.input = first.output;
+      op.addend = device.matrix(Floats(rows * kOutputs), kOutputs, own);
+      device->linear(device.context(), op);
+      EXPECT_EQ(device.fetch(op.output), plain) << rows << " rows";
+    }
   }
 }
 

@@ -61,8 +61,12 @@ Device::Device(const Target& target, const BackendOptions& options)
     : target_(target),
       backend_(open_backend(target.device, options)),
       stream_(backend_->create_stream()),
-      workspace_(backend_->allocate(backend_->workspace_bytes(
-          {.rows = 1200, .inputs = 8192, .sampled_rows = 64, .vocabulary = 8192}))) {}
+      workspace_(backend_->allocate(backend_->workspace_bytes({.rows = 1200,
+                                                               .inputs = 8192,
+                                                               .sampled_rows = 64,
+                                                               .vocabulary = 8192,
+                                                               .adapter_tiles = 8,
+                                                               .adapter_rank = 80}))) {}
 
 void* Device::put_bytes(const void* data, size_t size) {
   std::vector<std::byte> guarded(size + 2 * kGuardBytes, kGuard);

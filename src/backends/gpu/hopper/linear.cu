@@ -16,7 +16,7 @@ template <class Weights, int kRows, bool kIsCrowded>
 class WarpgroupProduct : ProductBlock<Weights, kRows> {
   using Block = ProductBlock<Weights, kRows>;
   static constexpr int kMostGroups = kIsCrowded ? kCrowdedGroups : product_shape(kRows).most_groups;
-  static constexpr bool kLendsRegisters = kRows >= 128 || kIsCrowded;
+  static constexpr bool kLendsRegisters = kRows >= 128 || kIsCrowded || Weights::kFormat == Format::blocks;
 
  public:
   using Params = MappedProduct;
@@ -62,7 +62,8 @@ class WarpgroupProduct : ProductBlock<Weights, kRows> {
   TERCEL_DEVICE static int group() { return thread_index() / kGroupThreads - 1; }
 
   TERCEL_DEVICE void consume() {
-    this->for_each_tile([&](const ProductTile& tile) {
+    // With all the readers of blocks in it, this body is too large to be inlined unasked.
+    this->for_each_tile([&](const ProductTile& tile) __attribute__((always_inline)) {
       const int slab = tile.first_slab + uniform(group());
       const int strip = slab * ProductShape::kSlabStrips + warp_index() % kGroupWarps;
       const bool is_idle = slab >= tile.first_slab + tile.slabs;
@@ -136,8 +137,11 @@ class WarpgroupProduct : ProductBlock<Weights, kRows> {
   TERCEL_DEVICE void multiply_records(Sums (&sums)[kTiles]) {
     // A record must hold a batch more than are pending, so that each batch keeps its own registers.
     constexpr int kSteps = Weights::kDepth / kTile;
-    constexpr int kBatch = kRows >= 128 ? kSteps / 2 : 2;  // steps that are expanded together
-    constexpr int kPending = kIsCrowded ? 0 : std::min(kSteps / kBatch - 1, 2);  // batches
+    // If the registers run short, ptxas makes every wgmma of the kernel wait for the last. So a reader that
+    // holds many scales has fewer steps under way.
+    constexpr bool kIsTight = kRows >= 128 && sizeof(Reader) > 14 * sizeof(uint32_t);
+    constexpr int kBatch = kRows >= 128 && !kIsTight ? kSteps / 2 : 2;  // steps that are expanded together
+    constexpr int kPending = kIsCrowded ? 0 : kIsTight ? 1 : std::min(kSteps / kBatch - 1, 2);  // batches
     const int mine = (warp_index() - kGroupWarps) * product.weight.record_bytes;
     Turn turn{-1};
     int chunks = this->chunks().size();
@@ -290,7 +294,7 @@ void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& pa
                   plan.splits};
   const Linear& op = params.op;
   const bool gates_in_registers =
-      op.gated && !op.accumulate && plan.splits == 1 && params.output_is_whole &&
+      op.gated && !op.accumulate && !op.addend.data && plan.splits == 1 && params.output_is_whole &&
       op.output.dtype == params.weight.dtype &&
       (op.activation == Activation::silu || op.activation == Activation::gelu_tanh);
   const hopper::MappedProduct mapped{{op.input, tiling.rows},

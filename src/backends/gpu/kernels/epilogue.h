@@ -57,7 +57,13 @@ TERCEL_DEVICE Sums first_sums(const ProductParams& params, int strip, int split)
 struct EpilogueForm {
   TERCEL_DEVICE static EpilogueForm of(const ProductParams& params) {
     const Linear& op = params.op;
-    return {op.output.dtype, op.activation, op.gated, op.accumulate, params.appends, params.output_is_whole};
+    return {op.output.dtype,
+            op.activation,
+            op.gated,
+            op.accumulate,
+            params.appends,
+            params.output_is_whole,
+            op.addend.data != nullptr};
   }
   bool operator==(const EpilogueForm&) const = default;
 
@@ -67,6 +73,7 @@ struct EpilogueForm {
   bool accumulate = false;
   bool appends = false;
   bool is_whole = true;
+  bool has_addend = false;
 };
 
 /// Finishes four neighbouring outputs, of any number of rows. `prepare` does all the reading, so a kernel can
@@ -109,10 +116,12 @@ class Epilogue {
     return prepared;
   }
 
-  TERCEL_DEVICE void finish(const ProductParams& params, EpilogueForm form, const Row& row, Values y) const {
+  TERCEL_DEVICE void finish(const ProductParams& params, EpilogueForm form, int64_t index, const Row& row,
+                            Values y) const {
     const float* extra = row.extra.at;
     if (!row.to) return;
     y = in_full(params, y);
+    if (form.has_addend) add_addend(params, index, y);
     if (form.gated)
       return write_vector(row.to, form.dtype, count(params, form),
                           gate(y, form.activation, {extra[0], extra[1]}));
@@ -138,6 +147,15 @@ class Epilogue {
   TERCEL_DEVICE int count(const ProductParams& params, EpilogueForm form) const {
     if (form.is_whole && !(form.gated && form.accumulate)) return kWhole;
     return std::min(params.outputs - output_, int{kWidth}) >> (form.gated ? 1 : 0);
+  }
+
+  /// Only steps with adapters have one, so it is not read ahead, which would cost every step registers.
+  TERCEL_DEVICE void add_addend(const ProductParams& params, int64_t row, Values& y) const {
+    const Matrix& addend = params.op.addend;
+    const Values more = read_vector<kWidth>(element(addend.data, addend.dtype, row * addend.stride + output_),
+                                            addend.dtype, params.outputs - output_);
+    TERCEL_UNROLL
+    for (int i = 0; i < kWidth; ++i) y.at[i] += more.at[i];
   }
 
   TERCEL_DEVICE void prepare_append(const RotaryAppend& op, DType dtype, int64_t row, Row& prepared) const {
@@ -189,7 +207,8 @@ struct OutputTile {
       TERCEL_UNROLL
       for (int i = 0; i < kAtOnce; ++i) {
         if (row + i * kDown < rows.end)
-          epilogue.finish(params, form, prepared[i], total(row + i * kDown, my_output()));
+          epilogue.finish(params, form, first_row + row + i * kDown, prepared[i],
+                          total(row + i * kDown, my_output()));
       }
     }
   }

@@ -185,7 +185,7 @@ class FewRows {
   TERCEL_DEVICE void finish(const Ending& ending) const {
     const float* first = sums(ending.output / kTile, 0) + ending.row * kTile + ending.output % kTile;
     ending.epilogue.finish(
-        params_, EpilogueForm::of(params_), ending.prepared,
+        params_, EpilogueForm::of(params_), ending.row, ending.prepared,
         add_parts(params_.splits.value(), [&](int split) { return first + split * rows_ * kTile; }));
   }
 

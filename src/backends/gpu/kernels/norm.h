@@ -46,13 +46,16 @@ class NormRow {
                        (op_.rows && width_ > 0 ? op_.rows[row] : row) * op_.input.stride)),
         output_(element(op_.output.data, op_.output.dtype, row * op_.output.stride)) {}
 
-  /// For any row at all.
+  /// For any row at all. It sums in the order of `normalize_plain`, so both give the same bits.
   template <bool kAccumulates = false>
   TERCEL_DEVICE void normalize() const {
     const Norm& norm = op_.norm;
     const Moments moments(op_.norm, width_, team_, [&](const auto& add) {
       TERCEL_LOOP
-      for (int k = team_.thread(); k < width_; k += team_.threads()) add(read(input_, op_.input.dtype, k));
+      for (int first = team_.thread() * 4; first < width_; first += team_.threads() * 4) {
+        TERCEL_LOOP
+        for (int k = first; k < std::min(first + 4, width_); ++k) add(read(input_, op_.input.dtype, k));
+      }
     });
     constexpr int kAtOnce = 4;  // so that their reads overlap
     TERCEL_LOOP
