@@ -10,6 +10,7 @@
 #include <array>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "core/portable.h"
 #include "tercel/weights.h"
@@ -81,6 +82,16 @@ constexpr std::optional<BlockType> block_type_named(std::string_view name) {
 }
 constexpr int64_t row_bytes(BlockType type, int64_t inputs) {
   return inputs / format_of(type).weights * format_of(type).bytes;
+}
+
+/// Calls `f.template operator()<type>()`, so that `f` knows the type as a constant.
+template <class F>
+void with_block_type(BlockType type, const F& f) {
+  [&]<size_t... kTypes>(std::index_sequence<kTypes...>) {
+    ((static_cast<size_t>(type) == kTypes ? f.template operator()<static_cast<BlockType>(kTypes)>() : void()),
+     ...);
+  }
+  (std::make_index_sequence<kBlockFormats.size()>());
 }
 
 /// Reads the fields of one block, on the host or on a GPU. Every field comes out unsigned.

@@ -67,17 +67,12 @@ def run(
     report.setting["MB of weights read for a token"] = round(model.weight_bytes / 1e6)
     engines: Engines = {"Tercel": partial(_time, llm)}
     with tempfile.TemporaryDirectory(prefix="tercel-") as scratch:
-        if (
-            peers
-            and model.device.shares_host_memory
-            and model.quantization == "int4"
-            and LlamaCppPeer.can_run(folder)
-        ):
-            say("Writing a GGUF file of the same shape")
+        if peers and model.device.shares_host_memory and LlamaCppPeer.can_run(folder, model.quantization):
+            say("Setting up llama.cpp")
             llama = LlamaCppPeer(folder, Path(scratch), options["threads"] or _native.available_processors())
             engines[llama.name] = llama.time
             report.setting["MB that llama.cpp reads"] = round(llama.weight_bytes / 1e6)
-            peers = False  # transformers has no int4 kernels, and would only come a slow third
+            peers = False  # transformers has no quantized kernels, and would only come a slow third
         say(f"Timing {' and '.join(engines)}")
         report.rows += workload.measure(engines, model.vocabulary)
     if not model.device.shares_host_memory:
@@ -86,7 +81,13 @@ def run(
         )
     del llm, engines
 
-    if peers and has("transformers") and timer_for(model.device.backend, peers=True).torch:
+    is_plain_folder = folder.is_dir() and not model.adapters
+    if (
+        peers
+        and is_plain_folder
+        and has("transformers")
+        and timer_for(model.device.backend, peers=True).torch
+    ):
         from tercel.bench.transformers_peer import TransformersPeer
 
         say("Timing transformers")

@@ -1,4 +1,4 @@
-"""Generation by llama.cpp on a CPU, with its own benchmark, from an ordinary Q4_0 file of the same shape."""
+"""Generation by llama.cpp on a CPU, with its own benchmark, from the same file or one of the same shape."""
 
 import json
 import shutil
@@ -18,23 +18,27 @@ PROGRAMS = ["llama-batched-bench", "llama-quantize"]
 
 
 class LlamaCppPeer:
-    """Its weights are random. It is timed without sampling, and with whichever attention is faster."""
-
-    name = "llama.cpp, Q4_0"
+    """It is timed without sampling, and with whichever attention is faster."""
 
     @staticmethod
-    def can_run(folder: Path) -> bool:
-        is_installed = all(map(shutil.which, PROGRAMS)) and has("gguf")
-        return is_installed and read_json(folder / "config.json")["model_type"] in ("llama", "qwen2")
+    def can_run(model: Path, quantization: str) -> bool:
+        if not all(map(shutil.which, PROGRAMS)) or not has("gguf"):
+            return False
+        return model.is_file() or (
+            quantization == "int4" and read_json(model / "config.json")["model_type"] in ("llama", "qwen2")
+        )
 
-    def __init__(self, folder: Path, scratch: Path, threads: int) -> None:
+    def __init__(self, model: Path, scratch: Path, threads: int) -> None:
+        """A folder's place is taken by an ordinary Q4_0 file with random weights."""
         import gguf
 
-        self._file = scratch / "q4_0.gguf"
+        self.name = "llama.cpp" if model.is_file() else "llama.cpp, Q4_0"
+        self._file = model if model.is_file() else scratch / "q4_0.gguf"
         self._threads = threads
-        _write(read_json(folder / "config.json"), dense := scratch / "f16.gguf")
-        _call("llama-quantize", dense, self._file, "Q4_0", threads)
-        dense.unlink()
+        if not model.is_file():
+            _write(read_json(model / "config.json"), dense := scratch / "f16.gguf")
+            _call("llama-quantize", dense, self._file, "Q4_0", threads)
+            dense.unlink()
         sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(self._file).tensors}
         if "output.weight" in sizes:
             del sizes["token_embd.weight"]

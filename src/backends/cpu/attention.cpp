@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 #include <span>
+#include <utility>
 
 #include "backends/cpu/kernels.h"
 #include "core/arithmetic.h"
@@ -49,8 +50,17 @@ class Task {
 
   void run() {
     const int32_t end = ends_[row_count_ - 1];
-    for (int32_t first = begins_[0]; first < end; first = round_up(first + 1, kTileKeys))
-      absorb({first, std::min<int32_t>(round_up(first + 1, kTileKeys), end)});
+    const auto tile_from = [&](int32_t first) {
+      return Range{first, std::min<int32_t>(round_up(first + 1, kTileKeys), std::max(end, first))};
+    };
+    Place places[2][kTileKeys];
+    std::span<const Place> next = locate(tile_from(begins_[0]), places[0]);
+    for (int32_t first = begins_[0], turn = 1; !next.empty(); turn ^= 1) {
+      const Range keys = tile_from(first);
+      const std::span<const Place> current =
+          std::exchange(next, locate(tile_from(first = keys.end), places[turn]));
+      absorb(keys, current, next);
+    }
     for (int32_t i = 0; i < row_count_; ++i) finish(i);
   }
 
@@ -76,28 +86,40 @@ class Task {
     totals_[i] = sink == -INFINITY ? 0 : 1;
   }
 
-  void absorb(Range keys) {
-    Place places[kTileKeys];
+  std::span<const Place> locate(Range keys, Place* places) const {
     for (int32_t j = 0; j < keys.size(); ++j) places[j] = sequence_.key_place(op_, keys.begin + j);
+    return {places, static_cast<size_t>(keys.size())};
+  }
 
-    fetch(op_.keys, std::span(places, keys.size()));
+  /// `next` has the places of the tile that follows.
+  void absorb(Range keys, std::span<const Place> places, std::span<const Place> next) {
+    fetch(op_.keys, places, op_.values, places);
     multiply({tile_, padded_size_, 1, queries_, scores_, padded_rows_, size_}, keys.size(), padded_rows_);
     for (int32_t i = 0; op_.changes.any() && i < row_count_; ++i) change(i, keys);
     if (begins_[row_count_ - 1] > keys.begin || ends_[0] < keys.end) hide_unseen(keys);
     for (int32_t i = 0; i < padded_rows_; i += kLanes) weigh(i, keys.size());
 
-    fetch(op_.values, std::span(places, keys.size()));
+    fetch(op_.values, places, op_.keys, next);
     multiply({scores_, 1, padded_rows_, tile_, outputs_, padded_size_, keys.size(), decays_}, row_count_,
              padded_size_);
   }
 
-  /// Gathers the tile, whatever its type, pages and strides.
-  void fetch(const Heads& heads, std::span<const Place> places) {
-    float* to = tile_;
-    for (const auto [outer, token] : places) {
-      read_floats(heads.data, heads.dtype, offset_in(heads, outer, token, kv_head_), size_, to);
+  /// Gathers the tile, whatever its type, pages and strides, while it asks for the one that will be gathered
+  /// next.
+  void fetch(const Heads& heads, std::span<const Place> places, const Heads& later,
+             std::span<const Place> later_places) {
+    const int64_t value_bytes = size_of(later.dtype);
+    for (size_t j = 0; j < places.size(); ++j) {
+      if (j < later_places.size()) {
+        const auto* head =
+            static_cast<const std::byte*>(later.data) +
+            offset_in(later, later_places[j].outer, later_places[j].token, kv_head_) * value_bytes;
+        for (int64_t byte = 0; byte < size_ * value_bytes; byte += kCacheLine) prefetch(head + byte);
+      }
+      float* to = tile_ + j * padded_size_;
+      read_floats(heads.data, heads.dtype, offset_in(heads, places[j].outer, places[j].token, kv_head_),
+                  size_, to);
       std::fill(to + size_, to + padded_size_, 0.0F);
-      to += padded_size_;
     }
   }
 

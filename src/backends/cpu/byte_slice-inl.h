@@ -56,7 +56,7 @@ struct ByteSlice {
   float scale;
   float sums[kGroups];      ///< of the rounded values
   int32_t starts[kGroups];  ///< of the dot products
-  int32_t outlier_input;
+  uint32_t outlier_input;
   float outlier;  ///< 0 if there is none
 
  private:

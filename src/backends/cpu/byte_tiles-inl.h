@@ -21,89 +21,102 @@ namespace tercel::cpu::HWY_NAMESPACE {
 /// One slice of some rows, times a panel. It is compiled apart from `ByteTiles`, so that all the formats
 /// share its code for values that are already bytes.
 template <class Dots, int64_t kGroup, class Source, bool kPrefetches>
-struct ByteProduct {
+class ByteProduct {
+ public:
   using Slice = ByteSlice<kGroup>;
 
-  template <int64_t kRows>
-  void multiply_rows(std::span<const Slice> rows, float* sums) const {
-    for (; std::ssize(rows) >= kRows; rows = rows.subspan(kRows), sums += kRows * kPanelWidth)
-      multiply_tile<kRows>(rows.data(), sums);
-    if constexpr (kRows > 1) multiply_rows<kRows - 1>(rows, sums);
-  }
+  static constexpr int64_t kTileRows = kSumRegisters == 12 ? 4 : 6;
 
-  Source codes;
-  const GroupScales* scales;
-  int64_t depth;
+  template <int64_t kRows = kTileRows>
+  static void multiply(std::span<const Slice> rows, Source codes, const GroupScales* scales, int64_t depth,
+                       float* sums) {
+    for (; std::ssize(rows) >= kRows; rows = rows.subspan(kRows), sums += kRows * kPanelWidth)
+      multiply_tile<kRows>(rows.data(), codes, scales, depth, sums);
+    if constexpr (kRows > 1) multiply<kRows - 1>(rows, codes, scales, depth, sums);
+  }
 
  private:
   static constexpr int64_t kDotRegisters = kSumRegisters == 12 ? 8 : 24;
   static constexpr int64_t kStep = std::min(kGroup, kRunDepth);
 
   template <int64_t kRows>
-  HWY_NOINLINE void multiply_tile(const Slice* rows, float* HWY_RESTRICT sums) const {
+  static HWY_NOINLINE void multiply_tile(const Slice* rows, Source codes, const GroupScales* scales,
+                                         int64_t depth, float* sums) {
     constexpr int64_t kVectors = panel_vectors(kDotRegisters / kRows);
-    for (int64_t first = 0; first < kPanelWidth; first += kVectors * kLanes) {
-      for (int64_t k = 0; k < depth; k += std::max(kGroup, kRunDepth)) {
-        multiply_group<kRows, kVectors, 0>(rows, k, first, sums);
-        if constexpr (kGroup < kRunDepth)
-          multiply_group<kRows, kVectors, kGroup / 4>(rows, k + kGroup, first, sums);
-      }
+    for (int64_t k = 0; k < depth; k += std::max(kGroup, kRunDepth)) {
+      multiply_group<kRows, kVectors, 0>(rows, codes.from(k), scales, k, depth, sums);
+      if constexpr (kGroup < kRunDepth)
+        multiply_group<kRows, kVectors, kGroup / 4>(rows, codes.from(k), scales, k + kGroup, depth, sums);
     }
   }
 
-  /// The group starts at input `start`, which is that of quad `kFirstQuad` of its run.
+  /// The group starts at input `start` of the slice, which is that of quad `kFirstQuad` of the `codes`.
   template <int64_t kRows, int64_t kVectors, int kFirstQuad>
-  HWY_INLINE void multiply_group(const Slice* rows, int64_t start, int64_t first,
-                                 float* HWY_RESTRICT sums) const {
+  static HWY_INLINE void multiply_group(const Slice* rows, Source codes, const GroupScales* all_scales,
+                                        int64_t start, int64_t depth, float* sums) {
     const int64_t group = start / kGroup;
-    IntVec dots[kRows * kVectors];
-    TERCEL_IN_REGISTERS
-    for (int64_t i = 0; i < kRows * kVectors; ++i) dots[i] = hn::Set(kInts, rows[i / kVectors].starts[group]);
+    const GroupScales& scales = all_scales[group];
     const int64_t end = kGroup > kRunDepth ? depth : start + kGroup;
-    for (int64_t k = start; k < end; k += kStep) {
-      const Source run = codes.from(k);
+#pragma GCC unroll 1
+    for (int64_t first = 0; first < kPanelWidth; first += kVectors * kLanes) {
+      IntVec dots[kRows * kVectors];
       TERCEL_IN_REGISTERS
-      for (int quad = 0; quad < kStep / 4; ++quad) {
-        if (kPrefetches && (kVectors * kLanes == kPanelWidth || first == 0))
-          run.prefetch_ahead(kFirstQuad + quad);
+      for (int64_t i = 0; i < kRows * kVectors; ++i)
+        dots[i] = hn::Set(kInts, rows[i / kVectors].starts[group]);
+      Source run{codes.words + first};
+      asm("" : "+r"(run.words));  // or GCC keeps every word's offset in a register of its own
+      for (int64_t k = start; k < end; k += kStep, run = run.from(kRunDepth)) {
         TERCEL_IN_REGISTERS
-        for (int64_t v = 0; v < kVectors; ++v) {
-          const IntVec values = run.quad(kFirstQuad + quad, first + v * kLanes);
-          TERCEL_IN_REGISTERS
-          for (int64_t i = 0; i < kRows; ++i) {
-            int32_t four = 0;
-            std::memcpy(&four, rows[i].bytes + k + 4 * quad, sizeof four);
-            dots[i * kVectors + v] = Dots::add(dots[i * kVectors + v], values, hn::Set(kInts, four));
-          }
-        }
-        // Two quads may share their words. Kept for the second, those would crowd the sums out of the
-        // registers.
-        asm volatile("" ::: "memory");
+        for (int quad = 0; quad < kStep / 4; ++quad)
+          add_quad<kRows, kVectors>(dots, rows, k + 4 * quad, run, kFirstQuad + quad);
+      }
+      scales.has_offsets ? add_scaled<kRows, kVectors, true>(dots, rows, group, scales, first, sums)
+                         : add_scaled<kRows, kVectors, false>(dots, rows, group, scales, first, sums);
+    }
+  }
+
+  template <int64_t kRows, int64_t kVectors>
+  static HWY_INLINE void add_quad(IntVec* dots, const Slice* rows, int64_t input, Source run, int quad) {
+    if (kPrefetches) run.prefetch_ahead(quad, kVectors * kLanes);
+    TERCEL_IN_REGISTERS
+    for (int64_t v = 0; v < kVectors; ++v) {
+      const IntVec values = run.quad(quad, v * kLanes);
+      TERCEL_IN_REGISTERS
+      for (int64_t i = 0; i < kRows; ++i) {
+        int32_t four = 0;
+        std::memcpy(&four, rows[i].bytes + input, sizeof four);
+        dots[i * kVectors + v] = Dots::add(dots[i * kVectors + v], values, hn::Set(kInts, four));
       }
     }
-    scales[group].has_offsets ? add_scaled<kRows, kVectors, true>(dots, rows, group, first, sums)
-                              : add_scaled<kRows, kVectors, false>(dots, rows, group, first, sums);
+    // Two quads may share their words. Kept for the second, those would crowd the sums out of the registers.
+    asm volatile("" ::: "memory");
   }
 
   template <int64_t kRows, int64_t kVectors, bool kHasOffsets>
-  HWY_INLINE void add_scaled(const IntVec* dots, const Slice* rows, int64_t group, int64_t first,
-                             float* HWY_RESTRICT sums) const {
+  static HWY_INLINE void add_scaled(const IntVec* dots, const Slice* rows, int64_t group,
+                                    const GroupScales& scales, int64_t first, float* sums) {
     TERCEL_IN_REGISTERS
-    for (int64_t i = 0; i < kRows * kVectors; ++i) {
-      const Slice& row = rows[i / kVectors];
-      const int64_t output = first + i % kVectors * kLanes;
-      float* place = sums + i / kVectors * kPanelWidth + output;
-      Vec sum = load(place);
-      if (kHasOffsets) sum = hn::MulAdd(load(scales[group].offsets + output), splat(row.sums[group]), sum);
-      const Vec dot = hn::Mul(hn::ConvertTo(kFloats, Dots::total(dots[i])), splat(row.scale));
-      store(hn::MulAdd(dot, load(scales[group].scales + output), sum), place);
+    for (int64_t i = 0; i < kRows; ++i) {
+      const Vec row_scale = splat(rows[i].scale);
+      const Vec row_sum = splat(rows[i].sums[group]);
+      TERCEL_IN_REGISTERS
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const int64_t output = first + v * kLanes;
+        Vec sum = load(sums + i * kPanelWidth + output);
+        if (kHasOffsets) sum = hn::MulAdd(load(scales.offsets + output), row_sum, sum);
+        const Vec dot = hn::Mul(hn::ConvertTo(kFloats, Dots::total(dots[i * kVectors + v])), row_scale);
+        store(hn::MulAdd(dot, load(scales.scales + output), sum), sums + i * kPanelWidth + output);
+      }
     }
   }
 };
 
-/// For weights whose codes are a `Source`, with a scale for each `kGroup` inputs or more.
-template <class Dots, class Source, int64_t kGroup>
+/// For one of the formats of codes-inl.h.
+template <class Dots, class Format>
 class ByteTiles {
+  using Source = typename Format::Source;
+  static constexpr int64_t kGroup = Format::kGroup;
+
  public:
   using Slice = ByteSlice<kGroup>;
 
@@ -114,31 +127,28 @@ class ByteTiles {
   }
 
   /// Adds the rows' products with a panel's inputs from `first` on to their sums.
-  template <class Panels>
-  static void multiply(std::span<const Slice> rows, const Panels& weight, int64_t panel, int64_t first,
-                       float* sums) {
+  static void multiply(std::span<const Slice> rows, const typename Format::Panels& weight, int64_t panel,
+                       int64_t first, float* sums) {
     const int64_t depth = std::min(kDepth, weight.depth - first);
     GroupScales scales[Slice::kGroups];
     for (int64_t k = 0; k < depth; k += kGroup)
-      scales[k / kGroup].read(weight, panel, first + k, Source::kMiddle);
+      Format::read_scales(weight, panel, first + k, Source::kMiddle, scales[k / kGroup]);
     multiply_slice(rows, {weight.codes_at(panel, first)}, scales, depth, sums);
   }
 
  private:
-  static constexpr int64_t kTileRows = kSumRegisters == 12 ? 4 : 6;
-  static constexpr int64_t kMostUnsharedRows = 2;
+  using InRegisters = ByteProduct<Dots, kGroup, Source, true>;
 
-  /// A few rows unpack the codes in registers. More rows share one unpacking in memory.
+  /// Each tile unpacks the codes in its registers, unless several tiles can share a costly unpacking in
+  /// memory.
   static void multiply_slice(std::span<const Slice> rows, Source codes, const GroupScales* scales,
                              int64_t depth, float* sums) {
-    if (std::ssize(rows) <= kMostUnsharedRows) {
-      ByteProduct<Dots, kGroup, Source, true>{codes, scales, depth}.template multiply_rows<kMostUnsharedRows>(
-          rows, sums);
-    } else {
+    if (Source::kIsCheap || std::ssize(rows) <= InRegisters::kTileRows) {
+      InRegisters::multiply(rows, codes, scales, depth, sums);
+    } else if constexpr (!Source::kIsCheap) {
       HWY_ALIGN uint32_t bytes[kDepth / 4 * kPanelWidth];
       unpack(codes, depth, bytes);
-      ByteProduct<Dots, kGroup, Codes<8>, false>{{bytes}, scales, depth}.template multiply_rows<kTileRows>(
-          rows, sums);
+      ByteProduct<Dots, kGroup, Codes<8>, false>::multiply(rows, {bytes}, scales, depth, sums);
     }
     for (const Slice& row : rows) {
       if (row.outlier != 0) add_outlier(row, codes, scales[row.outlier_input / kGroup], sums);
@@ -151,6 +161,7 @@ class ByteTiles {
       TERCEL_IN_REGISTERS
       for (int quad = 0; quad < CodePanels::kQuadsInRun; ++quad, to += kPanelWidth) {
         codes.from(k).prefetch_ahead(quad);
+        TERCEL_IN_REGISTERS
         for (int64_t n = 0; n < kPanelWidth; n += kLanes)
           hn::Store(codes.from(k).quad(quad, n), kInts, reinterpret_cast<int32_t*>(to) + n);
       }
@@ -160,9 +171,10 @@ class ByteTiles {
   static HWY_INLINE void add_outlier(const Slice& row, Source codes, const GroupScales& group,
                                      float* HWY_RESTRICT sums) {
     const Source run = codes.from(row.outlier_input);
+    const unsigned input = row.outlier_input % unsigned{kRunDepth};
+    TERCEL_IN_REGISTERS
     for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
-      const IntVec steps =
-          hn::Sub(run.value(row.outlier_input % int{kRunDepth}, n), hn::Set(kInts, Source::kMiddle));
+      const IntVec steps = hn::Sub(run.value(input, n), hn::Set(kInts, Source::kMiddle));
       const Vec weights = hn::MulAdd(hn::ConvertTo(kFloats, steps), load(group.scales + n),
                                      group.has_offsets ? load(group.offsets + n) : splat(0));
       store(hn::MulAdd(weights, splat(row.outlier), load(sums + n)), sums + n);

@@ -16,11 +16,13 @@ HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
 
 /// A panel's codes, from the start of a run on.
-template <int kCodeBits, CodeTable kTable = CodeTable::none>
+template <int kCodeBits, CodeTable kCodeTable = CodeTable::none>
 struct Codes {
   static constexpr int kBits = kCodeBits;
+  static constexpr CodeTable kTable = kCodeTable;
   static constexpr int kMiddle = middle_of(kBits, kTable);
   static constexpr BitPlanes kPlanes{kBits, CodePanels::kQuadsInRun};
+  static constexpr bool kIsCheap = kPlanes.high_bits == 0 && kTable == CodeTable::none;  ///< to unpack
 
   /// The same panel's codes from a later run on.
   HWY_INLINE Codes from(int64_t input) const { return {words + input / kRunDepth * kBits * kPanelWidth}; }
@@ -34,24 +36,39 @@ struct Codes {
     return looked_up(codes);
   }
 
-  /// The value of one input of this run.
-  HWY_INLINE IntVec value(int input, int64_t output) const {
-    return hn::And(hn::ShiftRightSame(quad(input / 4, output), input % 4 * 8), hn::Set(kInts, 0xff));
+  /// The value of one input of this run, which need not be a constant.
+  HWY_INLINE IntVec value(unsigned input, int64_t output) const {
+    const auto bits_at = [&](BitPlanes::Place place) HWY_ATTR {
+      const IntVec word = load_words(words + place.byte * kPanelWidth + output);
+      return hn::And(hn::ShiftRightSame(word, place.shift + static_cast<int>(input % 4 * 8)),
+                     hn::Set(kInts, place.mask));
+    };
+    const auto index = static_cast<int>(input / 4);
+    IntVec codes = bits_at(kPlanes.low(index));
+    if constexpr (kPlanes.high_bits > 0)
+      codes = hn::Or(codes, hn::ShiftLeft<kPlanes.low_bits>(bits_at(kPlanes.high(index))));
+    if constexpr (kTable == CodeTable::none) return codes;
+    return hn::And(looked_up(codes), hn::Set(kInts, 0xff));
   }
 
-  /// Asks for a quad's share of the codes that lie some way ahead.
-  HWY_INLINE void prefetch_ahead(int index) const {
-    constexpr int64_t kWordsAhead = 1024;
-    constexpr int kLineWords = kCacheLine / 4;
-    constexpr int kLines = kBits * kPanelWidth / kLineWords;
-    TERCEL_IN_REGISTERS
-    for (int line = index * kLines / kPlanes.count; line < (index + 1) * kLines / kPlanes.count; ++line)
-      prefetch(words + kWordsAhead + line * kLineWords);
+  /// Asks for the words some way ahead of those that this quad is the first to read, for so many outputs.
+  HWY_INLINE void prefetch_ahead(int index, int64_t outputs = kPanelWidth) const {
+    prefetch_ahead(kPlanes.low(index), outputs);
+    if constexpr (kPlanes.high_bits > 0) prefetch_ahead(kPlanes.high(index), outputs);
   }
 
   const uint32_t* words;
 
  private:
+  /// GCC drops a call that only prefetches, so this must be inlined.
+  HWY_INLINE void prefetch_ahead(BitPlanes::Place place, int64_t outputs) const {
+    constexpr int64_t kWordsAhead = 1024;
+    if (place.shift != 0) return;
+    TERCEL_IN_REGISTERS
+    for (int64_t n = 0; n < outputs; n += kCacheLine / 4)
+      prefetch(words + kWordsAhead + place.byte * kPanelWidth + n);
+  }
+
   /// Moved to bit `to` of each byte.
   HWY_INLINE IntVec part(BitPlanes::Place place, int to, int64_t output) const {
     const IntVec word = load_words(words + place.byte * kPanelWidth + output);
@@ -78,93 +95,104 @@ struct Codes {
   }
 };
 
-/// Calls `f` with a value of the weight's kind of `Codes`.
-template <class F>
-void with_codes(const CodePanels& weight, const F& f) {
-  if (weight.table == CodeTable::nonlinear) return f(Codes<4, CodeTable::nonlinear>{});
-  if (weight.table == CodeTable::fp4) return f(Codes<4, CodeTable::fp4>{});
-  switch (weight.bits) {
-    case 2: return f(Codes<2>{});
-    case 3: return f(Codes<3>{});
-    case 4: return f(Codes<4>{});
-    case 5: return f(Codes<5>{});
-    case 6: return f(Codes<6>{});
-    default: return f(Codes<8>{});
-  }
-}
-
-/// The scales of a panel's group of inputs in float32: weight = scale * (value - zero) + offset, for the zero
-/// that the caller chooses.
+/// The scales of a panel's group of inputs in float32: weight = scale * (value - zero) + offset, for a zero
+/// that the reader is given.
 struct GroupScales {
-  HWY_INLINE void read(const QuantizedPanels& weight, int64_t panel, int64_t input, int zero) {
-    const QuantizedPanels::Group& group = weight.group_at(panel, input);
-    for (int64_t byte = 0; byte < int64_t{sizeof group}; byte += kCacheLine)
-      prefetch(reinterpret_cast<const std::byte*>(&group + 2) + byte);
-    has_offsets = !weight.is_symmetric;
-    const Vec unit = splat(weight.table == CodeTable::fp4 ? 0.5F : 1);
-    for (int64_t n = 0; n < kPanelWidth; n += kLanes)
-      store(hn::Mul(load(group.scales + n), unit), scales + n);
-    for (int64_t n = 0; has_offsets && n < kPanelWidth; n += kLanes) {
-      const IntVec steps = hn::Sub(hn::Set(kInts, zero), load_bytes(group.zeros + n));
-      store(hn::Mul(hn::ConvertTo(kFloats, steps), load(group.scales + n)), offsets + n);
-    }
-  }
-
-  /// A format without offsets must be read with its own zero.
-  HWY_INLINE void read(const BlockPanels& weight, int64_t panel, int64_t input, int zero) {
-    const BlockFormat format = weight.format;
-    const uint8_t* header = weight.header_at(panel, input);
-    const auto index = static_cast<int>((input & (format.weights - 1)) >> log2_of_power(format.group()));
-    prefetch_share(weight, header, index);
-    has_offsets = format.has_offset;
-
-    const auto* halves = reinterpret_cast<const Float16*>(header);
-    if (format.scale_is_exponent()) {
-      for (int64_t n = 0; n < kPanelWidth; n += kLanes)
-        store(hn::Mul(hn::BitCast(kFloats, hn::ShiftLeft<23>(load_bytes(header + n))), splat(0.5F)),
-              scales + n);
-    } else {
-      widen_row(weight, header, halves, index, scales);
-    }
-    if (!has_offsets) return;
-    widen_row(weight, header, halves + kPanelWidth, format.groups() + index, offsets);
-    for (int64_t n = 0; n < kPanelWidth; n += kLanes)
-      store(hn::MulAdd(load(scales + n), splat(static_cast<float>(zero)), load(offsets + n)), offsets + n);
-  }
-
   HWY_ALIGN float scales[kPanelWidth];
   HWY_ALIGN float offsets[kPanelWidth];
   bool has_offsets;
+};
 
- private:
-  /// A block's groups share the fetching of a later header.
-  static HWY_INLINE void prefetch_share(const BlockPanels& weight, const uint8_t* header, int group) {
-    constexpr int64_t kBytesAhead = 1536;
-    const int64_t share = weight.header_bytes * weight.format.group() >> weight.block_shift;
-    for (int64_t byte = 0; byte < share; byte += kCacheLine)
-      prefetch(header + kBytesAhead + group * share + byte);
+// A *format* names its `Panels`, their `Source` of codes, and a `kGroup` of inputs that are sure to share a
+// scale. It can `read_scales`, with any zero if it has offsets, and otherwise with the codes' middle.
+
+template <class CodeSource, int64_t kInputs>
+struct QuantizedFormat {
+  using Panels = QuantizedPanels;
+  using Source = CodeSource;
+  static constexpr int64_t kGroup = kInputs;
+
+  static HWY_INLINE void read_scales(const Panels& weight, int64_t panel, int64_t input, int zero,
+                                     GroupScales& to) {
+    const QuantizedPanels::Group& group = weight.group_at(panel, input);
+    for (int64_t byte = 0; byte < int64_t{sizeof group}; byte += kCacheLine)
+      prefetch(reinterpret_cast<const std::byte*>(&group + 2) + byte);
+    const bool has_offsets = to.has_offsets = !weight.is_symmetric;
+    TERCEL_IN_REGISTERS
+    for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
+      const Vec scales = load(group.scales + n);
+      store(Source::kTable == CodeTable::fp4 ? hn::Mul(scales, splat(0.5F)) : scales, to.scales + n);
+      if (!has_offsets) continue;
+      const IntVec steps = hn::Sub(hn::Set(kInts, zero), load_bytes(group.zeros + n));
+      store(hn::Mul(hn::ConvertTo(kFloats, steps), scales), to.offsets + n);
+    }
+  }
+};
+
+template <BlockType kType>
+class BlocksFormat {
+ public:
+  static constexpr BlockFormat kFormat = format_of(kType);
+  using Panels = BlockPanels;
+  using Source = Codes<kFormat.bits, kFormat.table>;
+  static constexpr int64_t kGroup = kFormat.group();
+
+  static HWY_INLINE void read_scales(const Panels& weight, int64_t panel, int64_t input, int zero,
+                                     GroupScales& to) {
+    const uint8_t* header = weight.header_at(kFormat, panel, input);
+    const auto group = static_cast<int>(static_cast<uint64_t>(input) % kFormat.weights / kGroup);
+    // A block's groups share the fetching of a later header.
+    constexpr int64_t kBytesAhead = 2048;
+    constexpr int64_t kShare = kHeader.bytes / kFormat.groups();
+    for (int64_t byte = 0; byte < kShare; byte += kCacheLine)
+      prefetch(header + kBytesAhead + group * kShare + byte);
+
+    HWY_ALIGN int8_t multipliers[2 * kPanelWidth];
+    if constexpr (kFormat.multiplier_bits > 0) {
+      unpack_multipliers(header, group, multipliers);
+      if (kFormat.has_offset) unpack_multipliers(header, kFormat.groups() + group, multipliers + kPanelWidth);
+    }
+    to.has_offsets = kFormat.has_offset;
+    TERCEL_IN_REGISTERS
+    for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
+      const Vec scales = entries(header, multipliers, n);
+      store(scales, to.scales + n);
+      if (kFormat.has_offset)
+        store(hn::MulAdd(scales, splat(static_cast<float>(zero)),
+                         entries(header, multipliers, kPanelWidth + n)),
+              to.offsets + n);
+    }
   }
 
-  /// A row of a header's float16 values, times the multipliers of that index if there are any.
-  static HWY_INLINE void widen_row(const BlockPanels& weight, const uint8_t* header, const Float16* row,
-                                   int index, float* HWY_RESTRICT to) {
-    if (weight.format.multiplier_bits == 0) {
-      for (int64_t n = 0; n < kPanelWidth; n += kLanes) store(load(row + n), to + n);
-      return;
-    }
-    const BitPlanes planes = weight.multipliers;
-    const uint8_t* bytes = header + weight.multipliers_start;
-    const auto part = [&](BitPlanes::Place place, int64_t n) HWY_ATTR {
-      const IntVec shifted =
-          hn::Shr(load_bytes(bytes + place.byte * kPanelWidth + n), hn::Set(kInts, place.shift));
-      return hn::And(shifted, hn::Set(kInts, place.mask));
-    };
-    const IntVec zero = hn::Set(kInts, weight.format.multiplier_zero());
-    for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
-      IntVec multipliers = hn::Sub(part(planes.low(index), n), zero);
-      if (planes.high_bits > 0)
-        multipliers = hn::Add(multipliers, hn::ShiftLeft<4>(part(planes.high(index), n)));
-      store(hn::Mul(load(row + n), hn::ConvertTo(kFloats, multipliers)), to + n);
+ private:
+  static constexpr BlockHeader kHeader{kFormat};
+
+  /// A vector of the group's scales, which its offsets follow.
+  static HWY_INLINE Vec entries(const uint8_t* header, const int8_t* multipliers, int64_t first) {
+    if constexpr (kFormat.scale_is_exponent())
+      return hn::Mul(hn::BitCast(kFloats, hn::ShiftLeft<23>(load_bytes(header + first))), splat(0.5F));
+    const Vec stored = load(reinterpret_cast<const Float16*>(header) + first);
+    if constexpr (kFormat.multiplier_bits == 0) return stored;
+    return hn::Mul(stored, hn::ConvertTo(kFloats, load_bytes(multipliers + first)));
+  }
+
+  /// Writes one multiplier of each output, less its zero. A lane takes four of them at a time.
+  static HWY_INLINE void unpack_multipliers(const uint8_t* header, int index, int8_t* to) {
+    const auto in_bytes = [](int value)
+                              HWY_ATTR { return hn::Set(kInts, static_cast<int32_t>(value * 0x01010101U)); };
+    const auto* words = reinterpret_cast<const uint32_t*>(header + kHeader.multipliers_start);
+    TERCEL_IN_REGISTERS
+    for (int64_t n = 0; n < kPanelWidth / 4; n += kLanes) {
+      const auto part = [&](BitPlanes::Place place) HWY_ATTR {
+        return hn::And(hn::ShiftRightSame(load_words(words + place.byte * kPanelWidth / 4 + n), place.shift),
+                       in_bytes(place.mask));
+      };
+      IntVec four = part(kHeader.multipliers.low(index));
+      if (kHeader.multipliers.high_bits > 0)
+        four = hn::Or(four, hn::ShiftLeft<4>(part(kHeader.multipliers.high(index))));
+      if (kFormat.multiplier_zero() > 0)
+        four = hn::Xor(hn::Add(four, in_bytes(128 - kFormat.multiplier_zero())), in_bytes(128));
+      hn::Store(four, kInts, reinterpret_cast<int32_t*>(to) + n);
     }
   }
 };

@@ -60,8 +60,8 @@ class FloatTiles {
                        float* sums) {
     const int64_t depth = std::min(kSliceDepth, weight.depth - first);
     HWY_ALIGN float expanded[kSliceDepth * kPanelWidth];
-    with_codes(weight, [&]<class Source>(Source) {
-      expand(Source{weight.codes_at(panel, first)}, weight, panel, first, depth, expanded);
+    with_block_type(weight.type, [&]<BlockType kType>() {
+      expand<BlocksFormat<kType>>(weight, panel, first, depth, expanded);
     });
     multiply_rows(rows[0].values, std::ssize(rows), Dense<float>{expanded}, depth, sums, {});
   }
@@ -126,22 +126,22 @@ class FloatTiles {
   };
 
   /// Writes a slice's weights as [depth, kPanelWidth].
-  template <class Source>
-  static HWY_NOINLINE void expand(Source slice, const BlockPanels& weight, int64_t panel, int64_t first,
-                                  int64_t depth, float* to) {
-    const int zero = weight.format.zero();
-    GroupScales group;
+  template <class Format>
+  static HWY_NOINLINE void expand(const BlockPanels& weight, int64_t panel, int64_t first, int64_t depth,
+                                  float* to) {
+    const typename Format::Source slice{weight.codes_at(panel, first)};
+    const int zero = Format::kFormat.zero();
+    GroupScales group{};
     for (int64_t k = 0; k < depth; k += 4) {
-      if (k % BlockFormat::group_for(Source::kBits) == 0) group.read(weight, panel, first + k, zero);
+      if (k % Format::kGroup == 0) Format::read_scales(weight, panel, first + k, zero, group);
       const auto quad = static_cast<int>(k % kRunDepth / 4);
       slice.from(k).prefetch_ahead(quad);
       for (int64_t n = 0; n < kPanelWidth; n += kLanes) {
         IntVec values = slice.from(k).quad(quad, n);
-        const Vec offsets = group.has_offsets ? load(group.offsets + n) : splat(0);
         TERCEL_IN_REGISTERS
         for (int64_t i = 0; i < 4; ++i, values = hn::ShiftRight<8>(values)) {
           const IntVec steps = hn::Sub(hn::And(values, hn::Set(kInts, 0xff)), hn::Set(kInts, zero));
-          store(hn::MulAdd(hn::ConvertTo(kFloats, steps), load(group.scales + n), offsets),
+          store(hn::MulAdd(hn::ConvertTo(kFloats, steps), load(group.scales + n), load(group.offsets + n)),
                 to + (k + i) * kPanelWidth + n);
         }
       }

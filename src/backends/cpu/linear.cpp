@@ -152,19 +152,19 @@ void multiply_with(ThreadPool& pool, const Linear& op, const Panels& weight, std
 
 #if HWY_TARGET != HWY_SCALAR
 
-template <class Source, int64_t kGroup, class Panels>
-void multiply_bytes(ThreadPool& pool, const Linear& op, const Panels& weight, std::span<float> scratch) {
-  constexpr bool kIsWide = Source::kMiddle == 128;
-  using ByQuads = ByteTiles<std::conditional_t<kIsWide, WideQuadDots, QuadDots>, Source, kGroup>;
-  using ByPairs = ByteTiles<std::conditional_t<kIsWide, WidePairDots, PairDots>, Source, kGroup>;
+template <class Format>
+void multiply_as(ThreadPool& pool, const Linear& op, const typename Format::Panels& weight,
+                 std::span<float> scratch) {
+  constexpr bool kIsWide = Format::Source::kMiddle == 128;
+  using ByQuads = ByteTiles<std::conditional_t<kIsWide, WideQuadDots, QuadDots>, Format>;
+  using ByPairs = ByteTiles<std::conditional_t<kIsWide, WidePairDots, PairDots>, Format>;
   instructions().has_dot ? multiply_with<ByQuads>(pool, op, weight, scratch)
                          : multiply_with<ByPairs>(pool, op, weight, scratch);
 }
 
 void multiply_bytes(ThreadPool& pool, const Linear& op, const BlockPanels& weight, std::span<float> scratch) {
-  with_codes(weight, [&]<class Source>(Source) {
-    multiply_bytes<Source, BlockFormat::group_for(Source::kBits)>(pool, op, weight, scratch);
-  });
+  with_block_type(weight.type,
+                  [&]<BlockType kType>() { multiply_as<BlocksFormat<kType>>(pool, op, weight, scratch); });
 }
 
 void multiply_bytes(ThreadPool& pool, const Linear& op, const QuantizedPanels& weight,
@@ -172,12 +172,12 @@ void multiply_bytes(ThreadPool& pool, const Linear& op, const QuantizedPanels& w
   using Fp4 = Codes<4, CodeTable::fp4>;
   switch (weight.code_type) {
     case CodeType::int4:
-      return weight.group_size == 32 ? multiply_bytes<Codes<4>, 32>(pool, op, weight, scratch)
-                                     : multiply_bytes<Codes<4>, 64>(pool, op, weight, scratch);
+      return weight.group_size == 32 ? multiply_as<QuantizedFormat<Codes<4>, 32>>(pool, op, weight, scratch)
+                                     : multiply_as<QuantizedFormat<Codes<4>, 64>>(pool, op, weight, scratch);
     case CodeType::fp4:
-      return weight.group_size == 16 ? multiply_bytes<Fp4, 16>(pool, op, weight, scratch)
-                                     : multiply_bytes<Fp4, 32>(pool, op, weight, scratch);
-    case CodeType::int8: return multiply_bytes<Codes<8>, 32>(pool, op, weight, scratch);
+      return weight.group_size == 16 ? multiply_as<QuantizedFormat<Fp4, 16>>(pool, op, weight, scratch)
+                                     : multiply_as<QuantizedFormat<Fp4, 32>>(pool, op, weight, scratch);
+    case CodeType::int8: return multiply_as<QuantizedFormat<Codes<8>, 32>>(pool, op, weight, scratch);
     case CodeType::fp8:
       return multiply_with<FloatTiles>(pool, op, weight, scratch);  // its values fit no byte
   }

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "core/arithmetic.h"
 #include "core/codes.h"
@@ -68,6 +67,7 @@ uint32_t interleave_nibbles(uint32_t word) {
 template <BlockType kType>
 void pack_row(const std::byte* blocks, const BlockPanels& to, int64_t output) {
   constexpr BlockFormat kFormat = format_of(kType);
+  constexpr BlockHeader kHeader(kFormat);
   constexpr BitPlanes kCodes(kFormat.bits, CodePanels::kQuadsInRun);
   const int64_t panel = output / kPanelWidth;
   const int64_t n = output % kPanelWidth;
@@ -79,7 +79,7 @@ void pack_row(const std::byte* blocks, const BlockPanels& to, int64_t output) {
       for (int quad = 0; quad < kCodes.count; ++quad)
         put_field(kCodes, quad, block.codes(run + 4 * quad), words);
     }
-    uint8_t* header = to.header_at(panel, first);
+    uint8_t* header = to.header_at(kFormat, panel, first);
     auto* halves = reinterpret_cast<uint16_t*>(header);
     if constexpr (kFormat.scale_is_exponent()) {
       header[n] = static_cast<uint8_t>(block.scale());
@@ -87,20 +87,14 @@ void pack_row(const std::byte* blocks, const BlockPanels& to, int64_t output) {
       halves[n] = block.scale();
     }
     if (kFormat.has_offset) halves[kPanelWidth + n] = block.offset();
-    uint8_t* multipliers = header + to.multipliers_start + n;
+    uint8_t* multipliers = header + kHeader.multipliers_start + n;
     for (int group = 0; kFormat.multiplier_bits > 0 && group < kFormat.groups(); ++group) {
-      put_field(to.multipliers, group, block.multiplier(group), multipliers);
+      put_field(kHeader.multipliers, group, block.multiplier(group), multipliers);
       if (kFormat.has_offset)
-        put_field(to.multipliers, kFormat.groups() + group, block.offset_multiplier(group), multipliers);
+        put_field(kHeader.multipliers, kFormat.groups() + group, block.offset_multiplier(group), multipliers);
     }
   }
 }
-
-/// By `BlockType`.
-constexpr auto kRowPackers = []<size_t... kTypes>(std::index_sequence<kTypes...>) {
-  return std::array{pack_row<static_cast<BlockType>(kTypes)>...};
-}
-(std::make_index_sequence<kBlockFormats.size()>());
 
 }  // namespace
 
@@ -168,34 +162,32 @@ QuantizedPanels::QuantizedPanels(const QuantizedMatrix& matrix, ThreadPool& pool
 
 BlockPanels::BlockPanels(const BlockMatrix& matrix, ThreadPool& pool)
     : CodePanels(matrix.outputs, matrix.inputs, format_of(matrix.type).bits, format_of(matrix.type).table),
-      format(format_of(matrix.type)),
-      block_shift(log2_of_power(format.weights)),
-      multipliers(format.multiplier_bits, format.has_offset ? 2 * format.groups() : format.groups()),
-      multipliers_start(kPanelWidth * (format.scale_is_exponent() ? 1
-                                       : format.has_offset        ? 4
-                                                                  : 2)),
-      header_bytes(multipliers_start + kPanelWidth * multipliers.bytes()),
-      headers(allocate_panels(matrix.outputs, (depth >> block_shift) * header_bytes / kPanelWidth)) {
+      type(matrix.type),
+      headers(allocate_panels(matrix.outputs, row_bytes(type, depth) - depth * bits / 8)) {
   for_each_panel(pool, matrix.outputs, [&](int64_t /*panel*/, int64_t first, int64_t width) {
-    for (int64_t output = first; output < first + width; ++output)
-      kRowPackers[static_cast<size_t>(matrix.type)](
-          matrix.blocks.get() + output * row_bytes(matrix.type, matrix.inputs), *this, output);
+    with_block_type(type, [&]<BlockType kType>() {
+      for (int64_t output = first; output < first + width; ++output)
+        pack_row<kType>(matrix.blocks.get() + output * row_bytes(kType, depth), *this, output);
+    });
   });
 }
 
 void BlockPanels::add_row(int64_t output, float* sum) const {
+  const BlockFormat format = format_of(type);
+  const BlockHeader layout(format);
   const BitPlanes planes(bits, kQuadsInRun);
   const int64_t panel = output / kPanelWidth;
   const int64_t n = output % kPanelWidth;
   for (int64_t first = 0; first < inputs(); first += format.group()) {
-    const uint8_t* header = header_at(panel, first);
+    const uint8_t* header = header_at(format, panel, first);
     const auto* halves = reinterpret_cast<const uint16_t*>(header);
     float scale = scale_value(format, format.scale_is_exponent() ? header[n] : halves[n]);
     float offset = format.has_offset ? scale_value(format, halves[kPanelWidth + n]) : 0;
     if (format.multiplier_bits > 0) {
       const auto multiplier = [&](int64_t start) {
         const auto index = static_cast<int>(start + first % format.weights / format.group());
-        return static_cast<float>(get_field(multipliers, index, header + multipliers_start + n));
+        return static_cast<float>(
+            get_field(layout.multipliers, index, header + layout.multipliers_start + n));
       };
       scale *= multiplier(0) - static_cast<float>(format.multiplier_zero());
       if (format.has_offset) offset *= multiplier(format.groups());

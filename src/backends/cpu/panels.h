@@ -72,7 +72,7 @@ struct BitPlanes {
   int count;
 
  private:
-  static constexpr Place place(int bit, int bits) { return {bit / 8, bit % 8, (1 << bits) - 1}; }
+  static constexpr Place place(int bit, int bits) { return {bit >> 3, bit & 7, (1 << bits) - 1}; }
 };
 
 /// The codes of quantized weights, at their own width. A *quad* is four neighbouring inputs, which a dot
@@ -116,22 +116,34 @@ struct QuantizedPanels final : CodePanels {
   Buffer groups;               ///< [panels, groups_per_panel]
 };
 
-/// From a `BlockMatrix`, in as many bytes. The *header* of a panel's block has a row of the 64 scales,
-/// perhaps one of the offsets, and then a row for each byte of the `BitPlanes` of the multipliers.
+/// What a panel keeps of a block beside its codes: a row of the 64 scales, perhaps one of the offsets, and
+/// then a row for each byte of the `BitPlanes` of the multipliers.
+struct BlockHeader {
+  constexpr explicit BlockHeader(const BlockFormat& format)
+      : multipliers(format.multiplier_bits, format.has_offset ? 2 * format.groups() : format.groups()),
+        multipliers_start(kPanelWidth * (format.scale_is_exponent() ? 1
+                                         : format.has_offset        ? 4
+                                                                    : 2)),
+        bytes(multipliers_start + kPanelWidth * multipliers.bytes()) {}
+
+  BitPlanes multipliers;  ///< those of the scale, then those of the offset
+  int64_t multipliers_start;
+  int64_t bytes;
+};
+
+/// From a `BlockMatrix`, in as many bytes.
 struct BlockPanels final : CodePanels, Table {
   BlockPanels(const BlockMatrix& matrix, ThreadPool& pool);
 
   void add_row(int64_t output, float* sum) const override;
 
-  uint8_t* header_at(int64_t panel, int64_t input) const {
-    return headers.data<uint8_t>() + ((panel * depth + input) >> block_shift) * header_bytes;
+  /// The format is this weight's, which a kernel knows as a constant.
+  uint8_t* header_at(const BlockFormat& format, int64_t panel, int64_t input) const {
+    return headers.data<uint8_t>() +
+           static_cast<uint64_t>(panel * depth + input) / format.weights * BlockHeader(format).bytes;
   }
 
-  BlockFormat format;
-  int block_shift;            ///< the logarithm of the weights in a block
-  BitPlanes multipliers;      ///< those of the scale, then those of the offset
-  int64_t multipliers_start;  ///< within a header
-  int64_t header_bytes;
+  BlockType type;
   Buffer headers;
 };
 

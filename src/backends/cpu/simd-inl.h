@@ -62,8 +62,9 @@ HWY_INLINE IntVec load_words(const uint32_t* from) {
   return hn::LoadU(kInts, reinterpret_cast<const int32_t*>(from));
 }
 
-HWY_INLINE IntVec load_bytes(const uint8_t* from) {
-  return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<uint8_t, Floats>(), from));
+template <class Byte>
+HWY_INLINE IntVec load_bytes(const Byte* from) {
+  return hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<Byte, Floats>(), from));
 }
 
 /// FP8 values over `kFp8Gain`. Their bits go through float16, whose subnormals cost a processor nothing.
