@@ -26,8 +26,8 @@ def panels_of(device: str, run: Run) -> list[Panel]:
     if device == "cpu":
         bert = {name: 8e3 / ms for name, ms in by_engine("ms", None, run["bert"]).items()}
         return [
-            Panel("0.5B int4, one stream", "tokens/s", by_engine(WRITTEN, 1, run["decode"])),
-            Panel("0.5B int4, a prompt", "tokens/s", by_engine(READ, 1, run["decode"])),
+            Panel("360M Q4_K_M, one stream", "tokens/s", by_engine(WRITTEN, 1, run["q4"])),
+            Panel("360M Q4_K_M, a prompt", "tokens/s", by_engine(READ, 1, run["q4"])),
             Panel("bert-base, 8 x 128", "sequences/s", bert),
         ]
     [passes] = (row for row in run["encode"].rows if row["model"][:4] == "bert" and row["batch"] == 8)

@@ -133,20 +133,19 @@ class _Sections:
         yield _table(self._run["onnxruntime"].rows)
 
     def decoders(self) -> Iterator[str]:
-        decode, streams, dense = (self._run[name] for name in ("decode", "streams", "dense"))
-        yield self._commands("decode", "streams", "dense")
-        yield _race(
-            {
-                "Qwen2.5-0.5B's shapes in int4, one stream": by_engine(WRITTEN, 1, decode),
-                "Eight streams": by_engine(WRITTEN, 8, streams),
-                "A prompt of 512 tokens": by_engine(READ, 1, decode),
-                "SmolLM2-135M as published, one stream": by_engine(WRITTEN, 1, dense),
-                "The same, a prompt of 512 tokens": by_engine(READ, 1, dense),
-            }
-        )
-        ours, theirs = map(decode.setting.get, ["MB of weights read for a token", "MB that llama.cpp reads"])
-        comparison = f", and llama.cpp {theirs} MB" if theirs else ""
-        yield f"For each int4 token Tercel reads {ours} MB of weights{comparison}."
+        models = {
+            "q4": "360M in Q4_K_M",
+            "q8": "360M in Q8_0",
+            "k-quants": "1.7B in Q4_K_M",
+            "dense": "135M as published",
+        }
+        yield self._commands(*models, "streams")
+        works = {
+            f"{model}, {work}": by_engine(column, 1, self._run[name])
+            for work, column in (("a prompt of 512 tokens", READ), ("one stream", WRITTEN))
+            for name, model in models.items()
+        }
+        yield _race(works | {f"{models['q4']}, eight streams": by_engine(WRITTEN, 8, self._run["streams"])})
 
     def prefixes(self) -> Iterator[str]:
         new, cached = (self._run[name].rows[0]["first ms p50"] for name in ("new-prefix", "cached-prefix"))

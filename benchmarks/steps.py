@@ -4,7 +4,6 @@ import shlex
 from dataclasses import dataclass
 
 _QWEN_7B = "examples/qwen2-7b-gptq-int4 --random"
-_QWEN_HALF = "examples/qwen2.5-0.5b-gptq-int4 --random --quantize int4-all"
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -64,10 +63,13 @@ def _on_gpu(device: str) -> dict[str, Step]:
 
 def _on_cpu() -> dict[str, Step]:
     on = "--device cpu"
+    one = "--context 512 --tokens 64"
     return {
-        "decode": Bench(f"generate {_QWEN_HALF} {on} --context 512 --tokens 64"),
-        "streams": Bench(f"generate {_QWEN_HALF} {on} --context 64 --tokens 32 --streams 8"),
-        "dense": Bench(f"generate {_SMOL} {on} --context 512 --tokens 64"),
+        "q4": Bench(f"generate build/gguf/360M:Q4_K_M {on} {one}"),
+        "streams": Bench(f"generate build/gguf/360M:Q4_K_M {on} --context 64 --tokens 32 --streams 8"),
+        "q8": Bench(f"generate build/gguf/360M:Q8_0 {on} {one}"),
+        "k-quants": Bench(f"generate build/gguf/1.7B:Q4_K_M {on} {one}"),
+        "dense": Bench(f"generate {_SMOL} {on} {one}"),
         "new-prefix": Bench("serve --context 2008 --tokens 2", f"{_SMOL} {on}"),
         "cached-prefix": Bench("serve --prefix 2000 --context 8 --tokens 2", f"{_SMOL} {on}"),
         "bert": Bench("embed google-bert/bert-base-cased --count 8 --length 128"),

@@ -51,7 +51,8 @@ class Cursor {
   template <class T>
   T read() {
     T value;
-    std::memcpy(&value, bytes(sizeof value).data(), sizeof value);
+    const std::string_view stored = bytes(sizeof value);
+    std::memcpy(&value, stored.data(), stored.size());
     return value;
   }
 

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <nlohmann/json.hpp>
+#include <tuple>
 
+#include "checkpoint/input_file.h"
 #include "core/check.h"
 #include "core/host.h"
 
@@ -41,6 +44,22 @@ std::string plain_pattern(std::string key, const Settings& value) {
   return key;
 }
 
+/// The keys of `alpha_pattern` in the file's order, which `Settings` forgets. The first to match counts.
+std::vector<std::string> alpha_keys(const std::filesystem::path& config) {
+  using Json = nlohmann::json;
+  std::vector<std::string> keys;
+  bool is_inside = false;
+  const auto note_key = [&](int depth, Json::parse_event_t event, const Json& parsed) {
+    if (event != Json::parse_event_t::key) return false;
+    if (depth == 1) is_inside = parsed == "alpha_pattern";
+    if (depth == 2 && is_inside) keys.push_back(parsed.get<std::string>());
+    return false;
+  };
+  std::ignore =
+      Json::parse(InputFile(config).text(0, Settings::kMaxBytes), note_key, /*allow_exceptions=*/false);
+  return keys;
+}
+
 TensorMap read_adapter_tensors(const std::filesystem::path& folder) {
   std::error_code error;
   require<CheckpointError>(std::filesystem::exists(folder / kAdapterWeights, error) ||
@@ -68,8 +87,10 @@ LoraConfig::LoraConfig(const std::filesystem::path& folder) {
         "a way that leaves the base's weights unchanged: convert the adapter to plain LoRA with PEFT");
   alpha_ = config["lora_alpha"].number(8);
   divides_by_root_ = config["use_rslora"].flag(false);
-  for (const auto& [key, alpha] : config["alpha_pattern"].members())
-    alphas_.emplace_back(plain_pattern(key, alpha), alpha.number());
+  if (const Settings alphas = config["alpha_pattern"]; !alphas.members().empty()) {
+    for (const std::string& key : alpha_keys(folder / kAdapterConfig))
+      alphas_.emplace_back(plain_pattern(key, alphas[key]), alphas[key].number());
+  }
 
   // Each release of PEFT adds keys for variants of LoRA, which are false or empty unless they are in use.
   for (const auto& [key, value] : config.members()) {

@@ -130,6 +130,8 @@ def test_adapters_never_share_cached_pages(tiny, tmp_path):
     [
         ({"use_rslora": True}, 4),
         ({"alpha_pattern": {"q_proj": 2, "proj": 9}}, 0.5),
+        ({"alpha_pattern": {"self_attn.q_proj": 1, "q_proj": 2}}, 0.25),
+        ({"alpha_pattern": {"q_proj": 2, "self_attn.q_proj": 1}}, 0.5),
         ({"lora_alpha": 3}, 0.75),
     ],
 )

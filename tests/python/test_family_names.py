@@ -12,7 +12,6 @@ OTHER_MEANINGS = {
     "python/tercel/bench/encoding.py": {"bert", "gpt2"},  # likewise
     "python/tercel/bench/embedding.py": {"bert"},  # the one model that ONNX Runtime's peer is exported for
     "python/tercel/bench/onnx_sessions.py": {"bert"},  # an option of ONNX Runtime's optimizer
-    "python/tercel/bench/llama_cpp_peer.py": {"llama", "qwen2"},  # llama.cpp's names for its architectures
 }
 
 

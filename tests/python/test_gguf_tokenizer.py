@@ -52,6 +52,19 @@ def test_a_chat_uses_the_template_and_ends_at_the_end_of_a_turn(tmp_path):
     assert llm._model.known_tokens == len(PIECES) - 1
 
 
+def test_the_file_may_end_at_other_tokens_and_suppress_some(tmp_path):
+    think = list(PIECES).index("<think>")
+    others = [index for index in range(len(PIECES)) if index != think]
+    llm = tercel.LLM(sentencepiece(tmp_path, fim_sep_token_id=think, suppress_tokens=others))
+    answer = llm.generate("a", max_tokens=4)
+    assert (spelled(answer.token_ids), answer.finish_reason) == (["<think>"], "stop")
+
+
+def test_the_file_may_ask_for_nfc(tmp_path):
+    tokenizer = Tokenizer(sentencepiece(tmp_path, **{"normalizer.nfc": True}))
+    assert spelled(tokenizer.encode("e\u0301")) == ["<s>", "▁", "<0xC3>", "<0xA9>"]
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
@@ -60,6 +73,8 @@ def test_a_chat_uses_the_template_and_ends_at_the_end_of_a_turn(tmp_path):
         ({"model": "gpt2"}, "ggml.pre is missing"),
         ({"eos_token_id": 999}, "eos_token_id"),
         ({"scores": [0.0]}, "scores"),
+        ({"suppress_tokens": [-1]}, "suppress_tokens"),
+        ({"normalizer.lowercase": True}, "normalizer.lowercase"),
         ({"token_type": [1]}, "token types"),
     ],
 )

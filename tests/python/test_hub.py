@@ -200,7 +200,13 @@ def test_a_model_that_cannot_be_had_says_why(site):
 
 SPLIT = [f"Q8_0/x-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
 GGUF = empty(
-    ".gitattributes", "x-Q4_K_M.gguf", "x-UD-Q4_K_M.gguf", "x.IQ4_XS.gguf", "mmproj-Q8_0.gguf", *SPLIT
+    ".gitattributes",
+    "x-Q4_K_M.gguf",
+    "x-UD-Q4_K_M.gguf",
+    "x.IQ4_XS.gguf",
+    "mmproj-Q8_0.gguf",
+    "eagle3-x-Q4_K_M.gguf",
+    *SPLIT,
 )
 
 
@@ -220,6 +226,7 @@ def gguf_files_of(site, name, **settings):
         ("our/model", {}, ["x-Q4_K_M.gguf"]),
         ("our/model", {"config.json": {}}, ["x-Q4_K_M.gguf"]),
         ("our/model:iq4_xs", DECODER, ["x.IQ4_XS.gguf"]),
+        ("hf.co/our/model:Q4_K_M", {}, ["x-Q4_K_M.gguf"]),
         ("our/model:UD-Q4_K_M", {}, ["x-UD-Q4_K_M.gguf"]),
         ("our/model@v1:Q8_0", {}, SPLIT),
     ],

@@ -1,7 +1,6 @@
 """Times the whole engine, with sampling, by the wall clock."""
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ import numpy as np
 from tercel import _native
 from tercel.api.completion import outputs
 from tercel.api.llm import LLM
+from tercel.bench import llama_cpp_peer
 from tercel.bench.hardware import memory_bandwidth
-from tercel.bench.llama_cpp_peer import LlamaCppPeer
 from tercel.bench.report import Report, Row
 from tercel.bench.timing import has, timer_for
 from tercel.errors import InvalidArgument
@@ -66,15 +65,11 @@ def run(
     report.setting["seconds to load"] = round(time.perf_counter() - started, 1)
     report.setting["MB of weights read for a token"] = round(model.weight_bytes / 1e6)
     engines: Engines = {"Tercel": partial(_time, llm)}
-    with tempfile.TemporaryDirectory(prefix="tercel-") as scratch:
-        if peers and model.device.shares_host_memory and LlamaCppPeer.can_run(folder, model.quantization):
-            say("Setting up llama.cpp")
-            llama = LlamaCppPeer(folder, Path(scratch), options["threads"] or _native.available_processors())
-            engines[llama.name] = llama.time
-            report.setting["MB that llama.cpp reads"] = round(llama.weight_bytes / 1e6)
-            peers = False  # transformers has no quantized kernels, and would only come a slow third
-        say(f"Timing {' and '.join(engines)}")
-        report.rows += workload.measure(engines, model.vocabulary)
+    if peers and model.device.shares_host_memory and llama_cpp_peer.can_run(folder):
+        threads = options["threads"] or _native.available_processors()
+        engines["llama.cpp"] = partial(llama_cpp_peer.time, folder, threads)
+    say(f"Timing {' and '.join(engines)}")
+    report.rows += workload.measure(engines, model.vocabulary)
     if not model.device.shares_host_memory:
         report.setting["GB of device memory besides the cache"] = round(
             (free_memory - backend.free_memory - model.cache_bytes) / 1e9, 2

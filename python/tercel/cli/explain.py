@@ -9,7 +9,7 @@ from typer import Option
 
 from tercel import _native
 from tercel.cli import models
-from tercel.cli.terminal import write
+from tercel.cli.terminal import note, write
 from tercel.hub import folders
 from tercel.prompts.sentence_settings import SentenceSettings
 from tercel.prompts.text_reader import stated_length
@@ -29,7 +29,10 @@ def explain(
     as_json: Annotated[bool, Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
     """Show a model's fit, memory and kernels."""
-    folder = folders.base_of(models.find(model, weights=False, check=_native.is_encoder))
+    found = models.find(model, weights=False, check=_native.is_encoder)
+    folder = folders.base_of(found)
+    if folders.has_adapter(found):
+        note("These are the base model's figures. An adapter adds its weights, and two launches to each GEMM")
     facts = _native.explain(folder, max_context, streams, prompt)
     Tokenizer(folder).source()  # which may refuse the model
     if not facts["generates"]:

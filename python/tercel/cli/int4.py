@@ -84,7 +84,7 @@ def quantize(
 
 
 def perplexity(
-    model: Source,
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hub id, a folder or a GGUF file.")],
     file: Annotated[Path, Argument(metavar="FILE", help="A text. - is standard input.")],
     *,
     context: Window = 1024,
@@ -128,9 +128,8 @@ def perplexity(
 
 def _check_is_decoder(folder: Path) -> None:
     if folder.is_file() or folders.has_adapter(folder):
-        raise InvalidArgument(
-            f"{folder} is a GGUF file or has an adapter, and quantizing needs a plain checkpoint"
-        )
+        kind = "is a GGUF file" if folder.is_file() else "has an adapter"
+        raise InvalidArgument(f"{folder} {kind}, and quantizing needs a plain checkpoint")
     if _native.is_encoder(folder) and not _native.reranker_recipe(folder):  # which is a language model too
         raise InvalidArgument("an encoder cannot be saved in int4, but embed and serve take --quantize int4")
 

@@ -46,7 +46,10 @@ class TooLong(str, enum.Enum):
 
 
 def find(model: str | None, *, weights: bool = True, check: Check = _native.check_decoder_config) -> Path:
-    return folders.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
+    path = folders.resolve(DEFAULT_MODEL if model is None else model, check, weights=weights)
+    if path.is_file() and model and not model.endswith(path.name):
+        note(f"Using {path.name}")
+    return path
 
 
 @contextlib.contextmanager

@@ -60,6 +60,8 @@ def resolve_adapter(adapter: str | os.PathLike[str]) -> Path:
     """The folder of an adapter, without its base."""
     found = _locate(adapter, may_be_gguf=False)
     folder = found if isinstance(found, Path) else _fetch_adapter(found, weights=True, with_tokenizer=False)
+    if folder.is_file():
+        raise CheckpointError(f"{adapter} is a file, and an adapter is a folder that PEFT saved")
     if not has_adapter(folder):
         raise CheckpointError(f"{adapter} is not an adapter that PEFT saved: it has no {_ADAPTER_CONFIG}")
     return folder
@@ -75,7 +77,7 @@ def base_of(path: Path, check: Callable[[Path], object] = lambda _: None, *, wei
         return path
     config = read_json(path / _ADAPTER_CONFIG)
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
-    advice = "load the base model, and pass this folder among its adapters"
+    advice = "give its path as base_model_name_or_path, or load it with this folder among its adapters"
     if not name or not isinstance(name, str):
         raise CheckpointError(f"{path / _ADAPTER_CONFIG} has no base_model_name_or_path: {advice}")
     if revision and not os.path.lexists(name):
@@ -96,6 +98,8 @@ def _locate(model: str | os.PathLike[str], *, may_be_gguf: bool) -> Path | Snaps
     if not isinstance(model, str | os.PathLike):
         raise InvalidArgument(f"a model is a Hub id, a folder or a GGUF file, not {type(model).__name__}")
     name, tag = os.fspath(model), None
+    if name.startswith("hf.co/") and not os.path.lexists("hf.co"):  # as Ollama spells a Hub id
+        name = name.removeprefix("hf.co/")
     if not os.path.lexists(_expanded(name)) and (tagged := _TAGGED.fullmatch(name)):
         name, tag = tagged[1], tagged[2]
     if name and os.path.exists(path := _expanded(name)):  # noqa: PTH110 (Path.exists raises on some names)

@@ -9,7 +9,7 @@ from tercel.errors import CheckpointError
 USUAL_TAGS = ["Q4_K_M", "Q8_0"]
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-_COMPANIONS = re.compile(r"mmproj|imatrix|^mtp-", re.IGNORECASE)
+_COMPANIONS = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 
 
 def choose(files: Iterable[str], tag: str | None, source: str) -> list[str]:
@@ -17,7 +17,7 @@ def choose(files: Iterable[str], tag: str | None, source: str) -> list[str]:
 
     Without a tag, it is the first of `USUAL_TAGS` that is there, or else the only model.
     """
-    models = {_PART.sub(".gguf", file): file for file in files if _is_model(file)}
+    models = {_PART.sub(".gguf", file): file for file in files if file == tag or _is_model(file)}
     if not models:
         raise CheckpointError(f"{source} has no GGUF model")
     found = next(filter(None, (_tagged(models, each) for each in ([tag] if tag else USUAL_TAGS))), [])
@@ -38,6 +38,6 @@ def _is_model(file: str) -> bool:
 
 def _tagged(models: Iterable[str], tag: str) -> list[str]:
     """Of `x-Q4_K_M` and `x-UD-Q4_K_M`, the tag `Q4_K_M` names only the first."""
-    whole = re.compile(rf"(^|[-./_]){re.escape(tag.removesuffix('.gguf'))}[-.]", re.IGNORECASE)
+    whole = re.compile(rf"(^|[-./]){re.escape(tag.removesuffix('.gguf'))}[-.]", re.IGNORECASE)
     found = [name for name in models if whole.search(name)]
     return [name for name in found if not re.search(rf"\bUD-{re.escape(tag)}", name, re.IGNORECASE)] or found

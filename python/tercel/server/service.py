@@ -96,7 +96,7 @@ class Service(abc.ABC):
             raise Refusal("model must be a string", param="model")
         if name not in self._cards:
             raise Refusal(
-                f"this server has the model {self.names[0]!r}, and not {name[:200]!r}",
+                f"this server has the model {self.names[0]!r}, and not {name[:200]!r}: see /v1/models",
                 status=404,
                 param="model",
                 code="model_not_found",

@@ -37,7 +37,7 @@ int64_t place_of(int64_t input, int64_t output) {
 /// Adds a value to a list of bytes or words that lie `kPanelWidth` apart. A word takes four values at once.
 template <class T>
 void put_field(const BitPlanes& planes, int index, uint32_t value, T* list) {
-  constexpr uint32_t kEachByte = static_cast<T>(0x01010101);
+  constexpr uint32_t kEachByte = sizeof(T) == 1 ? 1 : 0x01010101;
   const auto put = [&](BitPlanes::Place place, uint32_t part) {
     list[place.byte * kPanelWidth] |= static_cast<T>((part & place.mask * kEachByte) << place.shift);
   };
@@ -48,7 +48,7 @@ void put_field(const BitPlanes& planes, int index, uint32_t value, T* list) {
 /// The inverse of `put_field`.
 template <class T>
 uint32_t get_field(const BitPlanes& planes, int index, const T* list) {
-  constexpr uint32_t kEachByte = static_cast<T>(0x01010101);
+  constexpr uint32_t kEachByte = sizeof(T) == 1 ? 1 : 0x01010101;
   const auto get = [&](BitPlanes::Place place) {
     return list[place.byte * kPanelWidth] >> place.shift & place.mask * kEachByte;
   };

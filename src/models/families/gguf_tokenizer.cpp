@@ -70,6 +70,9 @@ const WordRules& word_rules(const Settings& stated) {
 constexpr std::string_view kEndsOfTurns[] = {
     "</s>",    "<end_of_turn>", "<eos>",      "<|end_of_text|>", "<|endoftext|>",
     "<|end|>", "<|eom_id|>",    "<|eot_id|>", "<|im_end|>"};
+/// Those at which a model of code has finished a file or a gap in one.
+constexpr std::string_view kEndsOfFiles[] = {"<EOT>",        "▁<EOT>",      "<fim_pad>",    "<reponame>",
+                                             "<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"};
 
 class GgufVocabulary {
  public:
@@ -92,8 +95,13 @@ class GgufVocabulary {
   /// The vocabulary comes last, as the tokenizers library writes it. It is most of the text, so it is never
   /// built as JSON values.
   std::string tokenizer(bool with_merges) const {
-    keys_["ggml.remove_extra_whitespaces"].expect("false");
+    for (const char* key : {"ggml.dna_auto_tags", "ggml.normalizer.lowercase",
+                            "ggml.normalizer.strip_accents", "ggml.remove_extra_whitespaces"})
+      keys_[key].expect("false");
     OrderedJson head = {{"version", "1.0"}, {"added_tokens", added_tokens()}};
+    head["normalizer"] = {{"type", "Sequence"}, {"normalizers", OrderedJson::array()}};
+    if (keys_["ggml.normalizer.nfc"].flag(false))
+      head["normalizer"]["normalizers"].push_back({{"type", "NFC"}});
     is_sentencepiece_ ? add_sentencepiece_stages(head) : add_byte_level_stages(head);
     std::string text = dump(head);
     text.replace(text.size() - 2, 2, R"(,"vocab":{)");
@@ -129,11 +137,11 @@ class GgufVocabulary {
 
   std::vector<int64_t> end_tokens() const {
     std::vector<int64_t> ends;
-    for (const char* role : {"eos", "eot", "eom"}) {
+    for (const char* role : {"eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"}) {
       if (const auto id = id_of(role)) ends.push_back(*id);
     }
     for (int64_t id = 0; id < std::ssize(tokens_); ++id) {
-      if (is_end_of_turn(id)) ends.push_back(id);
+      if (is_end(id)) ends.push_back(id);
     }
     return ends;
   }
@@ -146,8 +154,9 @@ class GgufVocabulary {
   static constexpr double kUnused = 5;
 
   /// A byte-level vocabulary may have `</s>` as a piece of ordinary HTML.
-  bool is_end_of_turn(size_t id) const {
-    return (kinds_[id] != kNormal || is_sentencepiece_) && std::ranges::count(kEndsOfTurns, tokens_[id]) > 0;
+  bool is_end(size_t id) const {
+    return (kinds_[id] != kNormal || is_sentencepiece_) &&
+           std::ranges::count(kEndsOfTurns, tokens_[id]) + std::ranges::count(kEndsOfFiles, tokens_[id]) > 0;
   }
 
   OrderedJson added_tokens() const {
@@ -157,7 +166,7 @@ class GgufVocabulary {
     auto added = OrderedJson::array();
     for (size_t id = 0; id < tokens_.size(); ++id) {
       const std::string& token = tokens_[id];
-      const bool is_special = kinds_[id] == kControl || kinds_[id] == kUnknown || is_end_of_turn(id);
+      const bool is_special = kinds_[id] == kControl || kinds_[id] == kUnknown || is_end(id);
       if ((!is_special && kinds_[id] != kAdded) || token.empty()) continue;
       const bool strips = is_phi3 && token != "<unk>" && token != "<s>" && token != "<|endoftext|>";
       added.push_back({{"id", id},
@@ -205,7 +214,6 @@ class GgufVocabulary {
                         {"behavior", "Isolated"},
                         {"invert", false}});
     stages.push_back(bytes);
-    file["normalizer"] = nullptr;
     file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", stages}};
     file["post_processor"] = frame(rules.usually_starts);
     file["decoder"] = bytes;
@@ -216,13 +224,13 @@ class GgufVocabulary {
     const auto replace = [](const char* from, const char* to) {
       return OrderedJson{{"type", "Replace"}, {"pattern", {{"String", from}}}, {"content", to}};
     };
-    auto normalizers = OrderedJson::array({replace(" ", "▁")});
+    OrderedJson& normalizers = file["normalizer"]["normalizers"];
     auto decoders = OrderedJson::array({replace("▁", " "), {{"type", "ByteFallback"}}, {{"type", "Fuse"}}});
     if (keys_["ggml.add_space_prefix"].flag(true)) {
-      normalizers.insert(normalizers.begin(), OrderedJson{{"type", "Prepend"}, {"prepend", "▁"}});
+      normalizers.push_back({{"type", "Prepend"}, {"prepend", "▁"}});
       decoders.push_back({{"type", "Strip"}, {"content", " "}, {"start", 1}, {"stop", 0}});
     }
-    file["normalizer"] = {{"type", "Sequence"}, {"normalizers", normalizers}};
+    normalizers.push_back(replace(" ", "▁"));
     file["pre_tokenizer"] = nullptr;
     file["post_processor"] = frame(/*usually_starts=*/true);
     file["decoder"] = {{"type", "Sequence"}, {"decoders", decoders}};
@@ -291,6 +299,11 @@ std::string gguf_generation_config(const GgufFile& file) {
                                                                {"penalty_repeat", "repetition_penalty"}};
   const Settings general = file.section("general");
   OrderedJson config = {{"eos_token_id", GgufVocabulary(file).end_tokens()}};
+  for (const double id : file.numbers("tokenizer.ggml.suppress_tokens")) {
+    require<CheckpointError>(id >= 0 && id <= INT32_MAX, "{}: tokenizer.ggml.suppress_tokens has the id {}",
+                             file.name(), id);
+    config["suppress_tokens"].push_back(static_cast<int32_t>(id));
+  }
   for (const auto& [theirs, ours] : kSampling) {
     const Settings value = general[fmt::format("sampling.{}", theirs)];
     if (value) config[ours] = value.number();
@@ -298,9 +311,12 @@ std::string gguf_generation_config(const GgufFile& file) {
   config["do_sample"] = config.contains("temperature") || config.contains("top_k") ||
                         config.contains("top_p") || config.contains("min_p");
   // These keep their names, by which `GenerationConfig` refuses them.
-  for (const char* key : {"sampling.mirostat", "sampling.penalty_last_n", "sampling.xtc_probability"}) {
+  const auto pass_on = [&](const char* key) {
     if (general[key]) config[fmt::format("general.{}", key)] = general[key].number();
-  }
+  };
+  pass_on("sampling.mirostat");
+  pass_on("sampling.xtc_probability");
+  if (general["sampling.penalty_repeat"].number(1) != 1) pass_on("sampling.penalty_last_n");
   return dump(config);
 }
 

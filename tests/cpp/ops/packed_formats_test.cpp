@@ -5,6 +5,8 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
+#include "core/blocks.h"
+#include "core/float16.h"
 #include "support/device.h"
 #include "support/files.h"
 
@@ -183,6 +185,24 @@ TEST(Int8ReadingTest, ARealGptqLayerExpandsExactly) {
   const auto [matrix, expected] = RealSlice(name, false);
   EXPECT_EQ(matrix.code_type, CodeType::int8);
   EXPECT_EQ(expand(matrix), expected);
+}
+
+TEST(BlocksReadingTest, RealBlocksExpandExactly) {
+  constexpr int64_t kSide = 256;
+  constexpr size_t kHeaderBytes = 16;
+  for (const auto& [tag, type] :
+       {std::pair("q4_0", BlockType::q4_0), {"q4_k", BlockType::q4_k}, {"q8_0", BlockType::q8_0}}) {
+    const std::string name = fmt::format("quant/gguf-{}-smollm2-135m.bin", tag);
+    TERCEL_NEEDS_GOLDEN(name);
+    const auto file = std::make_shared<std::string>(read_file(golden(name)));
+    const auto* blocks = reinterpret_cast<const std::byte*>(file->data()) + kHeaderBytes;
+    const DenseMatrix dense = dequantize(BlockMatrix{kSide, kSide, type, {file, blocks}});
+    const auto* values = reinterpret_cast<const float*>(dense.values.get());
+    std::vector<uint16_t> rounded(kSide * kSide);
+    std::transform(values, values + kSide * kSide, rounded.begin(), [](float x) { return BFloat16(x).bits; });
+    EXPECT_EQ(rounded, values_in<uint16_t>(file->substr(kHeaderBytes + kSide * row_bytes(type, kSide))))
+        << tag;
+  }
 }
 
 TEST(Int4ReadingTest, CompressedTensorsStoresCodesPlusEight) {

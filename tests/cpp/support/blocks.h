@@ -14,6 +14,7 @@ namespace tercel::testing {
 
 inline std::vector<BlockType> block_types() {
   std::vector<BlockType> types;
+  types.reserve(kBlockFormats.size());
   for (const NamedBlockFormat& each : kBlockFormats) types.push_back(*block_type_named(each.name));
   return types;
 }

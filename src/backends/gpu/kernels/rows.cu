@@ -37,7 +37,7 @@ struct EmbedRows : RowTeams<32> {
     const Team team{warps_for(op.output.columns), shared_memory()};
     const int64_t row = std::min(row_of(team), op.output.rows - 1);
     const int width = row == row_of(team) ? static_cast<int>(op.output.columns) : 0;
-    const int64_t token = op.tokens ? token_to_embed(op, row) : row;
+    const int64_t token = row_in_table(op, row);
     const int32_t position = op.position_table ? op.positions[row] : 0;
     const int32_t type = op.type_table ? op.types[row] : 0;
 
@@ -78,6 +78,11 @@ struct EmbedRows : RowTeams<32> {
         for (int j = 1; j < kHeld; ++j) sums[j - 1] = sums[j];
       }
     }
+  }
+
+  /// Without tokens, the table holds just the rows that are wanted, in order.
+  TERCEL_DEVICE static int64_t row_in_table(const Embed& op, int64_t row) {
+    return op.tokens ? token_to_embed(op, row) : row;
   }
 
   /// Only `count` columns are there from this one on.
