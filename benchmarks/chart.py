@@ -24,11 +24,10 @@ class Panel:
 
 def panels_of(device: str, run: Run) -> list[Panel]:
     if device == "cpu":
-        bert = {name: 8e3 / ms for name, ms in by_engine("ms", None, run["bert"]).items()}
         return [
             Panel("360M Q4_K_M, one stream", "tokens/s", by_engine(WRITTEN, 1, run["q4"])),
             Panel("360M Q4_K_M, a prompt", "tokens/s", by_engine(READ, 1, run["q4"])),
-            Panel("bert-base, 8 x 128", "sequences/s", bert),
+            Panel("1.7B Q4_K_M, one stream", "tokens/s", by_engine(WRITTEN, 1, run["k-quants"])),
         ]
     [passes] = (row for row in run["encode"].rows if row["model"][:4] == "bert" and row["batch"] == 8)
     [products] = (row for row in run["int4"].rows if row["rows"] == 1)
@@ -60,7 +59,7 @@ def draw(runs: Mapping[str, Run]) -> None:
         figure = Figure((9, 2.3 * len(runs)), layout="constrained")
         strips = figure.subfigures(len(runs), squeeze=False).flat
         for strip, (device, run) in zip(strips, runs.items(), strict=True):
-            hardware = "A CPU: " * (device == "cpu") + run["onnxruntime"].setting["device"]
+            hardware = f"A CPU: {run['q4'].device}" if device == "cpu" else str(run["decode"].device)
             strip.suptitle(hardware, x=0.005, ha="left", weight="bold")
             panels = panels_of(device, run)
             most = max(len(panel.rates) for panel in panels)

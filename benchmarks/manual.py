@@ -33,8 +33,8 @@ class _Sections:
         self._run = run
 
     def machine(self) -> Iterator[str]:
-        device = self._run["onnxruntime"].setting["device"]
-        dates = sorted(result.date for result in self._run.values())
+        device = self._run["onnxruntime"].device
+        dates = sorted(result.date for result in self._run.values() if result.device in (device, None))
         when = f"on {dates[0]}" if dates[0] == dates[-1] else f"between {dates[0]} and {dates[-1]}"
         yield f"Measured {when}, on {device}."
         if tests := [(name, self._run[name].setting) for name in ("c++", "python") if name in self._run]:
@@ -132,20 +132,25 @@ class _Sections:
         yield self._commands("onnxruntime")
         yield _table(self._run["onnxruntime"].rows)
 
-    def decoders(self) -> Iterator[str]:
-        models = {
-            "q4": "360M in Q4_K_M",
-            "q8": "360M in Q8_0",
-            "k-quants": "1.7B in Q4_K_M",
-            "dense": "135M as published",
-        }
+    def gguf(self) -> Iterator[str]:
+        models = {"q4": "360M in Q4_K_M", "q8": "360M in Q8_0", "k-quants": "1.7B in Q4_K_M"}
         yield self._commands(*models, "streams")
         works = {
             f"{model}, {work}": by_engine(column, 1, self._run[name])
-            for work, column in (("a prompt of 512 tokens", READ), ("one stream", WRITTEN))
+            for work, column in (("a prompt of 512 tokens", READ), ("one stream after it", WRITTEN))
             for name, model in models.items()
         }
         yield _race(works | {f"{models['q4']}, eight streams": by_engine(WRITTEN, 8, self._run["streams"])})
+        yield f"Measured on {self._run['q4'].date}, on {self._run['q4'].device}."
+
+    def decoders(self) -> Iterator[str]:
+        yield self._commands("dense")
+        yield _race(
+            {
+                "SmolLM2-135M, one stream": by_engine(WRITTEN, 1, self._run["dense"]),
+                "A prompt of 512 tokens": by_engine(READ, 1, self._run["dense"]),
+            }
+        )
 
     def prefixes(self) -> Iterator[str]:
         new, cached = (self._run[name].rows[0]["first ms p50"] for name in ("new-prefix", "cached-prefix"))

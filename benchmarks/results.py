@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,12 @@ class Result:
     seconds: int
     setting: dict[str, Any]
     rows: list[Row]
+
+    @property
+    def device(self) -> str | None:
+        """If the step names it."""
+        found = re.search(r"\) on (.+?),", self.setting.get("engine", ""))
+        return found[1] if found else self.setting.get("device")
 
 
 Run = dict[str, Result]
