@@ -24,6 +24,7 @@ namespace tercel::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int32_t kTileKeys = 64;
+constexpr int32_t kShortRun = 8;
 constexpr int32_t kTaskRows = 48;
 
 /// Some rows of one KV head. Its rows are its query heads for the first query, then those for the second, and
@@ -93,33 +94,48 @@ class Task {
 
   /// `next` has the places of the tile that follows.
   void absorb(Range keys, std::span<const Place> places, std::span<const Place> next) {
-    fetch(op_.keys, places, op_.values, places);
-    multiply({tile_, padded_size_, 1, queries_, scores_, padded_rows_, size_}, keys.size(), padded_rows_);
+    // Few rows are bound by memory. Taking their keys in short runs keeps prefetches under way all the time.
+    const int32_t run = padded_rows_ == kLanes ? kShortRun : kTileKeys;
+    for (int32_t first = 0; first < keys.size(); first += run) {
+      const int32_t end = std::min(first + run, keys.size());
+      prefetch_heads(op_.values, places, {first, end});
+      prefetch_heads(op_.keys, next, {first, end == keys.size() ? kTileKeys : end});
+      gather(op_.keys, places.subspan(first, end - first));
+      multiply({tile_, padded_size_, 1, queries_, scores_ + first * padded_rows_, padded_rows_, size_},
+               end - first, padded_rows_);
+    }
     for (int32_t i = 0; op_.changes.any() && i < row_count_; ++i) change(i, keys);
     if (begins_[row_count_ - 1] > keys.begin || ends_[0] < keys.end) hide_unseen(keys);
-    for (int32_t i = 0; i < padded_rows_; i += kLanes) weigh(i, keys.size());
+    const int64_t stride = weigh(keys.size());
 
-    fetch(op_.values, places, op_.keys, next);
-    multiply({scores_, 1, padded_rows_, tile_, outputs_, padded_size_, keys.size(), decays_}, row_count_,
-             padded_size_);
+    gather(op_.values, places);
+    const Product sums{scores_, 1, stride, tile_, outputs_, padded_size_, keys.size(), decays_};
+    row_count_ == 1 ? multiply_row(sums, padded_size_) : multiply(sums, row_count_, padded_size_);
   }
 
-  /// Gathers the tile, whatever its type, pages and strides, while it asks for the one that will be gathered
-  /// next.
-  void fetch(const Heads& heads, std::span<const Place> places, const Heads& later,
-             std::span<const Place> later_places) {
-    const int64_t value_bytes = size_of(later.dtype);
-    for (size_t j = 0; j < places.size(); ++j) {
-      if (j < later_places.size()) {
-        const auto* head =
-            static_cast<const std::byte*>(later.data) +
-            offset_in(later, later_places[j].outer, later_places[j].token, kv_head_) * value_bytes;
-        for (int64_t byte = 0; byte < size_ * value_bytes; byte += kCacheLine) prefetch(head + byte);
-      }
-      float* to = tile_ + j * padded_size_;
-      read_floats(heads.data, heads.dtype, offset_in(heads, places[j].outer, places[j].token, kv_head_),
-                  size_, to);
-      std::fill(to + size_, to + padded_size_, 0.0F);
+  int64_t offset_of(const Heads& heads, Place at) const {
+    return offset_in(heads, at.outer, at.token, kv_head_);
+  }
+
+  /// At those of `some` places that exist. GCC drops a call that only prefetches, so this must be inlined.
+  HWY_INLINE void prefetch_heads(const Heads& heads, std::span<const Place> places, Range some) const {
+    const int64_t value_bytes = size_of(heads.dtype);
+    for (int64_t j = some.begin; j < std::min<int64_t>(some.end, std::ssize(places)); ++j) {
+      const auto* head =
+          static_cast<const std::byte*>(heads.data) + offset_of(heads, places[j]) * value_bytes;
+      for (int64_t byte = 0; byte < size_ * value_bytes; byte += kCacheLine) prefetch(head + byte);
+    }
+  }
+
+  /// Into the tile, whatever their type, pages and strides.
+  void gather(Heads heads, std::span<const Place> places) {
+    const int64_t size = size_;
+    const int64_t padded_size = padded_size_;
+    float* to = tile_;
+    for (const Place at : places) {
+      read_floats(heads.data, heads.dtype, offset_of(heads, at), size, to);
+      std::fill(to + size, to + padded_size, 0.0F);
+      to += padded_size;
     }
   }
 
@@ -158,22 +174,26 @@ class Task {
     }
   }
 
-  /// Turns the scores of a vector of rows into weights.
-  void weigh(int32_t i, int32_t keys) {
-    const int64_t stride = padded_rows_;
-    float* scores = scores_ + i;
-    Vec largest = load(largest_ + i);
-    for (int32_t j = 0; j < keys; ++j) largest = hn::Max(largest, load(scores + j * stride));
-    Vec total = splat(0);
-    for (int32_t j = 0; j < keys; ++j) {
-      const Vec weight = exp_of(hn::Sub(load(scores + j * stride), largest));
-      store(weight, scores + j * stride);
-      total = hn::Add(total, weight);
+  /// Turns the scores into weights, and returns the stride between their keys. If the rows do not fill a
+  /// vector, the keys close up, so that no lane computes an exponential in vain.
+  int64_t weigh(int32_t keys) {
+    const int64_t given = padded_rows_;
+    const int64_t stride = row_count_ < kLanes ? row_count_ : given;
+    for (int64_t i = 0; i < given; i += kLanes) {
+      Vec largest = load(largest_ + i);
+      for (int32_t j = 0; j < keys; ++j) largest = hn::Max(largest, load(scores_ + j * given + i));
+      for (int32_t j = 0; j < keys; ++j)
+        store(hn::Sub(load(scores_ + j * given + i), largest), scores_ + j * stride + i);
+      store(exp_of(hn::Sub(load(largest_ + i), largest)), decays_ + i);
+      store(largest, largest_ + i);
     }
-    const Vec decay = exp_of(hn::Sub(load(largest_ + i), largest));
-    store(decay, decays_ + i);
-    store(largest, largest_ + i);
-    store(hn::MulAdd(load(totals_ + i), decay, total), totals_ + i);
+    for (int64_t n = 0; n < keys * stride; n += kLanes) store(exp_of(load(scores_ + n)), scores_ + n);
+    for (int64_t i = 0; i < given; i += kLanes) {
+      Vec total = splat(0);
+      for (int32_t j = 0; j < keys; ++j) total = hn::Add(total, load(scores_ + j * stride + i));
+      store(hn::MulAdd(load(totals_ + i), load(decays_ + i), total), totals_ + i);
+    }
+    return stride;
   }
 
   void finish(int32_t i) {

@@ -62,6 +62,14 @@ void multiply(const Product& product, int64_t rows, int64_t columns, int64_t col
   if constexpr (kVectors > 1) multiply<kVectors - 1>(product, rows, columns, column);
 }
 
+/// `multiply` for one row, in tiles that are wide enough to hide the latency of a multiply-add.
+template <int64_t kVectors = 8>
+void multiply_row(const Product& product, int64_t columns, int64_t column = 0) {
+  for (; column + kVectors * kLanes <= columns; column += kVectors * kLanes)
+    multiply_tile<1, kVectors>(product, 0, column);
+  if constexpr (kVectors > 1) multiply_row<kVectors / 2>(product, columns, column);
+}
+
 }  // namespace tercel::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
