@@ -18,7 +18,8 @@ void expand_row(const BlockMatrix& matrix, int64_t output, float* weights) {
     const Block block(matrix.type, row + k / format.weights * format.bytes);
     const auto place = static_cast<int>(k % format.weights);
     double scale = scale_value(format, block.scale());
-    double offset = format.has_offset ? scale_value(format, block.offset()) : 0;
+    double offset =
+        format.has_offset ? scale_value(format, block.offset()) : -0.0;  // which keeps a zero's sign
     if (format.multiplier_bits > 0) {
       scale *= static_cast<int>(block.multiplier(place / format.group())) - format.multiplier_zero();
       if (format.has_offset) offset *= block.offset_multiplier(place / format.group());

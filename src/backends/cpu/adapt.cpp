@@ -43,9 +43,12 @@ void expand(const Adapt& op, const AdapterTile& tile, const Change& change, cons
   constexpr int64_t kWidth = AdapterPanels::kWidth;
   const int64_t width = std::min(kWidth, op.output.columns - panel * kWidth);
   HWY_ALIGN float sums[AdapterTile::kRows * kWidth];
-  multiply(
-      {shrunk, change.rank, 1, change.up.data() + panel * change.rank * kWidth, sums, kWidth, change.rank},
-      tile.count, round_up(width, kLanes));
+  if (change.rank == 0) {
+    std::fill_n(sums, tile.count * kWidth, 0.0F);
+  } else {
+    multiply({shrunk, change.rank, 1, &change.up[panel * change.rank * kWidth], sums, kWidth, change.rank},
+             tile.count, round_up(width, kLanes));
+  }
   for (int32_t i = 0; i < tile.count; ++i) {
     float* row = sums + i * kWidth;
     const int64_t place = tile.rows[i] * op.output.stride + panel * kWidth;
