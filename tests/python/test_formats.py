@@ -102,7 +102,8 @@ def convert(source, folder, settings, store):
 
 def logits(folder, device="cpu", **options):
     dtype = "float32" if device in ("cpu", "reference") else "float16"
-    return tercel.LLM(folder, device, dtype, cache_size="1MiB", **options).logits(IDS)
+    llm = tercel.LLM(folder, device, dtype, cache_size="1MiB", quantize_activations=False, **options)
+    return llm.logits(IDS)
 
 
 def check(source, folder, device, **options):
