@@ -57,11 +57,11 @@ def opened(model: str | None, *, random: bool, check: Check = _native.check_deco
     if not random:
         yield find(model, check=check)
         return
-    config = find(model, weights=False, check=check) / "config.json"
-    if config.parent.is_file() or folders.has_adapter(config.parent):
+    source = find(model, weights=False, check=check)
+    if source.is_file() or folders.has_adapter(source):
         raise InvalidArgument("--random needs a folder with a config.json, not a GGUF file or an adapter")
     note("Writing random weights")
-    with random_checkpoint.beside(config) as folder:
+    with random_checkpoint.beside(source / "config.json") as folder:
         yield folder
 
 
