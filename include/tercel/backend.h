@@ -121,6 +121,11 @@ class Backend {
   /// The caller's own `cudaStream_t`, which must outlive the result. Null is the default stream.
   virtual std::unique_ptr<Stream> borrow_stream(void* handle) = 0;
 
+  /// `Stream::copy` of whole aligned words, between device memory and staging memory, which may be quicker.
+  virtual void transfer(Stream& stream, void* to, const void* from, size_t bytes) {
+    stream.copy(to, from, bytes);
+  }
+
   /// Copies a matrix into the kernels' own layout, for products with activations of type `dtype`.
   std::unique_ptr<Weight> pack(const HostMatrix& matrix, DType dtype);
   /// Packs matrices that have the same inputs as one weight, whose outputs are theirs in turn. Each keeps its
@@ -128,6 +133,9 @@ class Backend {
   std::unique_ptr<Weight> pack_stacked(std::span<const HostMatrix> parts, DType dtype);
   /// Packs each adapter's change to one matrix, for `adapt`. At least one must have a rank.
   std::unique_ptr<Weight> pack_adapters(std::span<const LowRankMatrix> changes, DType dtype);
+  /// A smaller copy of an output layer for `Sample::screen`, or null if that would save no time. The head
+  /// must outlive it.
+  virtual std::unique_ptr<Weight> pack_screen(const Weight& /*head*/) { return nullptr; }
 
   void embed(const Context& context, const Embed& op);
   void normalize(const Context& context, const Normalize& op);

@@ -60,12 +60,13 @@ void run_pass(Backend& backend, const ModelSpec& model, const ModelWeights& weig
   transformer.forward({backend, {nullptr, workspace.bytes()}, batch}, weights, residual.first(tokens));
 }
 
-nb::list explain_launches(ModelSpec model, bool generates, const StoredFormats& formats, int32_t context,
-                          int32_t streams, std::optional<int32_t> prompt) {
+nb::list explain_launches(ModelSpec model, bool generates, const StoredFormats& formats, int64_t weight_bytes,
+                          int32_t context, int32_t streams, std::optional<int32_t> prompt) {
   model.limit_context(context);
   const std::unique_ptr<Backend> backend = open_paper_gpu();
   const DType dtype = choose_dtype({}, model, backend->info());
   ModelWeights weights = outline_weights(*backend, model, formats, dtype);
+  weights.bytes_per_step = weight_bytes;
   if (!generates) {
     run_pass(*backend, model, weights, dtype, streams, *prompt);
   } else {
@@ -112,7 +113,7 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
   if (generates) explain_cache(model, context, facts);
   facts["streams"] = streams;
   facts["prompt"] = prompt;
-  facts["launches"] = explain_launches(model, generates, formats, context, streams, prompt);
+  facts["launches"] = explain_launches(model, generates, formats, weights.bytes, context, streams, prompt);
   return facts;
 }
 

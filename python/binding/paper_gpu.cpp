@@ -60,7 +60,8 @@ void write_down(const Plan& plan, const AttentionParams& /*params*/) {
 }  // namespace
 
 Device open_device() {
-  return {.backend = "cuda", .name = "an H100", .multiprocessors = 132, .is_hopper = true};
+  return {
+      .backend = "cuda", .name = "an H100", .multiprocessors = 132, .bandwidth = 3.35e12, .is_hopper = true};
 }
 void load_device_kernels() {}
 size_t free_device_memory() { return size_t{80} << 30; }
@@ -108,12 +109,17 @@ void launch_rotary_append(Stream*, const RotaryAppend& op) {
   describe(op, parts);
   write_down(fmt::format("{}", fmt::join(parts, ", ")), "rotary-append");
 }
-void launch_sample(Stream*, const SampleParams&) {
+void launch_summarize(Stream*, const SampleParams&) {
   write_down("maxima and sums of the logits, by segment", "sample/summarize");
-  write_down("sampling", "sample/choose");
 }
+void launch_refine(Stream*, const RefineParams&) {
+  write_down("exact logits where the int8 output layer's could win", "sample/refine");
+}
+void launch_choose(Stream*, const SampleParams&) { write_down("sampling", "sample/choose"); }
 
-// No step that is explained has these.
+// These are no part of a forward pass that is explained.
+void launch_transfer(Stream*, const TransferParams&) {}
+void launch_round_head(Stream*, const ScreenParams&) {}
 void launch_adapt(Stream*, const AdaptParams&) {}
 void launch_probe(Stream*, DType, ProbeTiles*) {}
 void launch_padding(Stream*, const RemovePadding&) {}

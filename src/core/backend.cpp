@@ -261,6 +261,11 @@ void Backend::sample(const Context& context, const Sample& op) {
           name_of(op.logits.dtype));
   if (op.logits.rows == 0) return;
   require(op.logits.columns > 0 && op.rows != nullptr, "sample: there are no logits, or no settings");
+  if (op.screen) {
+    check("sample: the matrix of states", op.states, op.screen->inputs());
+    require(op.states.rows == op.logits.rows && op.logits.columns <= op.screen->outputs(),
+            "sample: the logits are not those of the screen and the states");
+  }
   run(context, op);
 }
 

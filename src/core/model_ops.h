@@ -42,8 +42,24 @@ struct SampleRow {
 };
 
 struct Sample {
+  static constexpr int64_t kMostScreenedRows = 8;
+
+  /// Whether a few of a row's logits decide its result. Logprobs, and top-p by itself, need all of them.
+  static constexpr bool can_screen(const SampleRow& row) {
+    constexpr int32_t kMostKept = 64;
+    const Sampling& sampling = row.sampling;
+    const bool is_unfiltered = sampling.top_p >= 1 && sampling.min_p == 0;
+    return row.logprobs < 0 && (sampling.temperature < Sampling::kGreedyBelow ||
+                                (sampling.top_k > 0 ? sampling.top_k <= kMostKept : is_unfiltered));
+  }
+
   Matrix logits;  ///< float32
   const SampleRow* rows = nullptr;
+  /// Optional, from `Backend::pack_screen`. The logits are then only its product with the `states`, and each
+  /// row must pass `can_screen`. The tokens are those that the head's own product would give in
+  /// `Phase::decode`.
+  const Weight* screen = nullptr;
+  Matrix states;
 };
 
 enum class Pooling : uint8_t {

@@ -200,7 +200,7 @@ class Encoder::Impl {
       *end++ = row;
     }
     std::fill(end, starts.host.end(), row);
-    arena_.send(*stream_);
+    arena_.send(*backend_, *stream_);
     return {size.tokens,    tokens.device, positions.device, types.device,
             size.sequences, starts.device, size.longest,     size.is_even};
   }

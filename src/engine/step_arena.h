@@ -45,8 +45,8 @@ class StepArena {
     return array;
   }
 
-  void send(Stream& stream) {
-    stream.copy(device_.data(), host_[turn_].data(), used_);
+  void send(Backend& backend, Stream& stream) {
+    backend.transfer(stream, device_.data(), host_[turn_].data(), used_);
     used_ = 0;
     turn_ ^= 1;
   }

@@ -30,6 +30,8 @@ int64_t context_bucket_of(const Step& step, int64_t most) {
   return std::min(bucket, most);
 }
 
+bool returns_logits(const Piece& piece) { return !piece.sequence->output.logits.empty(); }
+
 template <class Measure>
 int64_t total(const Step& step, const Measure& measure) {
   int64_t sum = 0;
@@ -71,7 +73,7 @@ StepRunner::Launched StepRunner::launch(Step step) {
 
   make_room(step);
   Inputs inputs = stage(step, replays ? bucket_of(outputs, most) - outputs : 0, runs);
-  arena_.send(*stream_);
+  arena_.send(backend_, *stream_);
   Launched launched{.step = std::move(step), .masks = inputs.masks, .sampling = inputs.sampling};
   replays ? replay(std::move(inputs), context_bucket_of(launched.step, decoder_.limits().positions))
           : compute(inputs);
@@ -86,7 +88,7 @@ std::span<uint32_t> StepRunner::staged_mask(int64_t nth) const {
 /// A stream's marks can only be waited for, and the engine must go on collecting masks meanwhile.
 void StepRunner::watch_forward_pass() {
   *host_is_running_.data<int32_t>() = 1;
-  stream_->copy(host_is_running_.data(), zero_.data(), sizeof(int32_t));
+  backend_.transfer(*stream_, host_is_running_.data(), zero_.data(), sizeof(int32_t));
 }
 
 bool StepRunner::has_finished_forward_pass() const {
@@ -94,7 +96,8 @@ bool StepRunner::has_finished_forward_pass() const {
 }
 
 void StepRunner::sample(Launched& launched) {
-  stream_->copy(masks_.data(), host_masks_.data(), launched.masks * mask_words_ * sizeof(uint32_t));
+  backend_.transfer(*stream_, masks_.data(), host_masks_.data(),
+                    launched.masks * mask_words_ * sizeof(uint32_t));
   backend_.sample(context(), launched.sampling);
   fetch_results(launched);
 }
@@ -109,11 +112,11 @@ void StepRunner::skip(Piece& piece) {
 void StepRunner::fetch_results(Launched& launched) {
   const int64_t outputs = total(launched.step, &Piece::outputs);
   const std::span results(host_results_.data<Sampled>() + first_result_, outputs);
-  stream_->copy(results.data(), results_.data<Sampled>() + first_result_, results.size_bytes());
+  backend_.transfer(*stream_, results.data(), results_.data<Sampled>() + first_result_, results.size_bytes());
   const Matrix logits = decoder_.logits(outputs);
   const auto* row = static_cast<const float*>(logits.data);
   for (const Piece& piece : launched.step) {
-    if (!piece.sequence->output.logits.empty()) {
+    if (returns_logits(piece)) {
       stream_->copy(piece.sequence->output.logits.data() + (piece.end() - piece.outputs) * logits.columns,
                     row, piece.outputs * logits.columns * sizeof(float));
     }
@@ -198,9 +201,10 @@ StepRunner::Inputs StepRunner::stage(const Step& step, int64_t padding, std::spa
     if (piece.needs_mask())
       sample_rows.host[output - 1].mask = masks_.data<uint32_t>() + masks++ * mask_words_;
   }
-  Matrix logits = decoder_.logits(outputs);
-  logits.columns = sampled_vocabulary_;
-  return {std::move(batch), {logits, sample_rows.device}, masks};
+  batch.is_screened = decoder_.can_screen(outputs) && std::ranges::none_of(step, returns_logits) &&
+                      std::ranges::all_of(sample_rows.host, Sample::can_screen);
+  const Sample sampling = decoder_.sampling(batch, sample_rows.device, sampled_vocabulary_);
+  return {std::move(batch), sampling, masks};
 }
 
 /// Stages all but the runs' keys, which differ from one bundle of layers to the next.
@@ -263,8 +267,12 @@ void StepRunner::compute(const Inputs& inputs) const {
 }
 
 void StepRunner::replay(Inputs inputs, int64_t context) {
-  const std::tuple shape{inputs.batch.size, context, inputs.batch.shared.count, inputs.masks > 0,
-                         inputs.batch.adapted.count > 0};
+  const std::tuple shape{inputs.batch.size,
+                         context,
+                         inputs.batch.shared.count,
+                         inputs.masks > 0,
+                         inputs.batch.adapted.count > 0,
+                         inputs.batch.is_screened};
   if (graphs_.size() == kMostStepGraphs && !graphs_.contains(shape)) graphs_.clear();
   Stream::Task& graph = graphs_[shape];
   if (!graph) {

@@ -82,9 +82,9 @@ class StepRunner {
   Buffer host_masks_;
   Buffer zero_;
   Buffer host_is_running_;  ///< a flag that a copy of `zero_` clears when the stream reaches it
-  /// Of decode steps, by their rows, context and shared prefixes, and by whether they stop before the sampler
-  /// and have adapters.
-  std::map<std::tuple<int64_t, int64_t, int32_t, bool, bool>, Stream::Task> graphs_;
+  /// Of decode steps, by their rows, context and shared prefixes, and by whether they stop before the
+  /// sampler, have adapters and are screened.
+  std::map<std::tuple<int64_t, int64_t, int32_t, bool, bool, bool>, Stream::Task> graphs_;
 };
 
 }  // namespace tercel

@@ -1,6 +1,18 @@
 #include "models/decoder.h"
 
 namespace tercel {
+namespace {
+
+/// A screen takes a byte for each of the head's weights. That is worth it only if the head is a good part of
+/// a step, and the cache would hardly miss the memory.
+std::unique_ptr<Weight> screen_for(Backend& backend, const ModelSpec& model, const ModelWeights& weights) {
+  const int64_t bytes = weights.head->outputs() * weights.head->inputs();
+  const bool is_worth_it =
+      32 * bytes >= weights.bytes_per_step && static_cast<size_t>(16 * bytes) <= backend.free_memory();
+  return is_worth_it && model.logit_softcap == 0 ? backend.pack_screen(*weights.head) : nullptr;
+}
+
+}  // namespace
 
 Decoder::Decoder(Backend& backend, ModelSpec model, ModelWeights weights, DType dtype,
                  const BatchLimits& limits)
@@ -12,7 +24,9 @@ Decoder::Decoder(Backend& backend, ModelSpec model, ModelWeights weights, DType 
       residual_(backend, DType::float32, limits.tokens, model_.width),
       outputs_(backend, DType::float32, limits.outputs, model_.width),
       logits_(backend, DType::float32, limits.outputs, model_.vocabulary),
-      softcap_(upload(backend, *backend.create_stream(), {&model_.logit_softcap, 1})) {}
+      softcap_(upload(backend, *backend.create_stream(), {&model_.logit_softcap, 1})),
+      screen_(screen_for(backend, model_, weights_)),
+      screened_states_(backend, dtype, Sample::kMostScreenedRows, model_.width) {}
 
 WorkspaceLimits Decoder::workspace_limits() const {
   return {.rows = limits_.tokens,
@@ -29,8 +43,14 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
                                       residual_.first(batch.size), outputs_.first(batch.outputs));
 
   // The logits' scale, and the division by any soft cap, are folded into the weights of `head_norm`.
-  const bool is_capped = model_.logit_softcap > 0;
   const Matrix output = logits(batch.outputs);
+  if (batch.is_screened) {
+    const Matrix normed = screened_states_.first(batch.outputs);
+    backend_.normalize(context, {.input = states, .norm = weights_.head_norm, .output = normed});
+    return backend_.linear(
+        context, {.input = normed, .weight = screen_.get(), .output = output, .phase = Phase::decode});
+  }
+  const bool is_capped = model_.logit_softcap > 0;
   backend_.linear(context, {.input = states,
                             .norm = weights_.head_norm,
                             .weight = weights_.head,
@@ -40,6 +60,12 @@ void Decoder::forward(const Context& context, const Batch& batch, const KvCache&
   if (!is_capped) return;
   const Matrix cap{softcap_.data(), DType::float32, 1, 1, 0};
   backend_.combine(context, {.left = output, .right = cap, .multiplies = true, .output = output});
+}
+
+Sample Decoder::sampling(const Batch& batch, const SampleRow* rows, int64_t tokens) const {
+  const Matrix sampled = columns_of(logits(batch.outputs), 0, tokens);
+  if (!batch.is_screened) return {sampled, rows};
+  return {sampled, rows, screen_.get(), screened_states_.first(batch.outputs)};
 }
 
 }  // namespace tercel

@@ -27,9 +27,14 @@ class Decoder {
   /// Covers the ops of `forward`, and sampling from its logits.
   WorkspaceLimits workspace_limits() const;
 
+  /// Whether a batch with so many outputs may be `Batch::is_screened`.
+  bool can_screen(int64_t outputs) const { return screen_ && outputs <= Sample::kMostScreenedRows; }
+
   /// Queues one pass, which appends the batch to the cache and fills `logits`.
   void forward(const Context& context, const Batch& batch, const KvCache& cache) const;
   Matrix logits(int64_t rows) const { return logits_.first(rows); }
+  /// The op that follows `forward`, and chooses among the first `tokens`.
+  Sample sampling(const Batch& batch, const SampleRow* rows, int64_t tokens) const;
 
  private:
   Backend& backend_;
@@ -41,6 +46,8 @@ class Decoder {
   Activations outputs_;  ///< the rows of the residual stream whose logits are wanted
   Activations logits_;
   Buffer softcap_;
+  std::unique_ptr<Weight> screen_;  ///< optional
+  Activations screened_states_;     ///< the outputs after the final norm
 };
 
 }  // namespace tercel

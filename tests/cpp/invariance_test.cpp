@@ -107,6 +107,19 @@ TEST_P(InvarianceTest, ReadingALongPrefixOnceChangesNoBit) {
   for (size_t i = 0; i < outputs.size(); ++i) expect_same(outputs[i], alone[i < 20 ? i % 3 : 3]);
 }
 
+// Asking for logprobs makes a GPU read the whole output layer, which it may otherwise screen.
+TEST_P(InvarianceTest, AskingForLogprobsChangesNoToken) {
+  const TinyModel model(R"({"hidden_size": 64, "num_attention_heads": 2, "vocab_size": 700})");
+  Engine engine(model.path(), {.device = GetParam()});
+  for (const Sampling& sampling :
+       {Sampling{.temperature = 0}, {}, {.repetition_penalty = 1.3, .top_k = 2, .top_p = 0.8}}) {
+    Request request{.prompt = random_prompt(9), .sampling = sampling, .seed = 1, .max_tokens = 8};
+    const Ints tokens = engine.generate(request).token_ids;
+    request.logprobs = 0;
+    EXPECT_EQ(engine.generate(request).token_ids, tokens);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(On, InvarianceTest, ::testing::ValuesIn(device_names()),
                          [](const auto& info) { return as_identifier(info.param); });
 

@@ -1,95 +1,13 @@
-// The host side of every GPU target: it plans each op, and launches its kernels.
-#include <algorithm>
-#include <bit>
-
-#include "backends/gpu/launchers.h"
+// The host side of every GPU target.
 #include "backends/gpu/packing.h"
 #include "backends/gpu/probing.h"
+#include "backends/gpu/queue.h"
 #include "backends/gpu/runtime.h"
 #include "backends/lane_probe.h"
 #include "core/check.h"
-#include "core/stacked_weight.h"
 
 namespace tercel::gpu {
 namespace {
-
-const PackedWeight& packed(const Weight* weight) {
-  const auto* ours = dynamic_cast<const DeviceWeight*>(weight);
-  require(ours != nullptr, "the weight was packed by another back end");
-  return ours->packed;
-}
-
-/// A product finishes a few neighbouring outputs at a time, so it never sees a whole head, and it trusts its
-/// indices.
-bool suits_epilogue(const RotaryAppend& op) {
-  constexpr int kAtOnce = ProductParams::kFinishedAtOnce;
-  const bool rotates_pairs =
-      op.rotary.size == 0 || (op.rotary.interleaved && op.rotary.dtype == DType::float32 && op.positions);
-  return rotates_pairs && op.slots && std::has_single_bit(static_cast<uint32_t>(op.pages.size)) &&
-         !op.status && op.shape.head_size % kAtOnce == 0 && op.rotary.size % kAtOnce == 0 &&
-         op.key_cache.dtype == op.keys.dtype && op.value_cache.dtype == op.keys.dtype &&
-         op.query_norm.kind == Norm::Kind::none && op.key_norm.kind == Norm::Kind::none;
-}
-
-bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
-  return norm.kind != Norm::Kind::none && is_aligned(input.data, {input.stride, input.columns}) &&
-         is_aligned(norm.weight, {}) && is_aligned(norm.bias, {});
-}
-
-bool is_plain(const Matrix& input, const Norm& norm) {
-  return input.dtype == DType::float32 && norms_aligned_rows(input, norm);
-}
-
-NormalizeParams params_of(const Device& device, const Normalize& op, const int32_t* order = nullptr) {
-  const auto& [input, rows, norm, output, accumulate] = op;
-  if (accumulate) return {op, nullptr, is_plain(input, norm) && is_aligned(output.data, {output.stride})};
-  if (order || output.dtype == DType::float32 || !is_aligned(output.data, {output.stride}))
-    return {op, order};
-  if (input.dtype != output.dtype || rows || input.columns > ShortRowsShape::kMostColumns ||
-      output.rows >= kUnbounded || !norms_aligned_rows(input, norm))
-    return {op, order, is_plain(input, norm)};
-  return {.op = op,
-          .short_blocks = std::min(ceil_div(static_cast<int32_t>(output.rows), ShortRowsShape::kWarps),
-                                   device.multiprocessors * ShortRowsShape::kBlocksPerProcessor)};
-}
-
-bool is_whole(const ProductParams& params) {
-  const Matrix& output = params.op.output;
-  const auto is_fit = [&](const Heads& cache) {
-    return !params.appends || is_aligned(cache.data, {cache.outer, cache.token, cache.head});
-  };
-  return is_aligned(output.data, {output.stride, output.columns}) && is_fit(params.append.key_cache) &&
-         is_fit(params.append.value_cache);
-}
-
-/// One launch of a GEMM, which covers the plan's rows from `first` on. Unless that is all, the input is
-/// ready.
-ProductParams share_of(ProductParams params, const Plan& plan, int64_t first) {
-  if (plan.rows < params.op.output.rows) {
-    params.op.input = rows_of(params.op.input, first, plan.rows);
-    params.op.output = rows_of(params.op.output, first, plan.rows);
-    if (params.op.addend.data) params.op.addend = rows_of(params.op.addend, first, plan.rows);
-    if (params.append.slots) params.append.slots += first;
-    if (params.append.positions) params.append.positions += first;
-  }
-  params.splits = plan.splits;
-  params.few_rows = plan.few_rows;
-  params.warpgroups = plan.warpgroups;
-  return params;
-}
-
-/// Attention over each shared prefix, for all the queries that share it.
-Attention prefix_pass_of(Attention op) {
-  op.batch = op.shared.count;
-  op.query_extents = op.shared.queries;
-  op.key_extents = op.shared.keys;
-  op.window = {};
-  return op;
-}
-
-int64_t sampling_bytes(int64_t vocabulary) {
-  return 2 * ceil_div(vocabulary, Segment::kTokens) * int64_t{sizeof(Segment)} + vocabulary * 4;
-}
 
 class GpuBackend final : public Backend, public LaneProbe {
  public:
@@ -134,27 +52,28 @@ class GpuBackend final : public Backend, public LaneProbe {
     return std::make_unique<DeviceAdapters>(*packing_stream_, outputs, inputs, changes, dtype);
   }
 
-  // A workspace holds the counters and the partial results of split work, then one op's scratch.
-  int64_t counter_bytes() const { return round_up(max_split_blocks(device_.multiprocessors) * 4, 256); }
-  int64_t split_bytes() const { return counter_bytes() + partial_floats(device_.multiprocessors) * 4; }
+  /// It halves the time of reading the head, and adds a launch.
+  std::unique_ptr<Weight> pack_screen(const Weight& head) override {
+    constexpr double kSecondsWorthSaving = 20e-6;
+    const PackedWeight& dense = packed(&head);
+    const bool pays = static_cast<double>(dense.bytes()) / 2 >= kSecondsWorthSaving * device_.bandwidth;
+    if (dense.format != Format::dense || head.inputs() % kVector != 0 || !pays) return nullptr;
+    return std::make_unique<DeviceScreen>(*packing_stream_, head, device_.family);
+  }
+
+  /// A copy engine takes several microseconds to take over from a kernel, and as long to hand back.
+  void transfer(Stream& stream, void* to, const void* from, size_t bytes) override {
+    if (bytes == 0) return;
+    if (bytes > TransferParams::kMostBytes) return stream.copy(to, from, bytes);
+    launch_transfer(&stream, {static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from),
+                              static_cast<int32_t>(bytes / sizeof(uint32_t))});
+  }
 
   size_t workspace_bytes(const WorkspaceLimits& limits) const override {
-    return split_bytes() +
-           std::max(limits.rows * round_up(limits.inputs, kVector) * 2 +
-                        AdaptShape::partial_bytes(limits.adapter_tiles, limits.inputs, limits.adapter_rank),
-                    limits.sampled_rows * sampling_bytes(limits.vocabulary));
+    return Workspace::bytes_for(device_, limits);
   }
-
   std::byte* scratch(const Context& context, int64_t bytes) const {
-    require(split_bytes() + bytes <= std::ssize(context.workspace),
-            "the workspace has {} bytes, and the op needs {}", context.workspace.size(),
-            split_bytes() + bytes);
-    return context.workspace.data() + split_bytes();
-  }
-
-  SplitSpace split_space(const Context& context) const {
-    std::byte* start = scratch(context, 0) - split_bytes();
-    return {reinterpret_cast<int32_t*>(start), reinterpret_cast<float*>(start + counter_bytes())};
+    return Workspace(device_, context).scratch(bytes);
   }
 
   void run(const Context& context, const Embed& op) override {
@@ -180,7 +99,7 @@ class GpuBackend final : public Backend, public LaneProbe {
   }
 
   void run(const Context& context, const Normalize& op) override {
-    launch_normalize(context.stream, params_of(device_, op));
+    queue_normalize(device_, context.stream, op);
   }
   void run(const Context& context, const Combine& op) override { launch_combine(context.stream, op); }
   void run(const Context& context, const Pool& op) override { launch_pool(context.stream, op); }
@@ -189,7 +108,7 @@ class GpuBackend final : public Backend, public LaneProbe {
   }
   void run(const Context& context, const Quantize& op) override { launch_quantize(context.stream, op); }
   void run(const Context& context, const Dequantize& op) override { launch_dequantize(context.stream, op); }
-  void run(const Context& context, const Linear& op) override { multiply(context, {.op = op}); }
+  void run(const Context& context, const Linear& op) override { queue_linear(device_, context, op); }
 
   void run(const Context& context, const Adapt& op) override {
     const auto* adapters = dynamic_cast<const DeviceAdapters*>(op.adapters);
@@ -204,144 +123,19 @@ class GpuBackend final : public Backend, public LaneProbe {
       const int64_t stride = round_up(input.columns, kVector);
       params.op.input = {scratch(context, partial_bytes + input.rows * stride * 2) + partial_bytes,
                          adapters->dtype, input.rows, stride, stride};
-      launch_normalize(context.stream, params_of(device_, {.input = input, .output = params.op.input}));
+      queue_normalize(device_, context.stream, {.input = input, .output = params.op.input});
     }
     launch_adapt(context.stream, params);
   }
 
   void run_fused(const Context& context, const Linear& projection, const RotaryAppend& append) override {
-    const int32_t head_size = append.shape.head_size;
-    bool is_fused = suits_epilogue(append);
-    for_each_part(projection, [&](const Linear&, int64_t first) { is_fused &= first % head_size == 0; });
-    if (!is_fused) return Backend::run_fused(context, projection, append);
-    for_each_part(projection, [&](const Linear& part, int64_t first) {
-      // The epilogue finds its KV heads by counting past the query heads, and a later part starts further on.
-      RotaryAppend shifted = append;
-      shifted.shape.query_heads -= static_cast<int32_t>(first / head_size);
-      multiply(context, {.op = part, .appends = true, .append = shifted, .head_size = head_size});
-    });
+    if (!queue_fused(device_, context, projection, append)) Backend::run_fused(context, projection, append);
   }
 
-  /// Plans the rows of a GEMM from `first` on. A mixed batch takes two launches if its phases sum
-  /// differently.
-  Plan plan_rows(const Context& context, const ProductParams& params, int64_t first) const {
-    const Linear& op = params.op;
-    const bool stops_at_prefill = first < op.decode_rows && decode_splits(device_, params.weight) > 1;
-    return plan_linear(device_,
-                       {.weight = params.weight,
-                        .rows = (stops_at_prefill ? op.decode_rows : op.output.rows) - first,
-                        .phase = first < op.decode_rows ? Phase::decode : op.phase,
-                        .ends_simply = !params.appends && has_simple_ending(op, params.weight),
-                        .ends_block = op.ends_block,
-                        .next_weight = params.next_weight},
-                       context.kernel);
-  }
-
-  /// Norms, gathers or converts a GEMM's input into the workspace, unless the kernel does that for itself.
-  void prepare_input(const Context& context, const Plan& plan, ProductParams& params) const {
-    Linear& op = params.op;
-    const int64_t rows = op.output.rows;
-    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
-                            op.norm.kind == Norm::Kind::none &&
-                            is_aligned(op.input.data, {op.input.stride, op.input.columns});
-    if (params.input_is_ready) return;
-    // Short rows of 16 bits have a kernel of their own for norms, which sums in another order.
-    if (plan.kernel == Kernel::few_rows && rows == 1 &&
-        (op.input.dtype == DType::float32 || op.norm.kind == Norm::Kind::none)) {
-      params.input_is_plain = !params.weight.order && is_plain(op.input, op.norm);
-      return;
-    }
-    const int64_t stride = round_up(op.input.columns, kVector);
-    const Matrix ready{scratch(context, rows * stride * 2), params.weight.dtype, rows, stride, stride};
-    launch_normalize(context.stream,
-                     params_of(device_, {op.input, op.rows, op.norm, ready}, params.weight.order));
-    op.input = ready;
-    params.input_is_ready = true;
-  }
-
-  void multiply(const Context& context, ProductParams params) {
-    const Linear& op = params.op;
-    params.weight = packed(op.weight);
-    if (op.next_weight) params.next_weight = packed(first_part(op.next_weight));
-    params.outputs = static_cast<int32_t>(op.weight->outputs());
-    params.output_is_whole = is_whole(params);
-    for (int64_t first = 0; first < op.output.rows;) {
-      const Plan plan = plan_rows(context, params, first);
-      if (first == 0) prepare_input(context, plan, params);
-      launch_product(context, plan, share_of(params, plan, first));
-      first += plan.rows;
-    }
-  }
-
-  void launch_product(const Context& context, const Plan& plan, ProductParams params) const {
-    if (plan.kernel == Kernel::few_rows) return launch_few_rows(context.stream, plan, params);
-    if constexpr (TERCEL_WITH_HOPPER) {
-      if (plan.kernel == Kernel::dense_tiles) return launch_dense_tiles(context.stream, plan, params);
-      if (plan.kernel == Kernel::product_warpgroups) return launch_warpgroups(context.stream, plan, params);
-    }
-    if (plan.splits > 1) params.split = split_space(context);
-    launch_tiled(context.stream, plan, params);
-  }
-
-  void run(const Context& context, const Attention& op) override {
-    for (const Heads& heads : {op.queries, op.keys, op.values, op.output}) {
-      require(heads.dtype == op.queries.dtype && heads.dtype != DType::float32,
-              "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16",
-              name_of(heads.dtype));
-    }
-    const PrefixResults prefix = can_share_prefixes(op) ? attend_to_prefixes(context, op) : PrefixResults{};
-    attend(context, plan_attention(device_, op, context.kernel), {.op = op, .prefix = prefix});
-  }
-
-  /// Takes as many of the prefixes' spans as the workspace has room for.
-  PrefixResults attend_to_prefixes(const Context& context, const Attention& op) const {
-    const int64_t row = partial_row_floats(op);
-    PrefixResults results{
-        .first_span = {.data = scratch(context, 0), .token = op.shape.query_heads * row, .head = row}};
-    results.span_floats = std::max(op.query_extents.capacity, 1) * results.first_span.token;
-    results.spans = static_cast<int32_t>(
-        std::min<int64_t>(op.shared.keys.max_length / SharedPrefixes::kMultiple,
-                          (std::ssize(context.workspace) - split_bytes()) / 4 / results.span_floats));
-    if (results.spans == 0 || op.shared.queries.max_length == 0) return {};
-    const Attention runs = prefix_pass_of(op);
-    const Plan plan = plan_shared_prefixes(device_, runs, results.spans);
-    results.tiles = plan.row_tiles * runs.shape.kv_heads * runs.batch;
-    attend(context, plan, {.op = runs, .prefix = results});
-    return results;
-  }
-
-  void attend(const Context& context, const Plan& plan, AttentionParams params) const {
-    const Attention& op = params.op;
-    params.is_aligned = is_aligned(op);
-    if (plan.keys.slots > 0 || plan.kernel == Kernel::attention_warpgroups)
-      params.split = split_space(context);
-    params.group = op.shape.query_heads / op.shape.kv_heads;
-    params.row_tiles = plan.row_tiles;
-    params.kv_heads = op.shape.kv_heads;
-    params.strands = plan.row_tiles * op.shape.kv_heads;
-    params.splits = plan.splits;
-    params.keys = plan.keys;
-    params.backwards_from = plan.keys.spares_lead ? static_cast<int32_t>(plan.blocks - 1) : 0;
-    if (plan.kernel == Kernel::split_keys) return launch_split_keys(context.stream, plan, params);
-    if (plan.kernel == Kernel::shared_prefix) return launch_shared_prefix(context.stream, plan, params);
-    if (plan.kernel == Kernel::query_tiles) return launch_query_tiles(context.stream, plan, params);
-    if constexpr (TERCEL_WITH_HOPPER) {
-      if (plan.kernel == Kernel::mapped_split_keys)
-        return launch_mapped_split_keys(context.stream, plan, params);
-      launch_warpgroups(context.stream, plan, params);
-    }
-  }
-
+  void run(const Context& context, const Attention& op) override { queue_attention(device_, context, op); }
   void run(const Context& context, const RemovePadding& op) override { launch_padding(context.stream, op); }
   void run(const Context& context, const RestorePadding& op) override { launch_padding(context.stream, op); }
-
-  void run(const Context& context, const Sample& op) override {
-    const auto segments = static_cast<int32_t>(ceil_div(op.logits.columns, Segment::kTokens));
-    auto* summaries =
-        reinterpret_cast<Segment*>(scratch(context, op.logits.rows * sampling_bytes(op.logits.columns)));
-    launch_sample(context.stream, {op, segments, summaries,
-                                   reinterpret_cast<float*>(summaries + op.logits.rows * 2 * segments)});
-  }
+  void run(const Context& context, const Sample& op) override { queue_sample(device_, context, op); }
 
   Device device_;
   std::unique_ptr<Stream> packing_stream_;

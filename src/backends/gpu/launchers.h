@@ -105,6 +105,35 @@ struct SampleParams {
   float* scores = nullptr;       ///< the logits after masks and penalties, in the rows that have any
 };
 
+/// For rounding a dense output layer to int8, with a scale for each chunk. See kernels/screen.cu.
+struct ScreenParams {
+  static constexpr float kLargestScale = 0.12F;  ///< larger weights are clipped, which widens their radius
+
+  Matrix head;
+  float unit = 1;             ///< of the int8 weight
+  float stored_gain = 1;      ///< by which it multiplies the scales before it rounds them
+  uint32_t* codes = nullptr;  ///< these two are as in a `QuantizedMatrix`
+  float* scales = nullptr;
+  float* radii = nullptr;
+};
+
+struct RefineParams {
+  SampleParams estimated;  ///< already summarized
+  SampleParams exact;
+  PackedWeight head;
+  Divisor splits;  ///< of its GEMM, in `Phase::decode`
+  /// For each token: its estimate is within so many times the state's Euclidean length of its logit.
+  const float* radii = nullptr;
+};
+
+struct TransferParams {
+  static constexpr size_t kMostBytes = 64 << 10;
+
+  uint32_t* to = nullptr;
+  const uint32_t* from = nullptr;
+  int32_t words = 0;
+};
+
 /// The arrays of a `QuantizedMatrix` or a `BlockMatrix`, on the device, and where to pack them.
 struct PackParams {
   const uint32_t* codes = nullptr;
@@ -144,7 +173,11 @@ void launch_normalize(Stream* stream, const NormalizeParams& params);
 void launch_combine(Stream* stream, const Combine& op);
 void launch_pool(Stream* stream, const Pool& op);
 void launch_rotary_append(Stream* stream, const RotaryAppend& op);
-void launch_sample(Stream* stream, const SampleParams& params);
+void launch_summarize(Stream* stream, const SampleParams& params);
+void launch_refine(Stream* stream, const RefineParams& params);
+void launch_choose(Stream* stream, const SampleParams& params);
+void launch_round_head(Stream* stream, const ScreenParams& params);
+void launch_transfer(Stream* stream, const TransferParams& params);
 void launch_quantize(Stream* stream, const Quantize& op);
 void launch_dequantize(Stream* stream, const Dequantize& op);
 void launch_pack(Stream* stream, const PackParams& params);

@@ -113,6 +113,35 @@ DeviceWeight::DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& 
   packed.data = memory.data();
 }
 
+const PackedWeight& packed(const Weight* weight) {
+  const auto* ours = dynamic_cast<const DeviceWeight*>(weight);
+  require(ours != nullptr, "the weight was packed by another back end");
+  return ours->packed;
+}
+
+DeviceScreen::DeviceScreen(Stream& stream, const Weight& dense, Family family)
+    : DeviceWeight(dense.outputs(), dense.inputs(),
+                   layout_of(Format::bytes, gpu::packed(&dense).dtype, dense.outputs(), dense.inputs())),
+      head(gpu::packed(&dense)),
+      radii(allocate_device(outputs() * sizeof(float))) {
+  choose_expansion(CodeType::int8, ScreenParams::kLargestScale, family, packed);
+  const Buffer codes = allocate_device(outputs() * packed.padded_inputs());
+  const Buffer scales = allocate_device(outputs() * packed.chunks * sizeof(float));
+  launch_round_head(&stream, {.head = head.as_matrix(outputs()),
+                              .unit = packed.unit,
+                              .stored_gain = static_cast<float>(packed.gain() / packed.unit),
+                              .codes = codes.data<uint32_t>(),
+                              .scales = scales.data<float>(),
+                              .radii = radii.data<float>()});
+  launch_pack(&stream, {.codes = codes.data<uint32_t>(),
+                        .scales = scales.data<float>(),
+                        .outputs = outputs(),
+                        .inputs = inputs(),
+                        .group_size = depth_of(Format::bytes),
+                        .weight = packed});
+  stream.synchronize();
+}
+
 std::unique_ptr<DeviceWeight> upload(Stream& stream, const DenseMatrix& matrix, DType dtype) {
   auto weight = std::make_unique<DeviceWeight>(
       matrix.outputs, matrix.inputs, layout_of(Format::dense, dtype, matrix.outputs, matrix.inputs));

@@ -9,12 +9,23 @@
 
 namespace tercel::gpu {
 
-struct DeviceWeight final : Weight {
+struct DeviceWeight : Weight {
   DeviceWeight(int64_t outputs, int64_t inputs, const PackedWeight& layout);
 
   Buffer memory;
   Buffer order;
   PackedWeight packed;
+};
+
+/// Throws unless the weight is this back end's.
+const PackedWeight& packed(const Weight* weight);
+
+/// A dense output layer rounded to int8. The constructor returns once it is ready.
+struct DeviceScreen final : DeviceWeight {
+  DeviceScreen(Stream& stream, const Weight& dense, Family family);
+
+  PackedWeight head;
+  Buffer radii;  ///< as in `RefineParams`
 };
 
 /// Each adapter's change to one matrix. The constructor returns once they are ready.

@@ -33,6 +33,7 @@ struct Batch {
   std::array<Group, 2> groups;    ///< decode, then prefill: each has a kernel that suits it
   int64_t outputs = 0;
   const int32_t* output_rows = nullptr;  ///< the tokens whose logits are wanted
+  bool is_screened = false;              ///< estimates of those will do, as `Sample::screen` takes them
   AdapterTiles adapted;                  ///< empty unless a token has an adapter
   AdapterTiles adapted_outputs;          ///< likewise, counting only the `output_rows`
 };

@@ -122,8 +122,8 @@ TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-TERCEL_DEVICE void increment_shared(int32_t* counter) {
-  __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+TERCEL_DEVICE int32_t increment_shared(int32_t* counter) {
+  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
 // ---- Numbers

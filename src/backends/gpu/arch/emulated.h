@@ -59,7 +59,7 @@ struct Pace {
 };
 inline void touch(const int32_t* word) { prefetch(word); }
 inline int32_t increment_in_order(int32_t* counter) { return (*counter)++; }
-inline void increment_shared(int32_t* counter) { ++*counter; }
+inline int32_t increment_shared(int32_t* counter) { return (*counter)++; }
 
 template <class T>
 float to_float(T value) {

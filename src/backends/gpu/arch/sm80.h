@@ -235,7 +235,8 @@ TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
   return old;
 }
 
-TERCEL_DEVICE void increment_shared(int32_t* counter) { atomicAdd(counter, 1); }
+/// Returns the old value.
+TERCEL_DEVICE int32_t increment_shared(int32_t* counter) { return atomicAdd(counter, 1); }
 
 // ---- Numbers
 

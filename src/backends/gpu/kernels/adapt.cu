@@ -4,7 +4,7 @@
 // of the inputs. *Expanding* adds up those splits in order, and multiplies them by a block's share of the
 // outputs. Both fetch their weights while the kernel ahead still runs. Only the shapes decide the order of
 // any sum.
-#include "backends/gpu/kernels/collectives.h"
+#include "backends/gpu/kernels/fetch_tile.h"
 #include "backends/gpu/launchers.h"
 
 namespace tercel::gpu {
@@ -35,22 +35,6 @@ struct AdaptedTile {
   float* partials_;
   int stride_;
 };
-
-/// Starts copying a tile into shared memory. `row_at(row)` is null for a row of zeros, and columns from
-/// `width` on are zeros too.
-template <int kRows, int kColumns, int kThreads, class T, class RowAt>
-TERCEL_DEVICE void fetch_tile(T* to, int width, const void* anywhere, const RowAt& row_at) {
-  constexpr int kVectors = kColumns / kVector;
-  const int column = thread_index() % kVectors * kVector;
-  TERCEL_LOOP
-  for (int row = thread_index() / kVectors; row < kRows; row += kThreads / kVectors) {
-    const T* from = row_at(row);
-    const bool exists = from && column < width;
-    Copies<1, 0>().start(0, to + shared_offset(row, column, shared_stride(kColumns, kFamily)),
-                         exists ? from + column : anywhere, exists);
-  }
-  commit_copies();
-}
 
 template <class T>
 struct Shrink {

@@ -2,35 +2,10 @@
 // row. In a second, a block takes a row. Each filter is a floor under the scores. The draw is the best noisy
 // score above the floor; if top-p turns out to exclude it, it becomes the floor, and the same noise picks
 // again.
-#include "backends/gpu/kernels/token_scores.h"
-#include "core/op_rules.h"
+#include "backends/gpu/kernels/scored_row.h"
 
 namespace tercel::gpu {
 namespace {
-
-struct Row {
-  TERCEL_DEVICE Row(const SampleParams& params, int64_t index) : settings(params.op.rows[index]) {
-    const Matrix& matrix = params.op.logits;
-    const auto count = static_cast<int>(matrix.columns);
-    logits = {static_cast<const float*>(matrix.data) + index * matrix.stride, count,
-              params.summaries + index * 2 * params.segments};
-    adjusted = settings.mask || settings.latest || settings.adjusted_count > 0 ? params.scores + index * count
-                                                                               : nullptr;
-    scores = {
-        adjusted ? adjusted : logits.data,
-        count,
-        logits.summaries + params.segments,
-        {is_greedy() ? 1 : 1 / settings.sampling.temperature, noise_key(settings.seed, settings.position)}};
-    if (!adjusted && settings.logprobs < 0) logits = scores;  // only their best is wanted
-  }
-
-  TERCEL_DEVICE bool is_greedy() const { return settings.sampling.temperature < Sampling::kGreedyBelow; }
-
-  SampleRow settings;
-  TokenScores logits;
-  TokenScores scores;
-  float* adjusted;  ///< null if the scores are the logits
-};
 
 struct Summarize {
   using Params = SampleParams;
@@ -39,36 +14,10 @@ struct Summarize {
   static constexpr int kBlocksPerProcessor = 4;
 
   TERCEL_DEVICE static void run(const Params& params) {
-    const int blocks = ceil_div(params.segments, kWarps);
-    const int first = block_index() % blocks * kWarps;
+    const RowShare<kWarps> share(params);
     await_predecessor();
-    const Row row(params, block_index() / blocks);
-    if (!row.settings.result) return;
-    if (row.adjusted) adjust(row, first);
-    if (const int segment = first + warp_index(); segment < params.segments) {
-      if (row.logits.summaries != row.scores.summaries) row.logits.summarize(segment, false);
-      row.scores.summarize(segment, !row.is_greedy());
-    }
-  }
-
-  TERCEL_DEVICE static void adjust(const Row& row, int first_segment) {
-    const SampleRow& settings = row.settings;
-    const int32_t latest = settings.latest ? settings.latest->token : Sampled::kNoToken;
-    row.logits.visit(first_segment + warp_index(), [&](int32_t token, float logit) {
-      const float score =
-          token == latest ? adjusted_logit(settings.sampling, logit, {token, 0}, latest) : logit;
-      row.adjusted[token] = is_allowed(settings.mask, token) ? score : -INFINITY;
-    });
-    sync_block();
-    const int begin = first_segment * Segment::kTokens;
-    const int end = std::min(begin + kWarps * Segment::kTokens, row.logits.count);
-    for (int i = thread_index(); i < settings.adjusted_count; i += kThreads) {
-      const AdjustedToken entry = settings.adjusted[i];
-      if (entry.token < begin || entry.token >= end || !is_allowed(settings.mask, entry.token)) continue;
-      row.adjusted[entry.token] =
-          adjusted_logit(settings.sampling, row.logits.data[entry.token], entry, latest);
-    }
-    sync_block();
+    const ScoredRow row(params, share.row);
+    if (row.settings.result) row.summarize(share);
   }
 };
 
@@ -80,7 +29,7 @@ struct Choose {
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
-    const Row row(params, block_index());
+    const ScoredRow row(params, block_index());
     if (!row.settings.result) return;
     const ScorePasses logits(row.logits);
     const ScorePasses scores(row.scores);
@@ -127,10 +76,12 @@ struct Choose {
 
 }  // namespace
 
-void launch_sample(Stream* stream, const SampleParams& params) {
-  const int64_t rows = params.op.logits.rows;
-  launch<Summarize>({stream, rows * ceil_div(params.segments, Summarize::kWarps)}, params);
-  launch<Choose>({stream, rows, Choose::kSharedBytes}, params);
+void launch_summarize(Stream* stream, const SampleParams& params) {
+  launch<Summarize>({stream, RowShare<Summarize::kWarps>::blocks_for(params)}, params);
+}
+
+void launch_choose(Stream* stream, const SampleParams& params) {
+  launch<Choose>({stream, params.op.logits.rows, Choose::kSharedBytes}, params);
 }
 
 }  // namespace tercel::gpu

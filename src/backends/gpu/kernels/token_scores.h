@@ -7,17 +7,21 @@
 
 namespace tercel::gpu {
 
-struct Candidate {
-  float score = -INFINITY;
+template <class Score>
+struct Ranked {
+  Score score = -INFINITY;
   int32_t token = Sampled::kNoToken;
 
-  TERCEL_DEVICE bool beats(const Candidate& other) const {
+  TERCEL_DEVICE bool beats(const Ranked& other) const {
     return score > other.score || (score == other.score && token < other.token);
   }
 };
 
+using Candidate = Ranked<float>;
+
 struct Better {
-  TERCEL_DEVICE Candidate operator()(const Candidate& a, const Candidate& b) const {
+  template <class Score>
+  TERCEL_DEVICE Ranked<Score> operator()(const Ranked<Score>& a, const Ranked<Score>& b) const {
     return b.beats(a) ? b : a;
   }
 };
@@ -39,6 +43,11 @@ struct Distribution {
   }
   TERCEL_DEVICE float luck(int32_t token, float score, float best) const {
     return (score - best) * sharpness + gumbel_noise(noise, token);
+  }
+
+  /// `luck` with no best score to lean on, which takes a double to be as precise.
+  TERCEL_DEVICE double own_luck(int32_t token, float score) const {
+    return static_cast<double>(score) * sharpness + gumbel_noise(noise, token);
   }
 
   /// Within a fifth of `kRoughness` of `luck`, for any token that has a chance, and far cheaper.
@@ -97,16 +106,17 @@ struct TokenScores {
       luckiest = fmaxf(luckiest, lucks[i]);
     }
 
-    // Only tokens that come close get their exact luck. That is nearly always one.
+    // Only tokens that come close get their exact luck. That is nearly always one. The segment's best
+    // score must not sway the outcome, because it may be only an estimate: see screen.cu.
     const float close = reduce_lanes(luckiest, Max{}) - Distribution::kRoughness;
     uint32_t rivals = 0;
     TERCEL_UNROLL
     for (int i = 0; i < kMine; ++i) rivals |= (lucks[i] > close ? 1U : 0U) << i;
-    Candidate drawn;
+    Ranked<double> drawn;
     TERCEL_LOOP
     for (; rivals != 0; rivals &= rivals - 1) {
       const int32_t token = token_at(segment, log2_of_power(static_cast<int32_t>(rivals & (0 - rivals))));
-      drawn = Better{}(drawn, {distribution.luck(token, data[token], best.score), token});
+      drawn = Better{}(drawn, {distribution.own_luck(token, data[token]), token});
     }
     const Segment summary{best.score, best.token, reduce_lanes(mass, Add{}),
                           reduce_lanes(drawn, Better{}).token};
@@ -176,11 +186,20 @@ class ScorePasses {
     return team().reduce(mass, Add{});
   }
 
+  /// The `rank`th largest `rate(summary)` among the segments, or minus infinity if there are too few.
+  template <class Rate>
+  TERCEL_DEVICE float rank_segments(int rank, const Rate& rate) const {
+    if (rank > segments()) return -INFINITY;
+    const auto each = [&](const auto& f) { each_summary([&](const Segment& segment) { f(rate(segment)); }); };
+    if (rank > 1) return select(rank, each);
+    Candidate best;
+    each([&](float rating) { best.score = fmaxf(best.score, rating); });
+    return team().reduce(best, Better{}).score;
+  }
+
   /// A floor that at least `rank` scores reach.
   TERCEL_DEVICE float floor_under(int rank) const {
-    if (rank > segments()) return -INFINITY;
-    return select(rank,
-                  [&](const auto& f) { each_summary([&](const Segment& segment) { f(segment.best); }); });
+    return rank_segments(rank, [](const Segment& segment) { return segment.best; });
   }
 
   /// The `rank`th largest score, from 1.

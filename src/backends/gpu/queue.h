@@ -1,0 +1,37 @@
+// The ops that take several launches, or a plan for each. They share the stream's workspace.
+#pragma once
+
+#include "backends/gpu/launchers.h"
+
+namespace tercel::gpu {
+
+/// A workspace holds the counters and the partial results of split work, then one op's scratch.
+class Workspace {
+ public:
+  static int64_t bytes_for(const Device& device, const WorkspaceLimits& limits);
+
+  Workspace(const Device& device, const Context& context) : device_(device), memory_(context.workspace) {}
+
+  SplitSpace split_space() const;
+  /// Throws unless there are so many bytes.
+  std::byte* scratch(int64_t bytes) const;
+  int64_t scratch_bytes() const;
+
+ private:
+  const Device& device_;
+  std::span<std::byte> memory_;
+};
+
+void queue_normalize(const Device& device, Stream* stream, const Normalize& op,
+                     const int32_t* order = nullptr);
+void queue_linear(const Device& device, const Context& context, const Linear& op);
+/// Returns false, with nothing queued, if a GEMM's epilogue cannot do this append.
+bool queue_fused(const Device& device, const Context& context, const Linear& projection,
+                 const RotaryAppend& append);
+void queue_attention(const Device& device, const Context& context, const Attention& op);
+void queue_sample(const Device& device, const Context& context, const Sample& op);
+
+/// The scratch of `queue_sample`.
+int64_t sampling_bytes(int64_t rows, int64_t vocabulary);
+
+}  // namespace tercel::gpu

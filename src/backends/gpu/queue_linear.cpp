@@ -1,0 +1,172 @@
+// The launches of a GEMM, and of the norm that may come before it.
+#include <algorithm>
+#include <bit>
+
+#include "backends/gpu/packing.h"
+#include "backends/gpu/queue.h"
+#include "core/stacked_weight.h"
+
+namespace tercel::gpu {
+namespace {
+
+/// A product finishes a few neighbouring outputs at a time, so it never sees a whole head, and it trusts its
+/// indices.
+bool suits_epilogue(const RotaryAppend& op) {
+  constexpr int kAtOnce = ProductParams::kFinishedAtOnce;
+  const bool rotates_pairs =
+      op.rotary.size == 0 || (op.rotary.interleaved && op.rotary.dtype == DType::float32 && op.positions);
+  return rotates_pairs && op.slots && std::has_single_bit(static_cast<uint32_t>(op.pages.size)) &&
+         !op.status && op.shape.head_size % kAtOnce == 0 && op.rotary.size % kAtOnce == 0 &&
+         op.key_cache.dtype == op.keys.dtype && op.value_cache.dtype == op.keys.dtype &&
+         op.query_norm.kind == Norm::Kind::none && op.key_norm.kind == Norm::Kind::none;
+}
+
+bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
+  return norm.kind != Norm::Kind::none && is_aligned(input.data, {input.stride, input.columns}) &&
+         is_aligned(norm.weight, {}) && is_aligned(norm.bias, {});
+}
+
+bool is_plain(const Matrix& input, const Norm& norm) {
+  return input.dtype == DType::float32 && norms_aligned_rows(input, norm);
+}
+
+NormalizeParams params_of(const Device& device, const Normalize& op, const int32_t* order) {
+  const auto& [input, rows, norm, output, accumulate] = op;
+  if (accumulate) return {op, nullptr, is_plain(input, norm) && is_aligned(output.data, {output.stride})};
+  if (order || output.dtype == DType::float32 || !is_aligned(output.data, {output.stride}))
+    return {op, order};
+  if (input.dtype != output.dtype || rows || input.columns > ShortRowsShape::kMostColumns ||
+      output.rows >= kUnbounded || !norms_aligned_rows(input, norm))
+    return {op, order, is_plain(input, norm)};
+  return {.op = op,
+          .short_blocks = std::min(ceil_div(static_cast<int32_t>(output.rows), ShortRowsShape::kWarps),
+                                   device.multiprocessors * ShortRowsShape::kBlocksPerProcessor)};
+}
+
+bool is_whole(const ProductParams& params) {
+  const Matrix& output = params.op.output;
+  const auto is_fit = [&](const Heads& cache) {
+    return !params.appends || is_aligned(cache.data, {cache.outer, cache.token, cache.head});
+  };
+  return is_aligned(output.data, {output.stride, output.columns}) && is_fit(params.append.key_cache) &&
+         is_fit(params.append.value_cache);
+}
+
+/// The same GEMM, of only some of its rows.
+ProductParams some_rows_of(ProductParams params, int64_t first, int64_t count) {
+  Linear& op = params.op;
+  if (op.rows) {
+    op.rows += first;
+  } else {
+    op.input = rows_of(op.input, first, count);
+  }
+  op.output = rows_of(op.output, first, count);
+  op.decode_rows = std::clamp<int64_t>(op.decode_rows - first, 0, count);
+  if (op.addend.data) op.addend = rows_of(op.addend, first, count);
+  if (params.append.slots) params.append.slots += first;
+  if (params.append.positions) params.append.positions += first;
+  return params;
+}
+
+class ProductQueue {
+ public:
+  ProductQueue(const Device& device, const Context& context)
+      : device_(device), context_(context), workspace_(device, context) {}
+
+  void multiply(ProductParams params) const {
+    const Linear& op = params.op;
+    params.weight = packed(op.weight);
+    if (op.next_weight) params.next_weight = packed(first_part(op.next_weight));
+    params.outputs = static_cast<int32_t>(op.weight->outputs());
+    params.output_is_whole = is_whole(params);
+    for (int64_t first = 0; first < op.output.rows;) {
+      const Plan plan = plan_rows(params, first);
+      if (first == 0) prepare_input(plan, params);
+      launch(plan, some_rows_of(params, first, plan.rows));
+      first += plan.rows;
+    }
+  }
+
+ private:
+  /// Plans the rows of a GEMM from `first` on. A mixed batch takes two launches if its phases sum
+  /// differently.
+  Plan plan_rows(const ProductParams& params, int64_t first) const {
+    const Linear& op = params.op;
+    const bool stops_at_prefill = first < op.decode_rows && decode_splits(device_, params.weight) > 1;
+    return plan_linear(device_,
+                       {.weight = params.weight,
+                        .rows = (stops_at_prefill ? op.decode_rows : op.output.rows) - first,
+                        .phase = first < op.decode_rows ? Phase::decode : op.phase,
+                        .ends_simply = !params.appends && has_simple_ending(op, params.weight),
+                        .ends_block = op.ends_block,
+                        .next_weight = params.next_weight},
+                       context_.kernel);
+  }
+
+  /// Norms, gathers or converts a GEMM's input into the workspace, unless the kernel does that for itself.
+  void prepare_input(const Plan& plan, ProductParams& params) const {
+    Linear& op = params.op;
+    const int64_t rows = op.output.rows;
+    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
+                            op.norm.kind == Norm::Kind::none &&
+                            is_aligned(op.input.data, {op.input.stride, op.input.columns});
+    if (params.input_is_ready) return;
+    // Short rows of 16 bits have a kernel of their own for norms, which sums in another order.
+    if (plan.kernel == Kernel::few_rows && rows == 1 &&
+        (op.input.dtype == DType::float32 || op.norm.kind == Norm::Kind::none)) {
+      params.input_is_plain = !params.weight.order && is_plain(op.input, op.norm);
+      return;
+    }
+    const int64_t stride = round_up(op.input.columns, kVector);
+    const Matrix ready{workspace_.scratch(rows * stride * 2), params.weight.dtype, rows, stride, stride};
+    queue_normalize(device_, context_.stream, {op.input, op.rows, op.norm, ready}, params.weight.order);
+    op.input = ready;
+    op.rows = nullptr;
+    params.input_is_ready = true;
+  }
+
+  void launch(const Plan& plan, ProductParams params) const {
+    params.splits = plan.splits;
+    params.few_rows = plan.few_rows;
+    params.warpgroups = plan.warpgroups;
+    if (plan.kernel == Kernel::few_rows) return launch_few_rows(context_.stream, plan, params);
+    if constexpr (TERCEL_WITH_HOPPER) {
+      if (plan.kernel == Kernel::dense_tiles) return launch_dense_tiles(context_.stream, plan, params);
+      if (plan.kernel == Kernel::product_warpgroups) return launch_warpgroups(context_.stream, plan, params);
+    }
+    if (plan.splits > 1) params.split = workspace_.split_space();
+    launch_tiled(context_.stream, plan, params);
+  }
+
+  const Device& device_;
+  const Context& context_;
+  Workspace workspace_;
+};
+
+}  // namespace
+
+void queue_normalize(const Device& device, Stream* stream, const Normalize& op, const int32_t* order) {
+  launch_normalize(stream, params_of(device, op, order));
+}
+
+void queue_linear(const Device& device, const Context& context, const Linear& op) {
+  ProductQueue(device, context).multiply({.op = op});
+}
+
+bool queue_fused(const Device& device, const Context& context, const Linear& projection,
+                 const RotaryAppend& append) {
+  const int32_t head_size = append.shape.head_size;
+  bool is_fused = suits_epilogue(append);
+  for_each_part(projection, [&](const Linear&, int64_t first) { is_fused &= first % head_size == 0; });
+  if (!is_fused) return false;
+  for_each_part(projection, [&](const Linear& part, int64_t first) {
+    // The epilogue finds its KV heads by counting past the query heads, and a later part starts further on.
+    RotaryAppend shifted = append;
+    shifted.shape.query_heads -= static_cast<int32_t>(first / head_size);
+    ProductQueue(device, context)
+        .multiply({.op = part, .appends = true, .append = shifted, .head_size = head_size});
+  });
+  return true;
+}
+
+}  // namespace tercel::gpu
