@@ -28,6 +28,7 @@ struct EngineOptions {
   std::optional<DType> dtype;
   Quantization quantize = Quantization::none;
   /// Allows both of the roundings in `BackendOptions`, but not bfloat16's if `dtype` is set to float32.
+  /// It also allows the FP8 activations that FP8 weights come with, on a device that `has_fp8`.
   bool quantize_activations = true;
 
   std::optional<int64_t> cache_bytes;  ///< by default, a share of the free memory
@@ -46,6 +47,9 @@ struct EngineOptions {
   /// serves the requests that name none, and any tokenizer or generation_config.json beside it replaces the
   /// model's. An adapter in the model's own folder is such a one.
   std::map<std::string, std::filesystem::path> adapters;
+
+  /// A prefill rounds its activations to FP8 under int4 weights too. The device must be one that `has_fp8`.
+  bool fp8_activations = false;
 };
 
 struct EngineInfo {
@@ -64,6 +68,7 @@ struct EngineInfo {
   std::optional<int32_t> max_tokens;  ///< its `max_new_tokens`, which limits a request that sets no limit
   std::optional<int32_t> max_length;  ///< without that, its limit on the prompt and the answer together
   std::vector<std::string> adapters;  ///< their names, in order
+  bool fp8_activations = false;       ///< a prefill rounds those of some layers
 };
 
 struct EngineStats {

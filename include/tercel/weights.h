@@ -41,6 +41,18 @@ constexpr bool is_integer(CodeType code_type) {
   return code_type == CodeType::int4 || code_type == CodeType::int8;
 }
 
+/// How a prefill rounds a product's inputs to FP8, on a device that `has_fp8`. The weights must be FP8 or
+/// int4, with a scale for each output or for a multiple of `kGroup` inputs.
+struct InputRounding {
+  static constexpr int kGroup = 128;
+
+  /// A scale that is not fixed makes the largest magnitude 448, among a token's inputs or a group of them.
+  enum class Scale : uint8_t { none, fixed, token, group };
+
+  Scale scale = Scale::none;
+  float fixed = 1;
+};
+
 /// The form of quantized weights from safetensors: weight = (code - zero) * scale, with a scale for each
 /// group of consecutive inputs of each output. The last group may be short. Only integers have zeros.
 struct QuantizedMatrix {
@@ -58,6 +70,7 @@ struct QuantizedMatrix {
   /// groups are scattered (GPTQ's activation order) be stored with its groups together.
   std::vector<int32_t> order;
   CodeType code_type = CodeType::int4;
+  InputRounding rounding;
 
   int64_t words() const { return (inputs * code_bits(code_type) + 31) / 32; }
   int64_t groups() const { return (inputs + group_size - 1) / group_size; }

@@ -82,6 +82,12 @@ std::unique_ptr<Stream> borrow_device_stream(void* /*handle*/) { return create_d
 void launch_few_rows(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
 void launch_tiled(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
 void launch_warpgroups(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
+void launch_fp8_warpgroups(Stream*, const Plan& plan, const ProductParams& params) {
+  write_down(plan, params);
+}
+void launch_round_rows(Stream*, const RoundParams& params) {
+  write_down(params.staging.op.norm.kind != Norm::Kind::none ? "norm, FP8" : "FP8", "round-rows");
+}
 void launch_dense_tiles(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
 void launch_query_tiles(Stream*, const Plan& plan, const AttentionParams& params) {
   write_down(plan, params);

@@ -28,6 +28,8 @@ struct QuantizationConfig {
   int gptq_version = 1;
   CodeType code_type = CodeType::int4;
   int64_t block_outputs = 0;  ///< that share a group's scale, if more than one do
+  /// Of the FP8 layers' inputs. A layer that lacks its fixed scale is not rounded.
+  InputRounding::Scale rounding = InputRounding::Scale::none;
 };
 
 /// The tensor that holds a layer's codes in any format, or null if the layer is not quantized.

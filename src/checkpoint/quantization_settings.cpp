@@ -12,6 +12,7 @@ namespace tercel {
 namespace {
 
 using Format = QuantizationConfig::Format;
+using Rounding = InputRounding::Scale;
 
 /// The keys that do not affect dequantization. GPTQ and AWQ share one list, as their tools use each other's
 /// keys.
@@ -107,18 +108,33 @@ void check_layout(const Settings& format) {
     format.refuse(fmt::format("one of {}", fmt::join(kLayouts, ", ")));
 }
 
-/// One of compressed-tensors' `config_groups`. Its `input_activations` only allow an engine to round them.
+/// Leaving activations in 16 bits is always valid, so any scheme but FP8's usual ones means that. A dynamic
+/// scale for a whole tensor becomes one for each token, which keeps an answer independent of its batch.
+Rounding read_rounding(const Settings& activations) {
+  if (activations["type"].text("int") != "float" || activations["num_bits"].integer(0, 64, 8) != 8)
+    return Rounding::none;
+  const std::string strategy = activations["strategy"].text("tensor");
+  if (!activations["dynamic"].is_text() && !activations["dynamic"].flag(false))
+    return strategy == "tensor" ? Rounding::fixed : Rounding::none;
+  if (strategy == "tensor" || strategy == "token") return Rounding::token;
+  return read_group_size(activations["group_size"]) == InputRounding::kGroup ? Rounding::group
+                                                                             : Rounding::none;
+}
+
+/// One of compressed-tensors' `config_groups`.
 QuantizationConfig read_scheme(const Settings& scheme) {
   scheme["output_activations"].expect("null", "Tercel does not round a layer's outputs");
   if (scheme["format"]) check_layout(scheme["format"]);
   const Settings weights = scheme["weights"];
-  constexpr std::string_view kUnused[] = {"input_activations", "targets"};
+  const Rounding rounding = read_rounding(scheme["input_activations"]);
+  constexpr std::string_view kUnused[] = {"targets"};
   scheme.refuse_unread(kUnused);
 
   QuantizationConfig found{.format = Format::compressed_tensors,
                            .group_size = read_group_size(weights["group_size"]),
                            .symmetric = weights["symmetric"].flag(true),
-                           .code_type = read_integers(weights["num_bits"])};
+                           .code_type = read_integers(weights["num_bits"]),
+                           .rounding = rounding};
   if (weights["type"].text("int") == "float") {
     found.code_type = found.code_type == CodeType::int4 ? CodeType::fp4 : CodeType::fp8;
     weights["symmetric"].expect("true");
@@ -145,9 +161,12 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
   settings["sparsity_config"]["format"].expect("dense");
   settings["kv_cache_scheme"].expect("null", kNoQuantizedCache);
   std::optional<QuantizationConfig> found;
-  std::optional<bool> symmetric;  // of the integers, since floats always are
+  std::optional<bool> symmetric;     // of the integers, since floats always are
+  std::optional<Rounding> rounding;  // of the FP8 groups, if they agree
   for (const auto& [name, scheme] : settings["config_groups"].members()) {
     const QuantizationConfig group = read_scheme(scheme);
+    if (group.code_type == CodeType::fp8)
+      rounding = rounding.value_or(group.rounding) == group.rounding ? group.rounding : Rounding::none;
     if (is_integer(group.code_type)) {
       if (symmetric && group.symmetric != *symmetric)
         scheme["weights"]["symmetric"].refuse("the same in every group");
@@ -158,6 +177,7 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
       scheme["weights"]["block_structure"].refuse("the same in every group");
     if (!found || found->block_outputs == 0) found = group;
     found->symmetric = symmetric.value_or(true);
+    found->rounding = rounding.value_or(Rounding::none);
   }
   constexpr std::string_view kNotes[] = {
       "dequantize",     "global_compression_ratio", "ignore", "quantization_status",
@@ -170,11 +190,13 @@ QuantizationConfig read_fp8(const Settings& settings) {
   settings["fmt"].expect("e4m3");
   QuantizationConfig found{.format = Format::fp8, .code_type = CodeType::fp8, .block_outputs = kUsualBlock};
   read_block(settings["weight_block_size"], found);
-  constexpr std::string_view kInTensors[] = {"activation_scheme",  "dequantize",
-                                             "expert_dtype",       "ignored_layers",
-                                             "modules_to_convert", "modules_to_not_convert",
-                                             "scale_fmt",          "weight_per_tensor",
-                                             "act_per_tensor",     "is_checkpoint_fp8_serialized"};
+  const std::string scheme = settings["activation_scheme"].text("dynamic");
+  if (scheme == "static") found.rounding = Rounding::fixed;
+  if (scheme == "dynamic") found.rounding = found.group_size > 0 ? Rounding::group : Rounding::token;
+  constexpr std::string_view kInTensors[] = {
+      "dequantize",         "expert_dtype",           "ignored_layers",
+      "modules_to_convert", "modules_to_not_convert", "scale_fmt",
+      "weight_per_tensor",  "act_per_tensor",         "is_checkpoint_fp8_serialized"};
   settings.refuse_unread(kInTensors);
   return found;
 }
@@ -206,6 +228,8 @@ QuantizationConfig read_modelopt(const Settings& settings) {
   if (algorithm.ends_with("fp4"))
     found = {.format = Format::modelopt, .group_size = 16, .code_type = CodeType::fp4};
   if (algorithm == "fp8_pb_wo") found.group_size = kUsualBlock;
+  if (algorithm == "fp8" || algorithm == "mixed_precision") found.rounding = Rounding::fixed;
+  if (algorithm == "fp8_per_channel_per_token") found.rounding = Rounding::token;
   if (algorithm == "mxfp8") found.group_size = 32;
   constexpr std::string_view kInTensors[] = {"config_groups", "exclude_modules", "group_size",  "ignore",
                                              "producer",      "quant_library",   "quant_method"};

@@ -39,7 +39,8 @@ QuantizedMatrix quantize_fp8(const DenseMatrix& matrix) {
   QuantizedMatrix result{.outputs = matrix.outputs,
                          .inputs = matrix.inputs,
                          .group_size = matrix.inputs,
-                         .code_type = CodeType::fp8};
+                         .code_type = CodeType::fp8,
+                         .rounding = {InputRounding::Scale::token}};
   std::vector<uint32_t> rows(matrix.outputs * result.words());
   std::vector<float> row(matrix.inputs);
   for (int64_t n = 0; n < matrix.outputs; ++n) {

@@ -43,6 +43,9 @@ QuantizedMatrix select(const std::vector<const QuantizedMatrix*>& parts,
   QuantizedMatrix result{std::ssize(sources), parts[0]->inputs, parts[0]->group_size};
   result.order = parts[0]->order;
   result.code_type = parts[0]->code_type;
+  // The parts share their inputs, so the largest of any fixed scales suits them all.
+  result.rounding =
+      std::ranges::max(parts, {}, [](const QuantizedMatrix* part) { return part->rounding.fixed; })->rounding;
   // Each of the three arrays has a column for each output.
   const auto select_columns = [&]<class T>(int64_t rows, T* to, const auto& array_of) {
     std::vector<const T*> from(parts.size());
@@ -77,7 +80,8 @@ bool have_same_format(const HostMatrix& one, const HostMatrix& other) {
   if (one.index() != other.index() || quantization_of(one) != quantization_of(other)) return false;
   const auto* first = std::get_if<QuantizedMatrix>(&one);
   const auto* second = std::get_if<QuantizedMatrix>(&other);
-  return !first || (first->group_size == second->group_size && first->order == second->order);
+  return !first || (first->group_size == second->group_size && first->order == second->order &&
+                    first->rounding.scale == second->rounding.scale);
 }
 
 }  // namespace

@@ -130,6 +130,26 @@ std::vector<uint8_t> read_zeros(const Tensors& tensors, const std::string& layer
   return zeros;
 }
 
+float read_scalar(const Tensors& tensors, const std::string& name) {
+  const std::vector<float> values = read_scales(tensors, name);
+  require<CheckpointError>(values.size() == 1, "the tensor {} has {} values, expected one", name,
+                           values.size());
+  return values[0];
+}
+
+InputRounding read_input_rounding(const Tensors& tensors, const std::string& layer,
+                                  InputRounding::Scale scale) {
+  if (scale != InputRounding::Scale::fixed) return {scale};
+  for (const char* ending : {".input_scale", ".activation_scale"}) {
+    if (!tensors.has(layer + ending)) continue;
+    const float fixed = read_scalar(tensors, layer + ending);
+    require<CheckpointError>(std::isnormal(fixed) && fixed > 0,
+                             "the tensor {}{} is {}, expected a positive scale", layer, ending, fixed);
+    return {scale, fixed};
+  }
+  return {};
+}
+
 }  // namespace
 
 std::optional<std::string> find_byte_codes(const Tensors& tensors, const std::string& layer) {
@@ -161,11 +181,11 @@ QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& lay
   const std::string name = global_scale_name(tensors, layer);
   if (matrix.code_type == CodeType::fp4) check_fp4_scales(layer, tensors.at(scales), grid, !name.empty());
   if (!name.empty()) {
-    const std::vector<float> global = read_scales(tensors, name);
-    require<CheckpointError>(global.size() == 1, "the tensor {} has {} values, expected one", name,
-                             global.size());
-    for (float& scale : matrix.scales) scale = name.ends_with("_2") ? scale * global[0] : scale / global[0];
+    const float global = read_scalar(tensors, name);
+    for (float& scale : matrix.scales) scale = name.ends_with("_2") ? scale * global : scale / global;
   }
+  if (matrix.code_type == CodeType::fp8 && takes_fp8_inputs(matrix))
+    matrix.rounding = read_input_rounding(tensors, layer, settings.rounding);
   require<CheckpointError>(
       std::ranges::all_of(matrix.scales, [](float scale) { return std::isfinite(scale); }),
       "{} has scales that are NaN or infinite", layer);

@@ -2,6 +2,7 @@
 #include "tercel/backend.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/adapter_ops.h"
 #include "core/attention_checks.h"
@@ -44,6 +45,14 @@ void check(const QuantizedMatrix& matrix) {
   require(std::ranges::all_of(matrix.zeros,
                               [&](uint8_t zero) { return zero >> code_bits(matrix.code_type) == 0; }),
           "pack: a zero does not fit {} bits", code_bits(matrix.code_type));
+  require(matrix.rounding.scale == InputRounding::Scale::none || takes_fp8_inputs(matrix),
+          "FP8 activations need FP8 or int4 weights in groups of a multiple of 128, and these are {} in "
+          "groups of {}",
+          name_of(matrix.code_type), size);
+  require(matrix.rounding.scale != InputRounding::Scale::group || matrix.code_type == CodeType::fp8,
+          "FP8 activations have scales by groups only under FP8 weights");
+  require(std::isnormal(matrix.rounding.fixed) && matrix.rounding.fixed > 0,
+          "the scale of FP8 activations is {}, expected a positive number", matrix.rounding.fixed);
   std::vector<int32_t> sorted = matrix.order;
   std::ranges::sort(sorted);
   require(sorted.empty() ||

@@ -27,6 +27,12 @@ float decode(CodeType code_type, uint32_t code);
 /// Rounds to nearest, with ties to even. The value is at most `kLargestFp8` in magnitude.
 uint8_t encode_fp8(float value);
 
+/// Whether the matrix may have an `InputRounding`.
+inline bool takes_fp8_inputs(const QuantizedMatrix& matrix) {
+  return (matrix.code_type == CodeType::fp8 || matrix.code_type == CodeType::int4) &&
+         (matrix.groups() == 1 || matrix.group_size % InputRounding::kGroup == 0);
+}
+
 /// The code of an input, counted as the matrix stores them, of an output.
 inline uint32_t code_at(const QuantizedMatrix& matrix, int64_t input, int64_t output) {
   const int bits = code_bits(matrix.code_type);

@@ -44,6 +44,15 @@ std::map<std::string, std::filesystem::path> adapter_folders(const std::filesyst
   return folders;
 }
 
+Fp8Activations choose_fp8_activations(const EngineOptions& options, const DeviceInfo& device) {
+  if (!options.fp8_activations)
+    return device.has_fp8 && options.quantize_activations ? Fp8Activations::as_stored : Fp8Activations::none;
+  require(options.quantize_activations, "activation_dtype is fp8, and quantize_activations is off");
+  require(device.has_fp8, "activation_dtype fp8 needs a Hopper GPU, such as an H100, and the device is {}",
+          device.description);
+  return Fp8Activations::all_quantized;
+}
+
 /// Some models have a million positions, whose rotary table would take more than a small machine's cache.
 int32_t choose_context(const Backend& backend, const EngineOptions& options, const CacheLayout& layout,
                        int32_t step_tokens, int32_t most) {
@@ -137,10 +146,13 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const LoadOptions load{.dtype = device.has_float32 ? DType::float32 : dtype,
                          .quantize = options.quantize,
                          .on_progress = options.on_progress,
-                         .adapters = adapters};
+                         .adapters = adapters,
+                         .fp8_activations = choose_fp8_activations(options, device)};
   loaded.decoder = std::make_unique<Decoder>(
       backend, model, ModelWeights::load(backend, checkpoint, model, load), load.dtype,
       BatchLimits{std::max(backlog_tokens, options.max_batch), options.max_batch, context});
+  require(!options.fp8_activations || loaded.decoder->weights().rounds_inputs,
+          "activation_dtype fp8 needs int4 or FP8 weights, and no layer is quantized");
   loaded.vocabulary = vocabulary.get();
   loaded.generation = generation;
   loaded.generation.settle(loaded.vocabulary, model.vocabulary);
@@ -181,7 +193,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .sampling = generation.sampling,
                  .max_tokens = generation.max_new_tokens,
                  .max_length = generation.max_length,
-                 .adapters = std::move(adapter_names)};
+                 .adapters = std::move(adapter_names),
+                 .fp8_activations = loaded.decoder->weights().rounds_inputs};
   return loaded;
 }
 

@@ -7,6 +7,7 @@
 #include "checkpoint/rearrange.h"
 #include "core/blocks.h"
 #include "core/check.h"
+#include "core/codes.h"
 #include "core/host.h"
 #include "models/stored_model.h"
 
@@ -247,9 +248,26 @@ class Loader {
   HostMatrix read(const std::string& name, int64_t outputs, int64_t inputs) const {
     if (options_.replacements) return options_.replacements->at(name);
     HostMatrix matrix = checkpoint_.matrix(name, outputs, inputs, model_.transposed);
-    const auto* dense = std::get_if<DenseMatrix>(&matrix);
-    if (!dense || !rounds_layers()) return matrix;
-    return options_.quantize == Quantization::fp8 ? quantize_fp8(*dense) : quantize(*dense, kGroupSize);
+    const bool wants_fp8 = options_.fp8_activations == Fp8Activations::all_quantized;
+    if (const auto* dense = std::get_if<DenseMatrix>(&matrix); dense && rounds_layers()) {
+      matrix = options_.quantize == Quantization::fp8
+                   ? quantize_fp8(*dense)
+                   : quantize(*dense, wants_fp8 ? InputRounding::kGroup : kGroupSize);
+    }
+    settle_rounding(name, matrix);
+    return matrix;
+  }
+
+  void settle_rounding(const std::string& name, HostMatrix& matrix) const {
+    auto* quantized = std::get_if<QuantizedMatrix>(&matrix);
+    if (quantized && options_.fp8_activations == Fp8Activations::none) quantized->rounding = {};
+    if (options_.fp8_activations != Fp8Activations::all_quantized || quantization_of(matrix).empty()) return;
+    require(quantized && takes_fp8_inputs(*quantized),
+            "activation_dtype fp8 needs int4 or FP8 weights in groups of a multiple of 128, and {} is {}{}",
+            name, quantization_of(matrix),
+            quantized ? fmt::format(" in groups of {}", quantized->group_size) : "");
+    if (quantized->rounding.scale == InputRounding::Scale::none)
+      quantized->rounding = {InputRounding::Scale::token};
   }
 
   Arranged arrange(const ProjectionSpec& projection, const Order& order) const {
@@ -273,6 +291,8 @@ class Loader {
   Projection keep(const Arranged& arranged) {
     for (const HostMatrix& matrix : arranged.stack) {
       weights_.bytes_per_step += stored_bytes(matrix);
+      if (const auto* quantized = std::get_if<QuantizedMatrix>(&matrix))
+        weights_.rounds_inputs |= quantized->rounding.scale != InputRounding::Scale::none;
       if (!quantization_of(matrix).empty())
         bytes_by_quantization_[quantization_of(matrix)] += stored_bytes(matrix);
     }

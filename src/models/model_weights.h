@@ -50,6 +50,9 @@ struct LayerWeights {
   MlpWeights mlp;
 };
 
+/// Which layers keep or get an `InputRounding`.
+enum class Fp8Activations : uint8_t { none, as_stored, all_quantized };
+
 struct LoadOptions {
   DType dtype = DType::float32;  ///< of the activations
   Quantization quantize = Quantization::none;
@@ -58,6 +61,7 @@ struct LoadOptions {
   /// this way.
   const std::map<std::string, Int4Matrix>* replacements = nullptr;
   std::span<const Adapter> adapters;
+  Fp8Activations fp8_activations = Fp8Activations::none;
 };
 
 /// A transformer's weights on a device. The spec must come from `as_stored`.
@@ -82,6 +86,7 @@ struct ModelWeights {
 
   std::string quantization;  ///< as `EngineInfo::quantization`
   int64_t bytes_per_step = 0;
+  bool rounds_inputs = false;  ///< some layer has an `InputRounding`
   int64_t adapters = 0;
   int64_t adapter_rank = 0;  ///< the largest of any projection, with its parts together
 

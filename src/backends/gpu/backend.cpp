@@ -21,6 +21,7 @@ class GpuBackend final : public Backend, public LaneProbe {
             .runs_ahead = true,
             .shares_host_memory = false,
             .has_float32 = false,
+            .has_fp8 = device_.is_hopper,
             .survives_fork = false,
             .has_one_order = false,
             .step_tokens = kStepTokens,

@@ -31,6 +31,7 @@ struct ProductParams {
   FewRowsTiling few_rows;
   WarpgroupTiling warpgroups;
   SplitSpace split;
+  RoundedRows rounded;  ///< takes the place of the input, if the tiling `is_fp8`
 };
 
 struct AdaptParams {
@@ -71,6 +72,13 @@ struct NormalizeParams {
   const int32_t* order = nullptr;  ///< optional: the column of the input for each of the output
   bool is_plain = false;     ///< it norms aligned float32 rows in order, into 16 bits unless it accumulates
   int32_t short_blocks = 0;  ///< if the kernel for short rows of 16 bits serves
+};
+
+struct RoundParams {
+  NormalizeParams staging;  ///< into 16 bits; of its output, only the type and the rows count
+  bool is_ready = false;    ///< as `ProductParams::input_is_ready`
+  InputRounding rounding;
+  RoundedRows rounded;
 };
 
 struct EmbedParams {
@@ -158,6 +166,8 @@ void launch_probe(Stream* stream, DType dtype, ProbeTiles* tiles);
 void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
+void launch_round_rows(Stream* stream, const RoundParams& params);
+void launch_fp8_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_dense_tiles(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_adapt(Stream* stream, const AdaptParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);

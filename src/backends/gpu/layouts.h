@@ -89,6 +89,10 @@ struct PackedWeight {
   /// A power of two. Kernels multiply by the weight over this, so their sums are in this unit.
   float unit = 1;
   BlockFormat blocks;  ///< if it came from a `BlockMatrix`
+  InputRounding rounding;
+  /// With FP8 inputs, each group of them has scales of its own, so its sums move to float32 before the
+  /// next's.
+  bool promotes = false;
 
   /// For `Format::blocks`, this has the largest of the records.
   static constexpr PackedWeight layout(Format format, DType dtype, int32_t outputs, int32_t inputs,
@@ -290,21 +294,50 @@ struct ProductShape {
   static constexpr int kSumStride = kGroupRows + 4;
 
   int rows;
-  int most_groups;  ///< that compute, for their registers
+  int most_groups;      ///< that compute, for their registers
+  bool is_fp8 = false;  ///< the inputs are, so a panel holds twice as many, and they have scales
 
+  /// The inputs of the weights that come together.
+  constexpr int chunk_depth(Format format) const { return is_fp8 ? kPanelBytes : depth_of(format); }
+  constexpr int records_in_chunk(Format format) const { return chunk_depth(format) / depth_of(format); }
   /// The inputs in a stage of the ring. A chunk of weights comes with the first of its stages.
-  constexpr int stage_depth(Format format) const { return rows >= 128 ? kPanelWidth : depth_of(format); }
-  constexpr int stage_bytes(Format format) const { return rows * stage_depth(format) * 2; }
-  constexpr int stages_in_chunk(Format format) const { return depth_of(format) / stage_depth(format); }
-  /// Of one chunk of one slab.
+  constexpr int stage_depth(Format format) const {
+    return rows >= 128 && !is_fp8 ? kPanelWidth : chunk_depth(format);
+  }
+  constexpr int stage_bytes(Format format) const { return rows * stage_depth(format) * (is_fp8 ? 1 : 2); }
+  constexpr int stages_in_chunk(Format format) const { return chunk_depth(format) / stage_depth(format); }
+  /// Of one record of each of a slab's strips.
   static constexpr int slab_bytes(const PackedWeight& weight) {
     return weight.format == Format::dense ? kGroupRows * kPanelBytes : kSlabStrips * weight.record_bytes;
   }
+  /// The inputs' scales, which follow a chunk's weights.
+  constexpr int scale_bytes() const { return is_fp8 ? rows * 4 : 0; }
   /// The rows of sums that a warpgroup holds in shared memory at once. A split tile must be there whole.
   constexpr int stashed_rows(bool is_split) const { return is_split || rows < 64 ? rows : 64; }
 };
 
-constexpr ProductShape product_shape(int rows) { return {rows, rows <= 128 ? 3 : 2}; }
+constexpr ProductShape product_shape(int rows, bool is_fp8 = false) {
+  return {rows, rows <= 128 ? 3 : 2, is_fp8};
+}
+
+/// A GEMM's inputs in FP8. Rows are padded with zeros to whole groups, and each 16 values are in the order in
+/// which the lanes hold a record's codes: 0, 8, 1, 9, 2, 10 and so on.
+struct RoundedRows {
+  static constexpr int kMostInputs = 1 << 16;  ///< since a row must fit in shared memory
+
+  static constexpr int64_t width_for(int64_t inputs) { return round_up(inputs, InputRounding::kGroup); }
+  /// So that any tile's scales are there to be copied.
+  static constexpr int64_t stride_for(int64_t rows) { return round_up(rows, 256); }
+  static constexpr int64_t bytes_for(int64_t rows, int64_t inputs) {
+    return width_for(inputs) * rows + width_for(inputs) / InputRounding::kGroup * stride_for(rows) * 4;
+  }
+
+  uint8_t* codes = nullptr;
+  float* scales = nullptr;  ///< [groups, stride]; only the first group's, unless they may `vary`
+  int32_t width = 0;
+  int32_t stride = 0;
+  bool vary = false;
+};
 
 /// A *crowded* block has so many warpgroups that each can wait for its own products, and so needs fewer
 /// registers. It takes a wide 4-bit weight's few rows in one wave.

@@ -160,6 +160,9 @@ std::unique_ptr<DeviceWeight> upload(Stream& stream, const QuantizedMatrix& matr
   float largest = 0;
   for (const float scale : matrix.scales) largest = std::max(largest, std::abs(scale));
   choose_expansion(matrix.code_type, largest, family, weight->packed);
+  weight->packed.rounding = matrix.rounding;
+  weight->packed.promotes = format == Format::nibbles || matrix.groups() > 1 ||
+                            matrix.rounding.scale == InputRounding::Scale::group;
 
   if (!matrix.order.empty()) {
     weight->order = copy_to_device(stream, matrix.order.data(), matrix.order.size());

@@ -111,6 +111,7 @@ struct WarpgroupTiling {
   int32_t groups = 0;    ///< that compute
   int32_t clusters = 0;  ///< each has a block for each split
   int32_t slabs = 0;
+  bool is_fp8 = false;  ///< as in `ProductShape`
 
   int32_t row_tiles = 0;
   Divisor band;  ///< of row tiles
@@ -209,6 +210,8 @@ int32_t decode_splits(const Device& device, const PackedWeight& weight);
 Plan plan_linear(const Device& device, const Product& product, std::string_view forced = {});
 Plan plan_dense_tiles(const Device& device, const Product& product);
 Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits);
+/// For a prefill whose inputs are `RoundedRows`.
+Plan plan_fp8_warpgroups(const Device& device, const Product& product);
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});
 
 /// The floats in a row of a partial result of attention.

@@ -41,14 +41,16 @@ void deal_tiles(const Device& device, int32_t splits, WarpgroupTiling& tiling) {
 
 /// Returns whether a deep enough ring fits in shared memory.
 bool share_memory(const PackedWeight& weight, int32_t splits, WarpgroupTiling& tiling) {
-  const ProductShape shape = product_shape(tiling.rows);
+  const ProductShape shape = product_shape(tiling.rows, tiling.is_fp8);
   const int32_t stash = tiling.groups * shape.stashed_rows(splits > 1) * ProductShape::kSumStride * 4;
   const bool is_persistent = tiling.tiles > tiling.clusters;
   const int32_t room = static_cast<int32_t>(kHopperSharedBytes - kBlockOverheadBytes) -
                        ProductShape::kBarrierBytes - (is_persistent ? stash + kSwizzleBytes : 0);
   const int32_t stages_in_chunk = shape.stages_in_chunk(weight.format);
   const int32_t input_bytes = stages_in_chunk * shape.stage_bytes(weight.format);
-  tiling.chunk_bytes = tiling.groups * ProductShape::slab_bytes(weight);
+  tiling.chunk_bytes =
+      tiling.groups * ProductShape::slab_bytes(weight) * shape.records_in_chunk(weight.format) +
+      shape.scale_bytes();
   int32_t chunks =
       std::min(room / (input_bytes + tiling.chunk_bytes), ProductShape::kMostStages / stages_in_chunk);
   // With more on its way from the memory, the multiprocessors share the bandwidth less evenly.
@@ -60,6 +62,13 @@ bool share_memory(const PackedWeight& weight, int32_t splits, WarpgroupTiling& t
   tiling.stash_offset = is_persistent ? round_up(ring, kSwizzleBytes) : 0;
   tiling.barriers_offset = std::max(ring, tiling.stash_offset + stash);
   return tiling.stages >= 3;
+}
+
+/// With promotion, a warpgroup's products wait for its own arithmetic, and only the others' can fill the gap.
+double fp8_step_time(const PackedWeight& weight, int32_t rows, int32_t slabs) {
+  const double products = rows * 0.0013;
+  const double fetching = (slabs * kGroupRows + rows) * kPanelBytes / 80e3;
+  return std::max({slabs * products, products * (weight.promotes ? 2.5 : 1.2), fetching, 0.2});
 }
 
 /// The constants were fitted to sweeps of Qwen2-7B's GEMMs on an H100 and an H200. A step is 128 inputs.
@@ -76,6 +85,7 @@ Cost estimate(const Device& device, const PackedWeight& weight, int32_t splits,
   const bool is_long = tiling.row_tiles * tiling.rows >= 1536;
   const double expanding = weight.format == Format::dense ? 0 : is_long ? 0.085 : 0.052;
   const auto step_time = [&](int32_t slabs) {
+    if (tiling.is_fp8) return fp8_step_time(weight, tiling.rows, slabs);
     const double tensor_cores = slabs * std::max(tiling.rows * 0.0018 + expanding, 0.15);
     const double latency = std::max(tiling.rows * 0.0018 + 2.5 * expanding, 0.2);
     const double fetching = (slabs * slab_bytes + tiling.rows * 256) / 120e3;
@@ -84,7 +94,7 @@ Cost estimate(const Device& device, const PackedWeight& weight, int32_t splits,
   const auto epilogue_time = [&](int32_t slabs) { return 0.3 + tiling.rows * (0.012 + slabs * 0.009); };
   const double streaming = static_cast<double>(weight.bytes()) / 3e6;
   const double fetched = static_cast<double>(weight.bytes()) * tiling.row_tiles +
-                         2.0 * tiling.tiles * tiling.rows * weight.padded_inputs();
+                         (tiling.is_fp8 ? 1.0 : 2.0) * tiling.tiles * tiling.rows * weight.padded_inputs();
   return {.main_loop = std::max(steps * over_waves(step_time), streaming),
           .epilogues = (splits > 1 ? waves * 1.7 : 1.5) + over_waves(epilogue_time),
           .traffic = fetched / 4.5e7};
@@ -110,21 +120,33 @@ std::optional<Plan> lay_out_warpgroups(const Device& device, const Product& prod
               .warpgroups = tiling};
 }
 
-}  // namespace
-
-Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits) {
+/// Tries tiles from `fewest` to `most` rows.
+Plan cheapest_warpgroups(const Device& device, const Product& product, int32_t splits, int32_t fewest,
+                         int32_t most, bool is_fp8) {
   std::optional<Plan> best;
-  for (int32_t rows = kTile; rows <= 256 && (rows == kTile || rows < 2 * product.rows); rows *= 2) {
-    const int32_t most_groups = can_crowd(product.weight.format, rows) && product.rows <= rows && splits == 1
-                                    ? kCrowdedGroups
-                                    : product_shape(rows).most_groups;
-    for (int32_t groups = 1; groups <= most_groups; ++groups) {
-      const auto plan = lay_out_warpgroups(device, product, splits, {.rows = rows, .groups = groups});
+  for (int32_t rows = fewest; rows <= most && (rows == fewest || rows < 2 * product.rows); rows *= 2) {
+    const bool may_crowd =
+        !is_fp8 && can_crowd(product.weight.format, rows) && product.rows <= rows && splits == 1;
+    for (int32_t groups = 1; groups <= (may_crowd ? kCrowdedGroups : product_shape(rows).most_groups);
+         ++groups) {
+      const auto plan =
+          lay_out_warpgroups(device, product, splits, {.rows = rows, .groups = groups, .is_fp8 = is_fp8});
       if (plan && (!best || plan->cost.total() < best->cost.total())) best = plan;
     }
   }
   require<Error>(best.has_value(), "no tile of the GEMM fits in shared memory");
   return *best;
+}
+
+}  // namespace
+
+Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits) {
+  return cheapest_warpgroups(device, product, splits, kTile, 256, false);
+}
+
+/// Promotion keeps two sets of sums in the registers.
+Plan plan_fp8_warpgroups(const Device& device, const Product& product) {
+  return cheapest_warpgroups(device, product, 1, 64, product.weight.promotes ? 128 : 256, true);
 }
 
 }  // namespace tercel::gpu

@@ -4,6 +4,7 @@
 
 #include "backends/gpu/packing.h"
 #include "backends/gpu/queue.h"
+#include "core/check.h"
 #include "core/stacked_weight.h"
 
 namespace tercel::gpu {
@@ -52,6 +53,12 @@ bool is_whole(const ProductParams& params) {
          is_fit(params.append.value_cache);
 }
 
+bool has_ready_input(const ProductParams& params) {
+  const Linear& op = params.op;
+  return op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
+         op.norm.kind == Norm::Kind::none && is_aligned(op.input.data, {op.input.stride, op.input.columns});
+}
+
 /// The same GEMM, of only some of its rows.
 ProductParams some_rows_of(ProductParams params, int64_t first, int64_t count) {
   Linear& op = params.op;
@@ -79,7 +86,19 @@ class ProductQueue {
     if (op.next_weight) params.next_weight = packed(first_part(op.next_weight));
     params.outputs = static_cast<int32_t>(op.weight->outputs());
     params.output_is_whole = is_whole(params);
-    for (int64_t first = 0; first < op.output.rows;) {
+    // A decode step is bound by reading the weights, so rounding its inputs would only cost launches and
+    // bits.
+    const bool rounds = device_.is_hopper && op.phase == Phase::prefill &&
+                        params.weight.rounding.scale != InputRounding::Scale::none;
+    const int64_t unrounded = rounds ? op.decode_rows : op.output.rows;
+    multiply_in_16_bits(some_rows_of(params, 0, unrounded));
+    if (unrounded < op.output.rows)
+      multiply_in_fp8(some_rows_of(params, unrounded, op.output.rows - unrounded));
+  }
+
+ private:
+  void multiply_in_16_bits(ProductParams params) const {
+    for (int64_t first = 0; first < params.op.output.rows;) {
       const Plan plan = plan_rows(params, first);
       if (first == 0) prepare_input(plan, params);
       launch(plan, some_rows_of(params, first, plan.rows));
@@ -87,7 +106,31 @@ class ProductQueue {
     }
   }
 
- private:
+  void multiply_in_fp8(ProductParams params) const {
+    const Linear& op = params.op;
+    const PackedWeight& weight = params.weight;
+    const int64_t rows = op.output.rows;
+    const Plan plan = plan_fp8_warpgroups(device_, {.weight = weight, .rows = rows});
+    require(plan.rows == rows && op.input.columns <= RoundedRows::kMostInputs,
+            "linear: {} rows of {} inputs are too many to round to FP8", rows, op.input.columns);
+    auto* codes =
+        reinterpret_cast<uint8_t*>(workspace_.scratch(RoundedRows::bytes_for(rows, op.input.columns)));
+    const int64_t width = RoundedRows::width_for(op.input.columns);
+    params.rounded = {.codes = codes,
+                      .scales = reinterpret_cast<float*>(codes + rows * width),
+                      .width = static_cast<int32_t>(width),
+                      .stride = static_cast<int32_t>(RoundedRows::stride_for(rows)),
+                      .vary = weight.promotes && weight.format == Format::bytes};
+    if constexpr (TERCEL_WITH_HOPPER) {
+      const NormalizeParams staging{{op.input, op.rows, op.norm, {nullptr, weight.dtype, rows}},
+                                    weight.order,
+                                    !weight.order && is_plain(op.input, op.norm)};
+      launch_round_rows(context_.stream, {staging, has_ready_input(params), weight.rounding, params.rounded});
+    }
+    params.input_is_ready = true;
+    launch(plan, params);
+  }
+
   /// Plans the rows of a GEMM from `first` on. A mixed batch takes two launches if its phases sum
   /// differently.
   Plan plan_rows(const ProductParams& params, int64_t first) const {
@@ -107,9 +150,7 @@ class ProductQueue {
   void prepare_input(const Plan& plan, ProductParams& params) const {
     Linear& op = params.op;
     const int64_t rows = op.output.rows;
-    params.input_is_ready = op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
-                            op.norm.kind == Norm::Kind::none &&
-                            is_aligned(op.input.data, {op.input.stride, op.input.columns});
+    params.input_is_ready = has_ready_input(params);
     if (params.input_is_ready) return;
     // Short rows of 16 bits have a kernel of their own for norms, which sums in another order.
     if (plan.kernel == Kernel::few_rows && rows == 1 &&
@@ -131,6 +172,7 @@ class ProductQueue {
     params.warpgroups = plan.warpgroups;
     if (plan.kernel == Kernel::few_rows) return launch_few_rows(context_.stream, plan, params);
     if constexpr (TERCEL_WITH_HOPPER) {
+      if (plan.warpgroups.is_fp8) return launch_fp8_warpgroups(context_.stream, plan, params);
       if (plan.kernel == Kernel::dense_tiles) return launch_dense_tiles(context_.stream, plan, params);
       if (plan.kernel == Kernel::product_warpgroups) return launch_warpgroups(context_.stream, plan, params);
     }

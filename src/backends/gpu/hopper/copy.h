@@ -43,6 +43,15 @@ TERCEL_DEVICE void copy_slab(uint32_t to, const SlabsMap& weight, int slab, int 
       : "memory");
 }
 
+/// The addresses and the size are multiples of 16 bytes.
+TERCEL_DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 /// Has the L2 cache add to four aligned floats, so that this thread need not wait to read them.
 TERCEL_DEVICE void add_in_memory(float* to, const float (&addends)[4]) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(addends[0]), "f"(addends[1]),

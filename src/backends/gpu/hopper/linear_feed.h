@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/gpu/hopper/copy.h"
+#include "backends/gpu/hopper/warpgroup.h"
 #include "backends/gpu/kernels/formats.h"
 #include "backends/gpu/launchers.h"
 
@@ -18,14 +19,18 @@ using ProductTile = WarpgroupTiling::Tile;
 
 /// A block's place in the grid, and its shared memory: the ring's inputs, its weights, room for sums, and the
 /// barriers. A cluster has a block for each split.
-template <class Weights, int kRows>
+template <class Weights, int kRows, bool kIsFp8 = false>
 class ProductBlock {
  public:
   using Stages = Ring<ProductShape::kMostStages>;
   using Turn = Stages::Turn;
-  static constexpr int kStageDepth = product_shape(kRows).stage_depth(Weights::kFormat);
-  static constexpr int kStageBytes = product_shape(kRows).stage_bytes(Weights::kFormat);
-  static constexpr int kStagesInChunk = product_shape(kRows).stages_in_chunk(Weights::kFormat);
+  using Value = typename Weights::Value;
+  static constexpr ProductShape shape() { return product_shape(kRows, kIsFp8); }
+  static constexpr int kChunkDepth = shape().chunk_depth(Weights::kFormat);
+  static constexpr int kRecords = shape().records_in_chunk(Weights::kFormat);
+  static constexpr int kStageDepth = shape().stage_depth(Weights::kFormat);
+  static constexpr int kStageBytes = shape().stage_bytes(Weights::kFormat);
+  static constexpr int kStagesInChunk = shape().stages_in_chunk(Weights::kFormat);
   static_assert(sizeof(Stages) == ProductShape::kBarrierBytes);
 
   TERCEL_DEVICE explicit ProductBlock(const MappedProduct& params)
@@ -33,6 +38,7 @@ class ProductBlock {
 
   TERCEL_DEVICE int split() const { return block_index() % product.splits; }
   TERCEL_DEVICE Range chunks() const {
+    if constexpr (kIsFp8) return {0, product.rounded.width / kChunkDepth};
     return {first_chunk_of(split(), product.splits, product.weight),
             first_chunk_of(split() + 1, product.splits, product.weight)};
   }
@@ -51,6 +57,10 @@ class ProductBlock {
   TERCEL_DEVICE std::byte* weights(uint32_t stage) const {
     return shared_memory() + (tiling.weights_offset + stage / kStagesInChunk * tiling.chunk_bytes);
   }
+  /// Of a tile's FP8 inputs. Unless they vary, they come with only the last chunk.
+  TERCEL_DEVICE float* scales(uint32_t stage) const {
+    return reinterpret_cast<float*>(weights(stage) + tiling.chunk_bytes - shape().scale_bytes());
+  }
   TERCEL_DEVICE Stages& ring() const {
     return *reinterpret_cast<Stages*>(shared_memory() + tiling.barriers_offset);
   }
@@ -59,12 +69,12 @@ class ProductBlock {
   TERCEL_DEVICE void feed_weights() const {
     const int bytes = ProductShape::slab_bytes(product.weight);
     feed([&](const ProductTile& tile, int k, int stage, Barrier& full) {
-      if (k % Weights::kDepth != 0) return full.arrive();
-      full.arrive_expecting(tile.slabs * bytes);
+      if (k % kChunkDepth != 0) return full.arrive();
+      full.arrive_expecting(tile.slabs * kRecords * bytes);
       TERCEL_LOOP
-      for (int i = 0; i < tile.slabs; ++i) {
-        copy_slab(shared_address(weights(stage)) + i * bytes, params.weight, tile.first_slab + i,
-                  k / Weights::kDepth, full);
+      for (int i = 0; i < tile.slabs * kRecords; ++i) {
+        copy_slab(shared_address(weights(stage)) + i * bytes, params.weight, tile.first_slab + i / kRecords,
+                  k / Weights::kDepth + i % kRecords, full);
       }
     });
   }
@@ -72,6 +82,7 @@ class ProductBlock {
   TERCEL_DEVICE void feed_inputs() const {
     await_predecessor();
     feed([&](const ProductTile& tile, int k, int stage, Barrier& full) {
+      if constexpr (kIsFp8) return fetch_rounded(tile, k, stage, full);
       full.arrive_expecting(kStageBytes);
       TERCEL_UNROLL
       for (int column = 0; column < kStageDepth; column += kPanelWidth)
@@ -79,11 +90,33 @@ class ProductBlock {
     });
   }
 
+  // For the warps that compute.
+
+  TERCEL_DEVICE Turn await_stage() {
+    const Turn turn = next_.take(tiling.stages);
+    ring().await_full(turn);
+    return turn;
+  }
+
+  /// Among the warpgroups that compute.
+  TERCEL_DEVICE static int group() { return thread_index() / kGroupThreads - 1; }
+
   const MappedProduct& params;
   const ProductParams& product;
   const WarpgroupTiling& tiling;
 
  private:
+  /// The input's map takes each two codes for one value.
+  TERCEL_DEVICE void fetch_rounded(const ProductTile& tile, int k, int stage, Barrier& full) const {
+    const RoundedRows& rounded = product.rounded;
+    const bool has_scales = rounded.vary || k + kChunkDepth == rounded.width;
+    full.arrive_expecting(kStageBytes + (has_scales ? shape().scale_bytes() : 0));
+    copy_panel(input(stage), params.input, tile.first_row, k / 2, full);
+    if (!has_scales) return;
+    const int64_t first = int64_t{rounded.vary ? k / kChunkDepth : 0} * rounded.stride + tile.first_row;
+    copy_bytes(scales(stage), rounded.scales + first, shape().scale_bytes(), full);
+  }
+
   /// Calls `fetch(tile, k, stage, barrier)` for each of the block's stages, once there is room for it.
   template <class Fetch>
   TERCEL_DEVICE void feed(const Fetch& fetch) const {
@@ -91,13 +124,15 @@ class ProductBlock {
     Turn next;
     for_each_tile([&](const ProductTile& tile) {
       TERCEL_LOOP
-      for (int k = mine.begin * Weights::kDepth; k < mine.end * Weights::kDepth; k += kStageDepth) {
+      for (int k = mine.begin * kChunkDepth; k < mine.end * kChunkDepth; k += kStageDepth) {
         const Turn turn = next.take(tiling.stages);
         ring().await_empty(turn);
         fetch(tile, k, turn.stage, ring().full[turn.stage]);
       }
     });
   }
+
+  Turn next_;
 };
 
 }  // namespace tercel::gpu::hopper

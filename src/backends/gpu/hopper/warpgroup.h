@@ -123,6 +123,20 @@ TERCEL_DEVICE void multiply_async(Sums* z, const Operand<T>& x, uint64_t y) {
   TERCEL_WGMMA(8, 128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", TERCEL_X_Y);
   TERCEL_WGMMA(16, 256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", TERCEL_X_Y);
 }
+
+/// Starts Z = X Y^T over 32 FP8 inputs, with X in registers, or adds that to Z if it `adds`.
+template <int kTiles>
+TERCEL_DEVICE void multiply_fp8_async(Sums* z, const uint32_t (&x)[4], uint64_t y, bool adds) {
+  static_assert(kTiles == 4 || kTiles == 8 || kTiles == 16);
+#define TERCEL_WGMMA_FP8(tiles, n, operands, flag)                                                        \
+  if constexpr (kTiles == (tiles))                                                                        \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;\n"                                          \
+                 "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3 {" TERCEL_R##tiles "}, " operands ", p, 1, 1; }" \
+                 : TERCEL_Z##tiles : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "l"(y), "r"(int{adds}))
+  TERCEL_WGMMA_FP8(4, 64, "{%32, %33, %34, %35}, %36", "%37");
+  TERCEL_WGMMA_FP8(8, 128, "{%64, %65, %66, %67}, %68", "%69");
+  TERCEL_WGMMA_FP8(16, 256, "{%128, %129, %130, %131}, %132", "%133");
+}
 // clang-format on
 
 }  // namespace tercel::gpu::hopper
