@@ -66,6 +66,9 @@ def _test(step: Tests, log: Path, timeout: float) -> dict[str, Any]:
 
 
 def _bench(step: Bench, log: Path, timeout: float) -> dict[str, Any]:
+    if step.stand_ins:
+        with _started([sys.executable, "-m", "benchmarks.stand_ins", step.stand_ins], log) as process:
+            _finish(process, timeout)
     with contextlib.ExitStack() as stack:
         words = [*_TERCEL, "bench", *shlex.split(step.arguments), "--json"]
         if step.server:

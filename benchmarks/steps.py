@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass
 
 _QWEN_7B = "examples/qwen2-7b-gptq-int4 --random"
+GGUF = "build/stand-ins/qwen2-7b-Q4_K_M.gguf"
+ADAPTERS = {name: f"build/stand-ins/{name}" for name in "abcdefgh"}
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -19,9 +21,15 @@ class Bench:
     """Of `tercel bench`."""
     server: str = ""
     """Of `tercel serve`, if the benchmark loads one."""
+    stand_ins: str = ""
+    """What `benchmarks.stand_ins` must write first."""
 
     def commands(self) -> list[str]:
-        return [f"tercel serve {self.server}"] * bool(self.server) + [f"tercel bench {self.arguments}"]
+        return [
+            *[f"python -m benchmarks.stand_ins {self.stand_ins}"] * bool(self.stand_ins),
+            *[f"tercel serve {self.server}"] * bool(self.server),
+            f"tercel bench {self.arguments}",
+        ]
 
 
 Step = Tests | Bench
@@ -35,6 +43,8 @@ def _on_gpu(device: str) -> dict[str, Step]:
     on = f"--device {device}"
     clients = "--clients 1 --clients 16 --clients 64"
     works = ["decode_1", "decode_16", "decode_64", "prompt_2048", "prompt_32x2048", "mixed_64"]
+    usual = f"serve --work {' --work '.join(works)}"
+    adapters = " ".join(f"{name}={folder}" for name, folder in ADAPTERS.items())
     return {
         "c++": Tests(
             f"build/test/tests/tercel_tests --gtest_filter=*/{device.replace('-', '_')}* "
@@ -50,7 +60,15 @@ def _on_gpu(device: str) -> dict[str, Step]:
         "serve": Bench(f"serve --requests 2 {clients} --clients 256", f"{_QWEN_7B} {on}"),
         "interrupt": Bench(f"serve --requests 1 --interrupt 8000 {clients}", f"{_QWEN_7B} {on}"),
         "work": Bench("serve --work all", f"{_QWEN_7B} {on}"),
-        "work-bf16": Bench(f"serve --work {' --work '.join(works)}", f"examples/qwen2-7b --random {on}"),
+        "work-bf16": Bench(usual, f"examples/qwen2-7b --random {on}"),
+        "work-fp8": Bench(usual, f"examples/qwen2-7b-fp8 --random {on}"),
+        "work-int4-fp8": Bench(usual, f"{_QWEN_7B} {on} --activation-dtype fp8 --cache-dtype fp8"),
+        "work-gguf": Bench(usual, f"{GGUF} {on}", "gguf"),
+        "work-lora": Bench(
+            f"serve --work decode_64 --model {' --model '.join(ADAPTERS)}",
+            f"{_QWEN_7B} {on} --lora-modules {adapters}",
+            "adapters",
+        ),
         "int4": Bench(f"int4 {on}"),
         "attention": Bench(f"attention {on}"),
         "encode": Bench(f"encode {on}"),

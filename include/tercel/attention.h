@@ -27,6 +27,9 @@ struct Heads {
   int64_t outer = 0;
   int64_t token = 0;
   int64_t head = 0;
+  /// Only `float8` has one: each code stands for its value times this. Larger values are stored as 448 times
+  /// it.
+  float scale = 1;
 };
 
 struct HeadShape {

@@ -79,6 +79,8 @@ struct WorkspaceLimits {
   int64_t vocabulary = 0;
   int64_t adapter_tiles = 0;
   int64_t adapter_rank = 0;
+  /// Of attention over a `float8` cache: the longest sequence's keys, times their heads and channels.
+  int64_t fp8_keys = 0;
 };
 
 /// What a device is, and what it can do. The defaults are a CPU's.

@@ -50,6 +50,8 @@ struct EngineOptions {
 
   /// A prefill rounds its activations to FP8 under int4 weights too. The device must be one that `has_fp8`.
   bool fp8_activations = false;
+  /// Keys and values take a byte each, with the checkpoint's scales if it has any.
+  bool fp8_cache = false;
 };
 
 struct EngineInfo {
@@ -69,6 +71,7 @@ struct EngineInfo {
   std::optional<int32_t> max_length;  ///< without that, its limit on the prompt and the answer together
   std::vector<std::string> adapters;  ///< their names, in order
   bool fp8_activations = false;       ///< a prefill rounds those of some layers
+  bool fp8_cache = false;
 };
 
 struct EngineStats {

@@ -50,6 +50,7 @@ void bind_devices(nb::module_& module) {
       .def_ro("backend", &DeviceInfo::backend)
       .def_ro("description", &DeviceInfo::description)
       .def_ro("shares_host_memory", &DeviceInfo::shares_host_memory)
+      .def_ro("has_fp8", &DeviceInfo::has_fp8)
       .def_ro("has_float32", &DeviceInfo::has_float32)
       .def_ro("bandwidth", &DeviceInfo::bandwidth);
   nb::class_<Backend>(module, "Backend")

@@ -125,6 +125,7 @@ void launch_choose(Stream*, const SampleParams&) { write_down("sampling", "sampl
 
 // These are no part of a forward pass that is explained.
 void launch_transfer(Stream*, const TransferParams&) {}
+void launch_widen_cache(Stream*, const WidenParams&) {}
 void launch_round_head(Stream*, const ScreenParams&) {}
 void launch_adapt(Stream*, const AdaptParams&) {}
 void launch_probe(Stream*, DType, ProbeTiles*) {}

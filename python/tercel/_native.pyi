@@ -10,6 +10,7 @@ class DeviceInfo:
     backend: str
     description: str
     shares_host_memory: bool
+    has_fp8: bool
     has_float32: bool
     bandwidth: float
 
@@ -169,12 +170,16 @@ class EngineOptions(_LoadOptions):
     max_batch: int
     step_tokens: int | None
     quantize_activations: bool
+    fp8_activations: bool
+    fp8_cache: bool
     prefix_cache: bool
     generation_config: bool
     adapters: dict[str, Path]
 
 class EngineInfo(_Info):
     adapters: list[str]
+    fp8_activations: bool
+    fp8_cache: bool
     known_tokens: int
     end_tokens: list[int]
     max_context: int

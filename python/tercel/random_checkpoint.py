@@ -7,7 +7,7 @@ import random
 import shutil
 import string
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,11 +62,8 @@ def _stand_in_tokenizer(folder: Path) -> str:
     settings = TokenizerSettings(folder, {}, lowers=False)
     added = [*settings.declared.values(), *settings.named_tokens({}).values(), *settings.extras]
     last = list(dict.fromkeys([_END, *(token.content for token in added)]))[: size - 1]
-    vocabulary: dict[str, int] = {}
-    pieces = (piece for piece in _pieces() if piece not in last)
-    while len(vocabulary) < size - len(last):
-        vocabulary.setdefault(next(pieces), len(vocabulary))
-    vocabulary |= {token: index for index, token in enumerate(last, len(vocabulary))}
+    tokens = [*distinct_pieces(size - len(last), without=last), *last]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
     return json.dumps(
         {
             "added_tokens": [vars(AddedToken(_END, id=vocabulary[_END]))],
@@ -82,6 +79,14 @@ def _stand_in_tokenizer(folder: Path) -> str:
             },
         }
     )
+
+
+def distinct_pieces(count: int, without: Container[str] = ()) -> list[str]:
+    found: dict[str, None] = {}
+    pieces = (piece for piece in _pieces() if piece not in without)
+    while len(found) < count:
+        found[next(pieces)] = None
+    return list(found)
 
 
 def _pieces() -> Iterator[str]:

@@ -36,7 +36,6 @@ constexpr std::string_view kHarmless[] = {
     // Where the files came from.
     "model_file_base_name", "model_name_or_path"};
 
-constexpr std::string_view kNoQuantizedCache = "Tercel does not quantize the KV cache";
 /// The side of a square block of FP8 weights, where the settings give no other.
 constexpr int64_t kUsualBlock = 128;
 
@@ -121,6 +120,13 @@ Rounding read_rounding(const Settings& activations) {
                                                                              : Rounding::none;
 }
 
+/// A checkpoint only offers scales for an FP8 cache, and the user decides whether to have one.
+void check_cache_scheme(const Settings& scheme) {
+  if (!scheme || (scheme.is_text() && lower_case(scheme.text()) == "fp8")) return;
+  if (scheme.is_text() || scheme["type"].text("int") != "float" || scheme["num_bits"].integer(0, 64, 8) != 8)
+    scheme.refuse("FP8 or null");
+}
+
 /// One of compressed-tensors' `config_groups`.
 QuantizationConfig read_scheme(const Settings& scheme) {
   scheme["output_activations"].expect("null", "Tercel does not round a layer's outputs");
@@ -159,7 +165,7 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
   check_layout(settings["format"]);
   // Sparse weights in the dense format are stored with their zeros, like any others.
   settings["sparsity_config"]["format"].expect("dense");
-  settings["kv_cache_scheme"].expect("null", kNoQuantizedCache);
+  check_cache_scheme(settings["kv_cache_scheme"]);
   std::optional<QuantizationConfig> found;
   std::optional<bool> symmetric;     // of the integers, since floats always are
   std::optional<Rounding> rounding;  // of the FP8 groups, if they agree
@@ -188,6 +194,7 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
 
 QuantizationConfig read_fp8(const Settings& settings) {
   settings["fmt"].expect("e4m3");
+  settings["kv_cache_scheme"].expect("static");
   QuantizationConfig found{.format = Format::fp8, .code_type = CodeType::fp8, .block_outputs = kUsualBlock};
   read_block(settings["weight_block_size"], found);
   const std::string scheme = settings["activation_scheme"].text("dynamic");
@@ -219,8 +226,8 @@ QuantizationConfig read_modelopt(const Settings& settings) {
   const std::string algorithm = read_algorithm(settings["quant_algo"]);
   for (const auto& [layer, own] : settings["quantized_layers"].members()) read_algorithm(own["quant_algo"]);
   if (const Settings cache = settings["kv_cache_quant_algo"]; lower_case(cache.text("none")) != "none")
-    cache.expect("null", kNoQuantizedCache);
-  settings["kv_cache_scheme"].expect("null", kNoQuantizedCache);
+    check_cache_scheme(cache);
+  check_cache_scheme(settings["kv_cache_scheme"]);
   settings["has_zero_point"].expect("false");
 
   QuantizationConfig found{

@@ -49,9 +49,9 @@ QuantizedMatrix quantize_fp8(const DenseMatrix& matrix) {
                              kCannotQuantize);
     const float largest = std::abs(std::ranges::max(row, {}, [](float weight) { return std::abs(weight); }));
     const float scale =
-        result.scales.emplace_back(std::max(largest / kLargestFp8, std::numeric_limits<float>::min()));
+        result.scales.emplace_back(std::max(largest / Float8::kLargest, std::numeric_limits<float>::min()));
     std::ranges::transform(row, reinterpret_cast<uint8_t*>(&rows[n * result.words()]),
-                           [&](float weight) { return encode_fp8(weight / scale); });
+                           [&](float weight) { return Float8(weight / scale).bits; });
   }
   const auto codes = allocate_shared<uint32_t>(rows.size());
   transpose(rows.data(), matrix.outputs, result.words(), codes.get());

@@ -23,6 +23,17 @@ void check(const char* op, const Pages& pages) {
   require(pages.count > 0, "{}: the cache has no pages", op);
 }
 
+void check_types(const char* op, std::initializer_list<Heads> cached, std::initializer_list<Heads> others) {
+  for (const Heads& heads : cached) {
+    require(heads.dtype == DType::float8 ? is_cache_scale(heads.scale) : heads.scale == 1,
+            "{}: a cache of {} has the scale {}, expected {}", op, name_of(heads.dtype), heads.scale,
+            heads.dtype == DType::float8 ? "2^-20 to 128" : "1");
+  }
+  for (const Heads& heads : others)
+    require(heads.dtype != DType::float8 && heads.scale == 1,
+            "{}: only a cache can be float8, or have a scale", op);
+}
+
 void check(const Extents& extents) {
   check_size("attention", "a length", extents.max_length, kUnbounded - 1);
   check_size("attention", "a capacity", extents.capacity);
@@ -43,6 +54,7 @@ void throw_if_failed(Status status) {
 bool validate(const Attention& op) {
   check("attention", op.shape);
   check("attention", op.pages);
+  check_types("attention", {op.keys, op.values}, {op.queries, op.output, {.dtype = op.changes.bias_dtype}});
   check(op.query_extents);
   check(op.key_extents);
   check_size("attention", "the batch", op.batch);
@@ -68,6 +80,8 @@ bool validate(const RotaryAppend& op) {
   const Rotary& rotary = op.rotary;
   check("rotary_append", op.shape);
   check("rotary_append", op.pages);
+  check_types("rotary_append", {op.key_cache, op.value_cache},
+              {op.queries, op.rotated_queries, op.keys, op.values, {.dtype = rotary.dtype}});
   check_size("rotary_append", "the batch", op.batch);
   check_size("rotary_append", "the number of tokens", op.tokens);
   check_size("rotary_append", "the past length", op.past_length);

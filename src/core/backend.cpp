@@ -16,6 +16,7 @@ namespace tercel {
 namespace {
 
 void check(const char* what, const Matrix& matrix, int64_t columns) {
+  require(matrix.dtype != DType::float8, "{} is float8, which only a KV cache can be", what);
   require(matrix.rows >= 0, "{} has {} rows", what, matrix.rows);
   require(matrix.columns == columns, "{} has {} columns, expected {}", what, matrix.columns, columns);
   require(matrix.stride >= columns, "{} has a stride of {}, less than its {} columns", what, matrix.stride,
@@ -27,7 +28,10 @@ void check(const char* op, const Norm& norm) {
   require(norm.kind == Norm::Kind::none || norm.weight != nullptr, "{}: the norm has no weight", op);
 }
 
-void check(const DenseMatrix& matrix) { require(matrix.values != nullptr, "pack: the matrix has no values"); }
+void check(const DenseMatrix& matrix) {
+  require(matrix.values != nullptr, "pack: the matrix has no values");
+  require(matrix.dtype != DType::float8, "pack: a dense matrix cannot be float8");
+}
 
 void check(const QuantizedMatrix& matrix) {
   const int64_t size = matrix.group_size;
@@ -108,6 +112,7 @@ void check_padding(const Matrix& packed, const Matrix& padded, const int32_t* or
 }  // namespace
 
 std::unique_ptr<Weight> Backend::pack(const HostMatrix& matrix, DType dtype) {
+  require(dtype != DType::float8, "pack: activations cannot be stored as float8");
   const auto check_and_pack = [&](const auto& form) {
     require(form.outputs > 0 && form.inputs > 0, "pack: the matrix is {} by {}", form.outputs, form.inputs);
     check(form);
@@ -196,6 +201,7 @@ void Backend::combine(const Context& context, const Combine& op) {
           output.columns);
   require(op.left.data != nullptr, "combine: the left operand is null");
   for (const Matrix& operand : {op.left, op.right}) {
+    require(operand.dtype != DType::float8, "combine: an operand is float8, which only a KV cache can be");
     require(!operand.data || ((operand.columns == output.columns || operand.columns == 1) &&
                               (operand.rows == output.rows || operand.stride == 0)),
             "combine: an operand is {} by {}, and the output {} by {}", operand.rows, operand.columns,

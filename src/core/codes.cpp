@@ -1,6 +1,5 @@
 #include "core/codes.h"
 
-#include <bit>
 #include <cmath>
 
 namespace tercel {
@@ -15,17 +14,6 @@ float decode(CodeType code_type, uint32_t code) {
   const float magnitude =
       std::ldexp(static_cast<float>(mantissa), std::max(exponent, 1) - bias - mantissa_bits);
   return (code & sign) != 0 ? -magnitude : magnitude;
-}
-
-uint8_t encode_fp8(float value) {
-  constexpr uint32_t kDroppedBits = 20;
-  const float magnitude = std::abs(value);
-  const auto bits = std::bit_cast<uint32_t>(magnitude);
-  const uint32_t rounded =
-      (bits + (1U << (kDroppedBits - 1)) - 1 + (bits >> kDroppedBits & 1)) >> kDroppedBits;
-  const uint32_t code = magnitude < 0x1p-6F ? static_cast<uint32_t>(std::nearbyint(magnitude * 0x1p9F))
-                                            : rounded - ((127 - 7) << 3);
-  return static_cast<uint8_t>(code | (std::signbit(value) ? 0x80 : 0));
 }
 
 }  // namespace tercel

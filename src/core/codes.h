@@ -18,14 +18,10 @@ constexpr uint8_t middle_of(CodeType code_type) {
   return static_cast<uint8_t>(1 << (code_bits(code_type) - 1));
 }
 
-constexpr float kLargestFp8 = 448;
 constexpr bool is_fp8_nan(uint32_t code) { return (code & 0x7f) == 0x7f; }
 
 /// A code's value, before any zero is taken from it.
 float decode(CodeType code_type, uint32_t code);
-
-/// Rounds to nearest, with ties to even. The value is at most `kLargestFp8` in magnitude.
-uint8_t encode_fp8(float value);
 
 /// Whether the matrix may have an `InputRounding`.
 inline bool takes_fp8_inputs(const QuantizedMatrix& matrix) {

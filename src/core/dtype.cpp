@@ -6,6 +6,7 @@ namespace tercel {
 
 std::string_view name_of(DType dtype) {
   if (dtype == DType::float32) return "float32";
+  if (dtype == DType::float8) return "float8";
   return dtype == DType::float16 ? "float16" : "bfloat16";
 }
 

@@ -141,13 +141,15 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   const DType dtype = choose_dtype(options.dtype, model, device);
   const int32_t step_tokens = options.step_tokens.value_or(device.step_tokens);
   const int32_t backlog_tokens = options.step_tokens.value_or(device.most_step_tokens);
-  const CacheLayout layout(cache_shapes(model, wanted_context), dtype, options.page_size);
+  const CacheLayout layout(cache_shapes(model, wanted_context), options.fp8_cache ? DType::float8 : dtype,
+                           options.page_size);
   const int32_t context = choose_context(backend, options, layout, step_tokens, wanted_context);
   const LoadOptions load{.dtype = device.has_float32 ? DType::float32 : dtype,
                          .quantize = options.quantize,
                          .on_progress = options.on_progress,
                          .adapters = adapters,
-                         .fp8_activations = choose_fp8_activations(options, device)};
+                         .fp8_activations = choose_fp8_activations(options, device),
+                         .has_fp8_cache = options.fp8_cache};
   loaded.decoder = std::make_unique<Decoder>(
       backend, model, ModelWeights::load(backend, checkpoint, model, load), load.dtype,
       BatchLimits{std::max(backlog_tokens, options.max_batch), options.max_batch, context});
@@ -158,7 +160,9 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   loaded.generation.settle(loaded.vocabulary, model.vocabulary);
 
   // The cache comes last, because it takes a share of what is left.
-  Buffer workspace = backend.allocate(backend.workspace_bytes(loaded.decoder->workspace_limits()));
+  WorkspaceLimits needs = loaded.decoder->workspace_limits();
+  if (options.fp8_cache) needs.fp8_keys = layout.page_stride() * ceil_div(context, options.page_size);
+  Buffer workspace = backend.allocate(backend.workspace_bytes(needs));
   const int32_t pages = choose_pages(backend, options, layout, step_tokens, context);
   loaded.cache = std::make_unique<KvCache>(backend, layout, pages);
   loaded.limits = {.step_tokens = step_tokens,
@@ -194,7 +198,8 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
                  .max_tokens = generation.max_new_tokens,
                  .max_length = generation.max_length,
                  .adapters = std::move(adapter_names),
-                 .fp8_activations = loaded.decoder->weights().rounds_inputs};
+                 .fp8_activations = loaded.decoder->weights().rounds_inputs,
+                 .fp8_cache = options.fp8_cache};
   return loaded;
 }
 

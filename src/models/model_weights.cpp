@@ -8,6 +8,7 @@
 #include "core/blocks.h"
 #include "core/check.h"
 #include "core/codes.h"
+#include "core/float16.h"
 #include "core/host.h"
 #include "models/stored_model.h"
 
@@ -163,7 +164,8 @@ class Loader {
                       .query_norm = over_heads(layer.attention.query_norm),
                       .key_norm = over_heads(layer.attention.key_norm),
                       .output = keep(matrices.attention_output),
-                      .relative_bias = relative_bias_},
+                      .relative_bias = relative_bias_,
+                      .cache_scales = cache_scales(layer.attention)},
         .mlp_norms = around(layer.mlp_norms),
         .mlp = {.input = keep(matrices.mlp_input), .output = keep(matrices.mlp_output)},
     });
@@ -237,6 +239,14 @@ class Loader {
         biases.push_back(stored[bucket_of(offset) * heads + head]);
     }
     return biases;
+  }
+
+  /// A GPU expands codes with a bfloat16 or float16 scale, so they are made with one that is exact in both.
+  CacheScales cache_scales(const AttentionSpec& attention) const {
+    if (!options_.has_fp8_cache) return {};
+    const std::string output = model_.naming.prefix + attention.output.parts[0].name;
+    const CacheScales stored = CacheScales::read(tensors_, output.substr(0, output.rfind('.')));
+    return {static_cast<float>(BFloat16(stored.keys)), static_cast<float>(BFloat16(stored.values))};
   }
 
   Norm norm(const NormSpec& spec, const Order& order = {}, double gain = 1) {
@@ -342,6 +352,7 @@ ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkp
 }
 
 DType choose_dtype(std::optional<DType> wanted, const ModelSpec& model, const DeviceInfo& device) {
+  require(wanted != DType::float8, "the dtype cannot be float8: fp8_cache asks for such a cache");
   // The host sums in float32 and only stores in this type, so float16's extra bits cost it nothing.
   if (device.has_float32)
     return wanted.value_or(model.dtype == DType::float32 ? DType::float32 : DType::float16);

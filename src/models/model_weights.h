@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "checkpoint/cache_scales.h"
 #include "checkpoint/checkpoint.h"
 #include "models/adapter.h"
 #include "models/spec.h"
@@ -27,6 +28,7 @@ struct AttentionWeights {
   Projection output;
   /// Optional: [heads, 2 * positions - 1], indexed by (key position - query position + positions - 1).
   const float* relative_bias = nullptr;
+  CacheScales cache_scales;  ///< 1 unless the cache is FP8
 };
 
 /// In a gated MLP, the rows of the gate and up projections are interleaved, as `Linear::gated` needs, unless
@@ -62,6 +64,7 @@ struct LoadOptions {
   const std::map<std::string, Int4Matrix>* replacements = nullptr;
   std::span<const Adapter> adapters;
   Fp8Activations fp8_activations = Fp8Activations::none;
+  bool has_fp8_cache = false;
 };
 
 /// A transformer's weights on a device. The spec must come from `as_stored`.

@@ -91,13 +91,14 @@ class RandomTensors {
 
   void add_fp8(const std::string& name, int64_t outputs, int64_t inputs) {
     std::array<uint8_t, 256> codes{};
-    for (int i = 0; i < 256; ++i) codes[i] = encode_fp8(kLargestFp8 * static_cast<float>(i / 127.5 - 1));
+    for (int i = 0; i < 256; ++i)
+      codes[i] = Float8(Float8::kLargest * static_cast<float>(i / 127.5 - 1)).bits;
     tensors_.push_back(
         {name + ".weight", "F8_E4M3", {outputs, inputs}, [codes, key = next_key()](auto bytes) {
            fill_from(codes, key, values_of<uint8_t>(bytes));
          }});
     const int64_t height = quantization_->group_size > 0 ? quantization_->block_outputs : 0;
-    const double scale = std::sqrt(3.0 / static_cast<double>(inputs)) / kLargestFp8;
+    const double scale = std::sqrt(3.0 / static_cast<double>(inputs)) / Float8::kLargest;
     add_uniform(
         name + (height > 0 ? ".weight_scale_inv" : ".weight_scale"),
         height > 0 ? Shape{ceil_div(outputs, height), ceil_div(inputs, quantization_->group_size)} : Shape{},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/cache_scales.h"
 #include "models/gguf_layout.h"
 
 namespace tercel {
@@ -110,7 +111,8 @@ ModelSpec as_stored(ModelSpec model, const Checkpoint& checkpoint, std::initiali
     }
   }
   tensors.refuse_unused([&](const std::string& name) {
-    return used.has(name) || is_buffer(name) || (is_in_spare_part(name, model) && !used.has_layer_of(name));
+    return used.has(name) || is_buffer(name) || (checkpoint.is_quantized() && CacheScales::is_among(name)) ||
+           (is_in_spare_part(name, model) && !used.has_layer_of(name));
   });
   return model;
 }

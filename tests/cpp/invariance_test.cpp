@@ -56,6 +56,20 @@ TEST_P(InvarianceTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
   }
 }
 
+// Hopper also rounds the activations of this model's prompts.
+TEST_P(InvarianceTest, Fp8ChangesNoBitInCompany) {
+  const TinyModel model(R"({"quantization_config": {"quant_method": "fp8"}})");
+  Engine alone(model.path(),
+               {.device = GetParam(), .max_batch = 1, .prefix_cache = false, .fp8_cache = true});
+  Engine crowded(model.path(), {.device = GetParam(), .step_tokens = 37, .page_size = 16, .fp8_cache = true});
+  std::vector<Request> requests(few_if_emulated(16));
+  for (int32_t i = 0; i < std::ssize(requests); ++i)
+    requests[i] = greedy(random_prompt(1 + i * 37 % few_if_emulated(180), i % 4), few_if_emulated(20));
+  const std::vector<Output> outputs = run_together(crowded, requests);
+  for (size_t i = 0; i < requests.size(); ++i) expect_same(outputs[i], alone.generate(requests[i]));
+  EXPECT_EQ(token_bytes(alone), 2 * 2 * 16);
+}
+
 TEST_P(InvarianceTest, FreeingAWindowsPagesChangesNoBit) {
   for (const char* kind :
        {kMixedWindows, R"({"model_type": "mistral", "sliding_window": 33, "hidden_size": 32,

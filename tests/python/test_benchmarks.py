@@ -6,11 +6,12 @@ import shlex
 
 import pytest
 import tercel
+from conftest import TINY_CONFIG
 from tercel.bench import llama_cpp_peer
 from tercel.bench.report import format_cell
 from test_manual import parses
 
-from benchmarks import chart, manual, results, runner, steps
+from benchmarks import chart, manual, results, runner, stand_ins, steps
 
 
 @pytest.fixture
@@ -57,7 +58,17 @@ def test_workloads_stand_beside_the_saved_peers():
 def test_every_command_parses(kind):
     for step in steps.steps_for(kind).values():
         for line in step.commands() if isinstance(step, steps.Bench) else []:
-            assert parses(shlex.split(line)[1:])
+            assert line.startswith("python") or parses(shlex.split(line)[1:])
+
+
+def test_the_stand_ins_load_and_keep_their_logits_in_range(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 9000}
+    config = TINY_CONFIG | sizes | {"rms_norm_eps": 1e-6, "rope_theta": 1e6}
+    stand_ins.write_gguf(config, tmp_path / "model.gguf")
+    stand_ins.write_adapter(config, tmp_path / "adapter")
+    llm = tercel.LLM(tmp_path / "model.gguf", adapters={"a": tmp_path / "adapter"}, cache_size="1MiB")
+    assert 0.5 < llm.logits([1, 2, 3], adapter="a").std() < 2
+    assert llm.generate([1, 2, 3], max_tokens=2).text
 
 
 def test_a_failure_is_named_and_loses_no_other_result(run_steps, byte_model, tmp_path, capsys):

@@ -144,7 +144,9 @@ def test_modelopts_settings_may_be_in_a_file_of_their_own(make_tiny, tmp_path):
     settings = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["lm_head"]}
     change_config(folder, {"quantization": settings | {"kv_cache_quant_algo": None}}, "hf_quant_config.json")
     check(source, folder, "cpu")
-    change_config(folder, {"quantization": settings | {"kv_cache_quant_algo": "FP8"}}, "hf_quant_config.json")
+    change_config(
+        folder, {"quantization": settings | {"kv_cache_quant_algo": "NVFP4"}}, "hf_quant_config.json"
+    )
     with pytest.raises(tercel.CheckpointError, match="kv_cache_quant_algo"):
         logits(folder)
 

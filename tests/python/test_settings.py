@@ -248,6 +248,9 @@ def test_a_gpt2_is_an_encoder_if_it_classifies_or_embeds(make_tiny):
             transform_config={},
             version="0.9",
         ),
+        compressed(kv_cache_scheme={"num_bits": 8, "type": "float", "strategy": "tensor"}),
+        {"quant_method": "fp8", "kv_cache_scheme": "static"},
+        {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"},
         compressed(sparsity_config={"format": "dense", "sparsity_structure": "2:4"}, ignore=["lm_head"]),
     ],
 )
@@ -272,7 +275,7 @@ def test_what_quantizers_usually_write_passes(tiny, settings):
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config"),
         (compressed({"block_structure": [128, 128]}), "block_structure"),
         (compressed(scheme={"format": "lut-b"}), "format"),
-        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "kv_cache_scheme"),
+        ({"quant_method": "fp8", "kv_cache_scheme": "int8"}, "kv_cache_scheme"),
         ({"quant_method": "modelopt", "quant_algo": "FP8", "pre_quant_scale": True}, "pre_quant_scale"),
     ],
 )

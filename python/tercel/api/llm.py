@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native
 from tercel.api.completion import Completion, Stream, complete
-from tercel.api.options import GenerationOptions, assign, assign_loading, make_request, parse_size, plain
+from tercel.api.options import (
+    GenerationOptions,
+    assign,
+    assign_loading,
+    is_fp8,
+    make_request,
+    parse_size,
+    plain,
+)
 from tercel.caching import cached_property
 from tercel.errors import InvalidArgument
 from tercel.hub import folders
@@ -39,7 +47,10 @@ class LLM:
         device: `auto`, `cpu`, `cuda` or `rocm`.
         dtype: `auto`, `float32`, `float16` or `bfloat16`. A CPU uses it for the cache.
         quantize: `int4` or `fp8` rounds the layers' weights while loading, and `int4-all` the output's too.
-        quantize_activations: Lets a CPU round activations where that is faster: to 8 bits, or to bfloat16.
+        quantize_activations: Lets a CPU round activations where that is faster, to 8 bits or to bfloat16, and
+            a Hopper GPU round a prompt's to FP8 under weights that were made for that.
+        activation_dtype: `fp8` has a Hopper GPU round a prompt's activations under int4 weights too.
+        cache_dtype: `fp8` keeps keys and values in a byte each.
         threads: For the CPU. By default, as many as the process may use.
         cache_size: Of the KV cache, in bytes or as text such as `2GiB`. By default, a share of free memory.
         max_context: Tokens in a prompt and its answer. By default the model's own, or what the cache holds.
@@ -59,6 +70,8 @@ class LLM:
         quantize: str | None = None,
         *,
         quantize_activations: bool = True,
+        activation_dtype: str = "auto",
+        cache_dtype: str = "auto",
         threads: int | None = None,
         cache_size: int | str | None = None,
         max_context: int | None = None,
@@ -74,6 +87,8 @@ class LLM:
         assign(options, cache_size=parse_size(cache_size), max_context=max_context, max_batch=max_batch)
         assign(options, step_tokens=step_tokens, prefix_cache=prefix_cache)
         assign(options, quantize_activations=quantize_activations, generation_config=generation_config)
+        options.fp8_activations = is_fp8("activation_dtype", activation_dtype)
+        options.fp8_cache = is_fp8("cache_dtype", cache_dtype)
         folder = folders.resolve(model, _native.check_decoder_config)
         base = folders.base_of(folder)
         options.adapters = _resolve_adapters(adapters or {}) | ({} if folder == base else {"": folder})
@@ -205,7 +220,8 @@ class LLM:
         return Chat(self._folder, self._tokenizer)
 
     def _describe(self) -> str:
-        return f"{self._model}, context {self.max_context}"
+        rounded = ", FP8 activations" * self._model.fp8_activations + ", FP8 cache" * self._model.fp8_cache
+        return f"{self._model}{rounded}, context {self.max_context}"
 
 
 def _resolve_adapters(adapters: Mapping[str, str | os.PathLike[str]]) -> dict[str, Path]:

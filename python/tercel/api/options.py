@@ -69,6 +69,13 @@ def assign_loading(
     options.on_progress = on_progress or (lambda _: None)
 
 
+def is_fp8(name: str, value: str) -> bool:
+    """`fp8_e4m3` is vLLM's other name for the same type."""
+    if value not in ("auto", "fp8", "fp8_e4m3"):
+        raise InvalidArgument(f"{name} is {reprlib.repr(value)}, and the choices are auto and fp8")
+    return value != "auto"
+
+
 def plain(value: Any) -> Any:
     """Converts an array, a tensor, a tuple or a range to a list, and returns anything else as it is."""
     if isinstance(value, tuple | range):

@@ -35,7 +35,8 @@ class Shape(NamedTuple):
 
     @property
     def operations(self) -> float:
-        return 4 * self.queries * sum(self.lengths) * self.heads * self.size / (2 if self.causal else 1)
+        unseen = self.batch * self.queries**2 / 2 if self.causal else 0
+        return 4 * (self.queries * sum(self.lengths) - unseen) * self.heads * self.size
 
     def values(self, query_tensors: int) -> int:
         queries = query_tensors * self.batch * self.queries * self.heads
@@ -60,6 +61,7 @@ SHAPES = {
     "qwen7b-b16-c4k": Shape(16, 1, 4096, 28, 4, 128),
     "qwen7b-b64-c1k": Shape(64, 1, 1024, 28, 4, 128),
     "llama8b-b64-c4k": Shape(64, 1, 4096, 32, 8, 128),
+    "llama8b-b8-q5-c4k": Shape(8, 5, 4096, 32, 8, 128, causal=True),
     "qwen7b-b16-c512+32k": Shape(16, 1, 512, 28, 4, 128, longest=32768),
     "qwen7b-b64-c512+32k": Shape(64, 1, 512, 28, 4, 128, longest=32768),
 }
@@ -156,7 +158,8 @@ def _paged(timer: Timer, shape: Shape) -> Call:
 
 
 def _peers(timer: Timer, shape: Shape, copies: int) -> Iterator[tuple[str, float]]:
-    if not timer.torch or shape.longest:  # its attention would have to pad every sequence to the longest
+    # PyTorch's would pad every sequence to the longest, and its causal mask starts at the first key.
+    if not timer.torch or shape.longest or (shape.causal and shape.queries < shape.keys):
         return
     from torch.nn.attention import SDPBackend, sdpa_kernel
 

@@ -1,8 +1,9 @@
 """A client for OpenAI's API that records when each part of a streamed answer arrives."""
 
 import asyncio
+import itertools
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,7 +19,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Target:
     url: str
-    model: str | None
+    models: Sequence[str]
+    """Requests take them in turn. Without any, they go to the first that the server lists."""
     api_key: str | None
     chat: bool
 
@@ -39,23 +41,29 @@ class Timing:
 
 class Client:
     def __init__(self, session: aiohttp.ClientSession, target: Target) -> None:
-        self.model = target.model
+        self._models = list(target.models)
+        self._turns = itertools.count()
         self._session = session
         self._chat = target.chat
         url = target.url.rstrip("/") if "://" in target.url else f"http://{target.url.rstrip('/')}"
         self._url = url if url.count("/") > 2 else f"{url}/v1"
 
+    @property
+    def model(self) -> str:
+        return ", ".join(self._models)
+
     async def find_model(self) -> None:
-        if self.model is None:
+        if not self._models:
             async with self._session.get(f"{self._url}/models") as response:
                 await _check(response)
-                self.model = (await response.json())["data"][0]["id"]
+                self._models = [(await response.json())["data"][0]["id"]]
 
     def body(self, prompt: str | list[int], options: Mapping[str, object]) -> bytes:
         """Callers make their bodies first, so that the time of doing so is not measured."""
         given = {"messages": [{"role": "user", "content": prompt}]} if self._chat else {"prompt": prompt}
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return msgspec.json.encode({"model": self.model, **streaming, **given, **options})
+        model = self._models[next(self._turns) % len(self._models)]
+        return msgspec.json.encode({"model": model, **streaming, **given, **options})
 
     async def ask(self, body: bytes, timing: Timing) -> None:
         url = f"{self._url}/{'chat/' if self._chat else ''}completions"

@@ -40,6 +40,8 @@ def generate(
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
     quantize_activations: models.QuantizeActivations = True,
+    activation_dtype: models.ActivationDType = "auto",
+    cache_dtype: models.CacheDType = "auto",
     threads: models.Threads = None,
     cache_size: models.CacheSize = None,
 ) -> None:
@@ -56,6 +58,8 @@ def generate(
             dtype=dtype,
             quantize=quantize,
             quantize_activations=quantize_activations,
+            activation_dtype=activation_dtype,
+            cache_dtype=cache_dtype,
             threads=threads,
             cache_size=cache_size,
             say=note,
@@ -152,7 +156,9 @@ def serve(
     invocation: typer.Context,
     url: Annotated[str, Argument(help="Of any server with OpenAI's API.")] = "http://127.0.0.1:8000",
     *,
-    model: Annotated[str | None, Option(help="Its name there.  [default: the first listed]")] = None,
+    model: Annotated[
+        list[str] | None, Option(help="Its name there. Several take turns.  [default: the first listed]")
+    ] = None,
     api_key: Annotated[str | None, Option(envvar="TERCEL_API_KEY", help="The bearer token.")] = None,
     work: Annotated[
         list[str] | None,
@@ -174,7 +180,7 @@ def serve(
     """Load a server with streaming requests, and report its throughput and latencies."""
     from tercel.bench import client, serving, workloads
 
-    target = client.Target(url, model, api_key, chat)
+    target = client.Target(url, model or [], api_key, chat)
     if not work:
         load = serving.Load(clients or [1], requests, prefix, context, tokens, interrupt)
         return _show(serving.run(target, load, say=note), as_json)

@@ -93,6 +93,8 @@ def perplexity(
     dtype: models.DType = "auto",
     quantize: models.Quantize = None,
     quantize_activations: models.QuantizeActivations = True,
+    activation_dtype: models.ActivationDType = "auto",
+    cache_dtype: models.CacheDType = "auto",
     threads: models.Threads = None,
 ) -> None:
     """Measure how well a model predicts a text. Lower is better."""
@@ -105,6 +107,8 @@ def perplexity(
         dtype=dtype,
         quantize=quantize,
         quantize_activations=quantize_activations,
+        activation_dtype=activation_dtype,
+        cache_dtype=cache_dtype,
         threads=threads,
         generation_config=False,
     )

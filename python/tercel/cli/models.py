@@ -29,7 +29,15 @@ Quantize = Annotated[
     str | None,
     Option(metavar="int4|int4-all|fp8", help="Round the layers' weights, or the output layer's too."),
 ]
-QuantizeActivations = Annotated[bool, Option(help="Let a CPU round activations where that is faster.")]
+QuantizeActivations = Annotated[
+    bool, Option(help="Let a CPU, or Hopper under FP8 weights, round activations where that is faster.")
+]
+ActivationDType = Annotated[
+    str, Option(metavar="auto|fp8", help="On Hopper, fp8 speeds up a prefill under int4 weights.")
+]
+CacheDType = Annotated[
+    str, Option("--cache-dtype", "--kv-cache-dtype", metavar="auto|fp8", help="fp8 halves the KV cache.")
+]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in a prompt and its answer together.")]

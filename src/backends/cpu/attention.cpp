@@ -77,7 +77,8 @@ class Task {
 
   void start(int32_t i) {
     read_floats(op_.queries.data, op_.queries.dtype, place(op_.queries, i), size_, tile_);
-    for (int32_t c = 0; c < size_; ++c) queries_[c * padded_rows_ + i] = tile_[c] * op_.scale;
+    for (int32_t c = 0; c < size_; ++c)
+      queries_[c * padded_rows_ + i] = tile_[c] * (op_.scale * op_.keys.scale);
     const Range visible = sequence_.visible(op_.window, rows_[i].query);
     begins_[i] = visible.begin;
     ends_[i] = visible.end;
@@ -198,7 +199,7 @@ class Task {
 
   void finish(int32_t i) {
     float* output = outputs_ + i * padded_size_;
-    const Vec total = splat(totals_[i]);
+    const Vec total = splat(totals_[i] / op_.values.scale);
     for (int32_t c = 0; c < size_; c += kLanes)
       store(totals_[i] == 0 ? total : hn::Div(load(output + c), total), output + c);
     write_floats(output, op_.output.data, op_.output.dtype, place(op_.output, i), size_);

@@ -106,6 +106,7 @@ void rotary_append(ThreadPool& pool, const RotaryAppend& op) {
         widen(from.data, from.dtype, offset_in(from, token.sequence, token.token, h), size, head);
         apply(norm, std::span(head, size));
         if (position && op.rotary.size > 0) rotate(op.rotary, *position, head);
+        for (int32_t c = 0; c < size && to.scale != 1; ++c) head[c] /= to.scale;
         narrow(head, to.data, to.dtype, offset_in(to, place.outer, place.token, h), size);
       }
     };

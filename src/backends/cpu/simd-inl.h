@@ -97,6 +97,8 @@ HWY_INLINE Vec load(const BFloat16* from) {
   return hn::PromoteTo(kFloats, hn::LoadU(halves, reinterpret_cast<const hwy::bfloat16_t*>(from)));
 }
 
+HWY_INLINE Vec load(const Float8* from) { return hn::Mul(load_fp8(&from->bits), splat(kFp8Gain)); }
+
 /// `widen`, in vectors.
 HWY_INLINE void read_floats(const void* data, DType dtype, int64_t first, int64_t count, float* to) {
   const int64_t whole = count / kLanes * kLanes;
@@ -106,6 +108,7 @@ HWY_INLINE void read_floats(const void* data, DType dtype, int64_t first, int64_
   if (dtype == DType::float32) copy(static_cast<const float*>(data));
   if (dtype == DType::float16) copy(static_cast<const Float16*>(data));
   if (dtype == DType::bfloat16) copy(static_cast<const BFloat16*>(data));
+  if (dtype == DType::float8) copy(static_cast<const Float8*>(data));
   if (whole < count) widen(data, dtype, first + whole, count - whole, to + whole);
 }
 

@@ -67,6 +67,13 @@ struct AttentionParams {
   PrefixResults prefix;
 };
 
+struct WidenParams {
+  Attention op;  ///< with an FP8 cache
+  Heads keys;    ///< these receive each sequence's, from its first key on
+  Heads values;
+  int32_t* lengths = nullptr;
+};
+
 struct NormalizeParams {
   Normalize op;
   const int32_t* order = nullptr;  ///< optional: the column of the input for each of the output
@@ -170,6 +177,7 @@ void launch_round_rows(Stream* stream, const RoundParams& params);
 void launch_fp8_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_dense_tiles(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_adapt(Stream* stream, const AdaptParams& params);
+void launch_widen_cache(Stream* stream, const WidenParams& params);
 void launch_query_tiles(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_shared_prefix(Stream* stream, const Plan& plan, const AttentionParams& params);
 void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& params);

@@ -16,6 +16,11 @@
 
 namespace tercel::gpu {
 
+inline int knob(const char* name, int usual) {
+  const char* v = getenv(name);
+  return v && *v ? atoi(v) : usual;
+}  // EXPERIMENT
+
 enum class Kernel : uint8_t {
   few_rows,
   short_tiles,
@@ -56,6 +61,7 @@ struct KeyTiling {
   bool spares_lead = false;  ///< the grid runs backwards
   int32_t slots = 0;         ///< for partial results, that each part has
   int32_t slot_rows = 0;     ///< the most rows that a block has
+  int32_t ahead = 0;         // EXPERIMENT
 };
 
 /// Evenly spaced runs of the next GEMM's weight, which a kernel brings into the L2 cache while it leaves the
@@ -179,10 +185,13 @@ constexpr int64_t partial_floats(int64_t multiprocessors) { return max_split_blo
 
 /// Whether copies of 16 bytes can fetch 16-bit values that are these distances apart.
 bool is_aligned(const void* data, std::initializer_list<int64_t> distances);
+bool is_aligned(const Heads& heads);
 bool is_aligned(const Attention& op);
 
 /// Whether the scores need only a positive scale.
 constexpr bool is_plain(const Attention& op) { return op.scale > 0 && !op.changes.any(); }
+
+constexpr bool has_fp8_cache(const Attention& op) { return op.keys.dtype == DType::float8; }
 
 /// Whether a warp's 16 keys can lie in two pages.
 constexpr bool splits_tiles_across_pages(const Attention& op) {
@@ -212,6 +221,8 @@ Plan plan_dense_tiles(const Device& device, const Product& product);
 Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits);
 /// For a prefill whose inputs are `RoundedRows`.
 Plan plan_fp8_warpgroups(const Device& device, const Product& product);
+/// Whether attention has the order of `Phase::decode`, and so one of the kernels that split the keys.
+bool splits_keys(const Device& device, const Attention& op, std::string_view forced = {});
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced = {});
 
 /// The floats in a row of a partial result of attention.

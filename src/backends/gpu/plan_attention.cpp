@@ -12,8 +12,9 @@ namespace {
 bool suits_tensor_maps(const Attention& op) {
   const auto is_describable = [](const Heads& heads) {
     return heads.data &&
-           std::ranges::all_of(std::array{heads.outer, heads.token, heads.head},
-                               [](int64_t stride) { return stride >= 0 && stride < int64_t{1} << 39; });
+           std::ranges::all_of(std::array{heads.outer, heads.token, heads.head}, [&](int64_t stride) {
+             return stride >= 0 && stride < int64_t{1} << 39 && stride * size_of(heads.dtype) % 16 == 0;
+           });
   };
   return is_aligned(op) && std::ranges::all_of(std::array{op.queries, op.keys, op.values}, is_describable) &&
          (!op.pages.table || op.pages.size % 8 == 0);
@@ -94,15 +95,6 @@ int64_t most_rows(const Attention& op) {
   return int64_t{op.query_extents.max_length} * (op.shape.query_heads / op.shape.kv_heads);
 }
 
-/// Whether the op has the order of `Phase::decode`.
-bool splits_keys(const Attention& op) {
-  constexpr int32_t kMostDrafts = 16;
-  constexpr int32_t kKeysWorthSplitting = 512;
-  if (op.phase != Phase::any) return op.phase == Phase::decode;
-  return most_rows(op) <= int64_t{2} * kTile ||
-         (op.query_extents.max_length <= kMostDrafts && op.key_extents.max_length >= kKeysWorthSplitting);
-}
-
 /// A block for each tile of rows.
 Plan plan_tiles(const Attention& op, Kernel kernel, const AttentionShape& shape) {
   const int64_t rows = most_rows(op);
@@ -118,7 +110,8 @@ Plan plan_tiles(const Attention& op, Kernel kernel, const AttentionShape& shape)
 }  // namespace
 
 bool can_share_prefixes(const Attention& op) {
-  return op.shared.count > 0 && op.phase == Phase::decode && is_plain(op) && is_aligned(op);
+  return op.shared.count > 0 && op.phase == Phase::decode && is_plain(op) && is_aligned(op) &&
+         !has_fp8_cache(op);
 }
 
 Plan plan_shared_prefixes(const Device& device, const Attention& runs, int32_t spans) {
@@ -129,10 +122,21 @@ Plan plan_shared_prefixes(const Device& device, const Attention& runs, int32_t s
   return plan;
 }
 
+bool is_aligned(const Heads& heads) { return is_aligned(heads.data, {heads.outer, heads.token, heads.head}); }
+
 bool is_aligned(const Attention& op) {
-  return std::ranges::all_of(std::array{op.queries, op.keys, op.values, op.output}, [&](const Heads& heads) {
-    return is_aligned(heads.data, {heads.outer, heads.token, heads.head, op.shape.head_size});
-  });
+  return op.shape.head_size % kVector == 0 && is_aligned(op.queries) && is_aligned(op.keys) &&
+         is_aligned(op.values) && is_aligned(op.output);
+}
+
+bool splits_keys(const Device& device, const Attention& op, std::string_view forced) {
+  constexpr int32_t kMostDrafts = 16;
+  constexpr int32_t kKeysWorthSplitting = 512;
+  if (const auto named = forced_kernel(device, forced, "attention"))
+    return named == Kernel::split_keys || named == Kernel::mapped_split_keys;
+  if (op.phase != Phase::any) return op.phase == Phase::decode;
+  return most_rows(op) <= int64_t{2} * kTile ||
+         (op.query_extents.max_length <= kMostDrafts && op.key_extents.max_length >= kKeysWorthSplitting);
 }
 
 Plan plan_attention(const Device& device, const Attention& op, std::string_view forced) {
@@ -145,20 +149,22 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
   // Either way of fetching gives the same bits, so the one stands in for the other.
   const Kernel kernel = named == Kernel::mapped_split_keys
                             ? for_decoding
-                            : named.value_or(splits_keys(op) ? for_decoding : for_prompts);
+                            : named.value_or(splits_keys(device, op) ? for_decoding : for_prompts);
   if (kernel == Kernel::attention_warpgroups) {
     require(kernel == for_prompts, "{} cannot serve these strides or pages", forced);
     return plan_warpgroups(device, op, warpgroup_shape(op.shape.head_size, !is_plain(op)));
   }
 
+  const bool has_one_tile = is_general || (has_fp8_cache(op) && kernel != Kernel::mapped_split_keys);
   const int shared_tiles =
-      rows > kTile ? AttentionShape::most_shared_tiles(op.shape.head_size, is_general, device.family) : 1;
+      rows > kTile ? AttentionShape::most_shared_tiles(op.shape.head_size, has_one_tile, device.family) : 1;
   const AttentionShape shape(op.shape.head_size, kernel == Kernel::query_tiles ? 0 : shared_tiles,
                              device.family);
   Plan plan = plan_tiles(op, kernel, shape);
   if (kernel == Kernel::query_tiles) return plan;
   split_keys(device, op, shape, plan);
   plan.keys.slot_rows = static_cast<int32_t>(std::min<int64_t>(rows, shape.rows));
+  plan.keys.ahead = knob("AHEAD", 0);
   plan.keys.slots = slots_per_part(device, op, plan);
   return plan;
 }

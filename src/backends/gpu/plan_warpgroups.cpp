@@ -131,6 +131,11 @@ Plan cheapest_warpgroups(const Device& device, const Product& product, int32_t s
          ++groups) {
       const auto plan =
           lay_out_warpgroups(device, product, splits, {.rows = rows, .groups = groups, .is_fp8 = is_fp8});
+      if (is_fp8 &&
+          ((knob("ROWS", 0) && rows != std::min(knob("ROWS", 0), most)) ||
+           (knob("GROUPS", 0) && groups != std::min(knob("GROUPS", 0), product_shape(rows).most_groups))) &&
+          product.rows > 128)
+        continue;  // EXPERIMENT
       if (plan && (!best || plan->cost.total() < best->cost.total())) best = plan;
     }
   }

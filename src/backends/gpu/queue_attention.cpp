@@ -1,4 +1,4 @@
-// The launches of attention: any pass over shared prefixes, and then the op's own.
+// The launches of attention: any pass over shared prefixes or over an FP8 cache, and then the op's own.
 #include <algorithm>
 
 #include "backends/gpu/queue.h"
@@ -16,17 +16,71 @@ Attention prefix_pass_of(Attention op) {
   return op;
 }
 
+/// The same op, for only some of its sequences.
+Attention some_sequences_of(Attention op, int32_t first, int32_t count) {
+  const auto skip = [&]<class T>(const T*& array, int64_t stride = 1) {
+    if (array) array += first * stride;
+  };
+  const auto skip_heads = [&](Heads& heads) {
+    if (heads.data)
+      heads.data = static_cast<std::byte*>(heads.data) + first * heads.outer * size_of(heads.dtype);
+  };
+  op.batch = count;
+  for (Extents* extents : {&op.query_extents, &op.key_extents}) {
+    for (const int32_t** array : {&extents->starts, &extents->lengths, &extents->ends}) skip(*array);
+  }
+  for (Heads* heads : {&op.queries, &op.output, &op.log_sum_exp}) skip_heads(*heads);
+  skip(op.pages.table, op.pages.stride);
+  if (!op.pages.table) {
+    skip_heads(op.keys);
+    skip_heads(op.values);
+  }
+  ScoreChanges& changes = op.changes;
+  skip(changes.alibi_slopes, changes.alibi_stride);
+  skip(changes.mask, changes.mask_strides.sequence);
+  const auto* bias = static_cast<const std::byte*>(changes.bias);
+  skip(bias, changes.bias_strides.sequence * size_of(changes.bias_dtype));
+  changes.bias = bias;
+  return op;
+}
+
 class AttentionQueue {
  public:
   AttentionQueue(const Device& device, const Context& context)
       : device_(device), context_(context), workspace_(device, context) {}
 
   void attend(const Attention& op) const {
+    if (has_fp8_cache(op) && !splits_keys(device_, op, context_.kernel)) return attend_widened(op);
     const PrefixResults prefix = can_share_prefixes(op) ? attend_to_prefixes(op) : PrefixResults{};
     launch(plan_attention(device_, op, context_.kernel), {.op = op, .prefix = prefix});
   }
 
  private:
+  /// Takes as many sequences at a time as the workspace has room for.
+  void attend_widened(const Attention& op) const {
+    const int64_t size = op.shape.head_size;
+    const int64_t head = op.key_extents.max_length * size;
+    const int64_t each = op.shape.kv_heads * head;
+    std::byte* scratch = workspace_.scratch(widening_bytes(each));
+    const auto room =
+        static_cast<int32_t>(std::min<int64_t>(workspace_.scratch_bytes() / widening_bytes(each), op.batch));
+    const auto plane = [&](int64_t index) { return scratch + index * room * each * 2; };
+    for (int32_t first = 0; first < op.batch; first += room) {
+      Attention some = some_sequences_of(op, first, std::min(room, op.batch - first));
+      const WidenParams widened{.op = some,
+                                .keys = {plane(0), op.queries.dtype, each, size, head},
+                                .values = {plane(1), op.queries.dtype, each, size, head},
+                                .lengths = reinterpret_cast<int32_t*>(plane(2))};
+      launch_widen_cache(context_.stream, widened);
+      some.keys = widened.keys;
+      some.values = widened.values;
+      some.pages = {};
+      some.key_extents = {.lengths = widened.lengths, .max_length = op.key_extents.max_length};
+      some.follows_append = false;
+      launch(plan_attention(device_, some, context_.kernel), {.op = some});
+    }
+  }
+
   /// Takes as many of the prefixes' spans as the workspace has room for.
   PrefixResults attend_to_prefixes(const Attention& op) const {
     const int64_t row = partial_row_floats(op);
@@ -74,11 +128,13 @@ class AttentionQueue {
 }  // namespace
 
 void queue_attention(const Device& device, const Context& context, const Attention& op) {
-  for (const Heads& heads : {op.queries, op.keys, op.values, op.output}) {
-    require(heads.dtype == op.queries.dtype && heads.dtype != DType::float32,
-            "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16",
-            name_of(heads.dtype));
+  const DType dtype = op.queries.dtype;
+  for (const DType other : {dtype, op.output.dtype, has_fp8_cache(op) ? dtype : op.keys.dtype}) {
+    require(other == dtype && other != DType::float32,
+            "attention: a tensor is {}, and a GPU needs all in float16 or all in bfloat16", name_of(other));
   }
+  require(!has_fp8_cache(op) || is_aligned(op),
+          "attention: with an FP8 cache, a GPU needs aligned heads whose size is a multiple of 8");
   AttentionQueue(device, context).attend(op);
 }
 

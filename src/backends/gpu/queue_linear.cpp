@@ -16,10 +16,13 @@ bool suits_epilogue(const RotaryAppend& op) {
   constexpr int kAtOnce = ProductParams::kFinishedAtOnce;
   const bool rotates_pairs =
       op.rotary.size == 0 || (op.rotary.interleaved && op.rotary.dtype == DType::float32 && op.positions);
+  const bool suits_cache = op.key_cache.dtype == DType::float8
+                               ? is_aligned(op.key_cache) && is_aligned(op.value_cache)
+                               : op.key_cache.dtype == op.keys.dtype;
   return rotates_pairs && op.slots && std::has_single_bit(static_cast<uint32_t>(op.pages.size)) &&
-         !op.status && op.shape.head_size % kAtOnce == 0 && op.rotary.size % kAtOnce == 0 &&
-         op.key_cache.dtype == op.keys.dtype && op.value_cache.dtype == op.keys.dtype &&
-         op.query_norm.kind == Norm::Kind::none && op.key_norm.kind == Norm::Kind::none;
+         !op.status && op.shape.head_size % kAtOnce == 0 && op.rotary.size % kAtOnce == 0 && suits_cache &&
+         op.value_cache.dtype == op.key_cache.dtype && op.query_norm.kind == Norm::Kind::none &&
+         op.key_norm.kind == Norm::Kind::none;
 }
 
 bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
@@ -46,11 +49,8 @@ NormalizeParams params_of(const Device& device, const Normalize& op, const int32
 
 bool is_whole(const ProductParams& params) {
   const Matrix& output = params.op.output;
-  const auto is_fit = [&](const Heads& cache) {
-    return !params.appends || is_aligned(cache.data, {cache.outer, cache.token, cache.head});
-  };
-  return is_aligned(output.data, {output.stride, output.columns}) && is_fit(params.append.key_cache) &&
-         is_fit(params.append.value_cache);
+  return is_aligned(output.data, {output.stride, output.columns}) &&
+         (!params.appends || (is_aligned(params.append.key_cache) && is_aligned(params.append.value_cache)));
 }
 
 bool has_ready_input(const ProductParams& params) {

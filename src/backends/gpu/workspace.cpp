@@ -20,7 +20,8 @@ int64_t Workspace::bytes_for(const Device& device, const WorkspaceLimits& limits
       std::max(limits.rows * round_up(limits.inputs, kVector) * 2,
                RoundedRows::bytes_for(limits.rows, limits.inputs)) +
       AdaptShape::partial_bytes(limits.adapter_tiles, limits.inputs, limits.adapter_rank);
-  return split_bytes(device) + std::max(for_inputs, sampling_bytes(limits.sampled_rows, limits.vocabulary));
+  return split_bytes(device) + std::max({for_inputs, widening_bytes(limits.fp8_keys),
+                                         sampling_bytes(limits.sampled_rows, limits.vocabulary)});
 }
 
 SplitSpace Workspace::split_space() const {

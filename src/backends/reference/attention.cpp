@@ -21,9 +21,12 @@ struct Token {
     return outer * heads.outer + index * heads.token + head * heads.head;
   }
   Vector get(const Heads& heads, int64_t head, int64_t size) const {
-    return read(heads.data, heads.dtype, offset(heads, head), size);
+    Vector x = read(heads.data, heads.dtype, offset(heads, head), size);
+    for (double& value : x) value *= heads.scale;
+    return x;
   }
-  void set(const Heads& heads, int64_t head, const Vector& x) const {
+  void set(const Heads& heads, int64_t head, Vector x) const {
+    for (double& value : x) value /= heads.scale;
     write(x, heads.data, heads.dtype, offset(heads, head));
   }
 };

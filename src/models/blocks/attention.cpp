@@ -71,8 +71,9 @@ Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeigh
   const Matrix attended = scratch.take(dtype_, batch.size, spec.query_width());
   const Matrix all = scratch.take(dtype_, batch.size, spec.qkv.outputs());
   const Projected qkv(all, spec);
-  const LayerCache cache =
-      pass.cache ? pass.cache->layer(layer, batch.tables) : in_place(qkv, head_size, batch);
+  LayerCache cache = pass.cache ? pass.cache->layer(layer, batch.tables) : in_place(qkv, head_size, batch);
+  cache.keys.scale = weights.cache_scales.keys;
+  cache.values.scale = weights.cache_scales.values;
 
   const Linear projection{
       .input = input, .norm = norm, .weight = weights.qkv.weight, .bias = weights.qkv.bias, .output = all};

@@ -43,8 +43,8 @@ Heads scatter(Device& on, const AttentionProblem& problem, const Floats& packed,
   const int64_t heads = problem.shape.kv_heads;
   const int64_t channels = problem.shape.head_size;
   const bool heads_first = problem.layout != Layout::bsnh;
-  Heads cache{nullptr, on.dtype(), size * heads * channels, heads_first ? channels : heads * channels,
-              heads_first ? size * channels : channels};
+  Heads cache{nullptr, problem.has_fp8_cache ? DType::float8 : on.dtype(), size * heads * channels,
+              heads_first ? channels : heads * channels, heads_first ? size * channels : channels};
   Floats values((largest(table) + 1) * cache.outer, NAN);
   auto from = packed.begin();
   for (size_t b = 0; b < problem.keys.size(); ++b) {
@@ -56,7 +56,7 @@ Heads scatter(Device& on, const AttentionProblem& problem, const Floats& packed,
       }
     }
   }
-  cache.data = on.put(values, on.dtype());
+  cache.data = on.put(values, cache.dtype);
   return cache;
 }
 
@@ -96,6 +96,10 @@ Attention AttentionProblem::place(Device& on) const {
   }
   op.keys = scatter(on, *this, all_keys, table, size);
   op.values = scatter(on, *this, all_values, table, size);
+  if (has_fp8_cache) {
+    op.keys.scale = 0.75F;
+    op.values.scale = 1.5F;
+  }
   return op;
 }
 

@@ -16,7 +16,8 @@ struct AttentionProblem {
   Window window;
   Layout layout = Layout::packed;  ///< of the keys and values
   int32_t page_size = 16;
-  int32_t capacity = 0;  ///< the bound on the keys that the op is told, if more than the longest
+  int32_t capacity = 0;        ///< the bound on the keys that the op is told, if more than the longest
+  bool has_fp8_cache = false;  ///< unless they are packed, keys and values become codes, and get scales
 
   /// Packed, as [token, head, channel]. Those that are empty are random.
   Floats q;

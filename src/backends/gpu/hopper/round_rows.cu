@@ -3,7 +3,6 @@
 #include <cuda_fp8.h>
 
 #include "backends/gpu/kernels/norm.h"
-#include "core/codes.h"
 
 namespace tercel::gpu::hopper {
 namespace {
@@ -85,7 +84,7 @@ struct RoundRows {
   TERCEL_DEVICE static void fit(uint32_t largest_bits, float& scale, float& inverse) {
     constexpr float kLeast = 0x1p-60F;  // so that zeros have a scale too
     const float largest = to_float(bits_as<T>(static_cast<uint16_t>(largest_bits)));
-    scale = (largest < kLeast ? kLeast : largest) * (1 / kLargestFp8);
+    scale = (largest < kLeast ? kLeast : largest) * (1 / Float8::kLargest);
     inverse = 1 / scale;
   }
 

@@ -32,15 +32,14 @@ struct AppendHead {
     const Heads& target = is_query ? op.rotated_queries : is_value ? op.value_cache : op.key_cache;
     const Place place = is_query ? Place{token.sequence, token.token} : token.place;
     move(element(source.data, source.dtype, offset_in(source, token.sequence, token.token, head)),
-         source.dtype, element(target.data, target.dtype, offset_in(target, place.outer, place.token, head)),
-         target.dtype, op.shape.head_size,
+         source.dtype, target, offset_in(target, place.outer, place.token, head), op.shape.head_size,
          is_value   ? Norm{}
          : is_query ? op.query_norm
                     : op.key_norm,
          is_value ? Rotary{} : op.rotary, is_query ? token.query_position : token.key_position);
   }
 
-  TERCEL_DEVICE static void move(const void* from, DType from_dtype, void* to, DType to_dtype, int size,
+  TERCEL_DEVICE static void move(const void* from, DType from_dtype, const Heads& to, int64_t start, int size,
                                  const Norm& norm, const Rotary& rotary, int position) {
     const bool is_normed = norm.kind != Norm::Kind::none;
     const auto mean_of = [&](const auto& term) {
@@ -56,6 +55,11 @@ struct AppendHead {
       return is_normed ? (x - mean) * factor * norm.weight[c] + (norm.bias ? norm.bias[c] : 0) : x;
     };
 
+    const auto put = [&](int c, float value) {
+      if (to.dtype != DType::float8) return write(to.data, to.dtype, start + c, value);
+      static_cast<uint8_t*>(to.data)[start + c] = Float8(value * fast_reciprocal(to.scale)).bits;
+    };
+
     const int pairs = rotary.size / 2;
     for (int i = lane_index(); i < pairs; i += kLanes) {
       const float cosine = read(rotary.cosines, rotary.dtype, position * rotary.stride + i);
@@ -64,10 +68,10 @@ struct AppendHead {
       const int second = first + (rotary.interleaved ? 1 : pairs);
       const float a = channel(first);
       const float b = channel(second);
-      write(to, to_dtype, first, a * cosine - b * sine);
-      write(to, to_dtype, second, b * cosine + a * sine);
+      put(first, a * cosine - b * sine);
+      put(second, b * cosine + a * sine);
     }
-    for (int c = 2 * pairs + lane_index(); c < size; c += kLanes) write(to, to_dtype, c, channel(c));
+    for (int c = 2 * pairs + lane_index(); c < size; c += kLanes) put(c, channel(c));
   }
 };
 

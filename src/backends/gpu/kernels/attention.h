@@ -4,13 +4,14 @@
 // the next, so keys and values are read once for the whole group, whatever its size.
 #pragma once
 
+#include "backends/gpu/kernels/fp8_cache.h"
 #include "backends/gpu/kernels/scores.h"
 #include "backends/gpu/launchers.h"
 
 namespace tercel::gpu {
 
-/// Only a block that is `kGeneral` changes scores, or takes heads that are not aligned. `kSharedTiles` is as
-/// in `AttentionShape`.
+/// Only a block that is `kGeneral` changes scores, or takes heads that are not aligned, or if it splits the
+/// keys fetches an FP8 cache. `kSharedTiles` is as in `AttentionShape`.
 template <class T, int kHead, bool kGeneral, int kSharedTiles = 0>
 class AttentionBlock {
  public:
@@ -105,6 +106,8 @@ class AttentionBlock {
     fetch_cache(copies, op_.values, run, value_tile() + own_keys());
   }
 
+  TERCEL_DEVICE static T* query_tile() { return value_tile() + kKeys * kStride; }
+
   // Operands, from a channel on. `tile` counts tiles of 16 keys within the block's.
 
   TERCEL_DEVICE static Operand<T> queries_at(int row_tile, int channel) {
@@ -169,7 +172,6 @@ class AttentionBlock {
 
   TERCEL_DEVICE static T* key_tile() { return reinterpret_cast<T*>(shared_memory()); }
   TERCEL_DEVICE static T* value_tile() { return key_tile() + kKeys * kStride; }
-  TERCEL_DEVICE static T* query_tile() { return value_tile() + kKeys * kStride; }
   /// Where the keys or values that this warp fetches start, in their tile.
   TERCEL_DEVICE static int own_keys() { return kSplitKeys ? warp_index() * kTile * kStride : 0; }
   TERCEL_DEVICE static int warp_row(int row_tile) { return (kSplitKeys ? row_tile : warp_index()) * kTile; }
@@ -236,11 +238,41 @@ class AttentionBlock {
     const Range rows = run.rows();
     if constexpr (kIsInOnePage) {
       fetch_strided(copies, tile, rows.size() > 0 ? rows.end : 0, head_at(run.place), cache.token);
+    } else if (kSplitKeys && has_fp8_cache(op_)) {
+      fetch_codes(cache, run, tile);
     } else {
       fetch<kKeyTiles * kTile, kSplitKeys ? kLanes : kThreads>(
           copies, tile, rows, [&](int key) { return head_at(sequence_.key_place(op_, run.first + key)); });
     }
     commit_copies();
+  }
+
+  /// For one warp. The codes pass through its registers, so they have arrived when it returns.
+  TERCEL_DEVICE void fetch_codes(const Heads& cache, const Run& run, T* tile) const {
+    constexpr int kVectors = kHead / kVector;
+    constexpr int kAtOnce = kLanes / kVectors;
+    constexpr int kRounds = std::min(kTile / kAtOnce, kFamily == Family::nvidia ? 8 : 4);
+    const Range rows = run.rows();
+    const int channel = lane_index() % kVectors * kVector;
+    const int own = lane_index() % kTile;
+    const Place place =
+        own >= rows.begin && own < rows.end ? sequence_.key_place(op_, run.first + own) : Place{};
+    const auto* head =
+        static_cast<const uint8_t*>(cache.data) + offset_in(cache, place.outer, place.token, kv_head_);
+    TERCEL_LOOP
+    for (int first = lane_index() / kVectors; first < kTile; first += kRounds * kAtOnce) {
+      Packet<uint32_t, 2> codes[kRounds] = {};
+      TERCEL_UNROLL
+      for (int i = 0, row = first; i < kRounds; ++i, row += kAtOnce) {
+        const uint8_t* from = from_lane(head, row) + channel;
+        if (row >= rows.begin && row < rows.end && channel < op_.shape.head_size)
+          codes[i] = *reinterpret_cast<const Packet<uint32_t, 2>*>(from);
+      }
+      TERCEL_UNROLL
+      for (int i = 0, row = first; i < kRounds; ++i, row += kAtOnce)
+        *reinterpret_cast<Packet<uint32_t>*>(tile + shared_offset(row, channel, kStride)) =
+            CacheCodes<T>(cache).vector(codes[i]);
+    }
   }
 
   /// `fetch` for one warp, of the first `count` heads of a run that lies in one page.

@@ -9,6 +9,8 @@ template <class T, class Block>
 class CopiedLeaves {
  public:
   using Params = AttentionParams;
+  static constexpr bool kDealsChannels = false;
+  static constexpr bool kLooksAhead = false;
   static constexpr int kSlotReads = 8;  ///< that the last block has the registers to keep under way
 
   TERCEL_DEVICE static void set_up(const Params&) {}
@@ -49,7 +51,7 @@ void launch_split_keys(Stream* stream, const Plan& plan, const AttentionParams& 
             ? launch<SplitKeys<T, kHead, kGeneral, kMostTiles, CopiedLeaves>>(grid, params)
             : launch<SplitKeys<T, kHead, kGeneral, 1, CopiedLeaves>>(grid, params);
       },
-      splits_tiles_across_pages(params.op));
+      splits_tiles_across_pages(params.op) || has_fp8_cache(params.op));
 }
 
 }  // namespace tercel::gpu

@@ -63,7 +63,8 @@ struct EpilogueForm {
             op.accumulate,
             params.appends,
             params.output_is_whole,
-            op.addend.data != nullptr};
+            op.addend.data != nullptr,
+            params.append.key_cache.dtype == DType::float8};
   }
   bool operator==(const EpilogueForm&) const = default;
 
@@ -74,6 +75,7 @@ struct EpilogueForm {
   bool appends = false;
   bool is_whole = true;
   bool has_addend = false;
+  bool has_fp8_cache = false;
 };
 
 /// Finishes four neighbouring outputs, of any number of rows. `prepare` does all the reading, so a kernel can
@@ -85,7 +87,7 @@ class Epilogue {
 
   struct Row {
     void* to = nullptr;  ///< null if there is nothing to write
-    Values extra{};      ///< the residual, or two cosines and two sines
+    Values extra{};      ///< the residual, or two cosines and two sines over the cache's scale
   };
 
   /// Takes sums out of the weight's unit, which is exact.
@@ -112,7 +114,7 @@ class Epilogue {
     const int shift = form.gated ? 1 : 0;
     Row prepared{element(op.output.data, form.dtype, row * op.output.stride + (output_ >> shift))};
     if (form.accumulate) prepared.extra = read_vector<kWidth>(prepared.to, form.dtype, count(params, form));
-    if (form.appends) prepare_append(params.append, form.dtype, row, prepared);
+    if (form.appends) prepare_append(params.append, form, row, prepared);
     return prepared;
   }
 
@@ -128,6 +130,8 @@ class Epilogue {
     if (form.appends) {
       y = {fmaf(y.at[0], extra[0], -y.at[1] * extra[2]), fmaf(y.at[1], extra[0], y.at[0] * extra[2]),
            fmaf(y.at[2], extra[1], -y.at[3] * extra[3]), fmaf(y.at[3], extra[1], y.at[2] * extra[3])};
+      if (form.has_fp8_cache && output_ >= params.append.shape.query_heads * params.append.shape.head_size)
+        return write_codes(row.to, y);
     } else {
       activate(y, form.activation);
       // The dense kernel's copy engine can only add values of the output's own type, so all kernels do that.
@@ -158,7 +162,15 @@ class Epilogue {
     for (int i = 0; i < kWidth; ++i) y.at[i] += more.at[i];
   }
 
-  TERCEL_DEVICE void prepare_append(const RotaryAppend& op, DType dtype, int64_t row, Row& prepared) const {
+  TERCEL_DEVICE static void write_codes(void* to, const Values& y) {
+    uint32_t codes = 0;
+    TERCEL_UNROLL
+    for (int i = 0; i < kWidth; ++i) codes |= uint32_t{Float8(y.at[i]).bits} << 8 * i;
+    *static_cast<uint32_t*>(to) = codes;
+  }
+
+  TERCEL_DEVICE void prepare_append(const RotaryAppend& op, EpilogueForm form, int64_t row,
+                                    Row& prepared) const {
     const int channel = output_ - head_ * op.shape.head_size;
     const int kv_head = head_ - op.shape.query_heads;  // the keys', then the values'
     const bool is_value = kv_head >= op.shape.kv_heads;
@@ -174,7 +186,12 @@ class Epilogue {
     const Heads& cache = is_value ? op.value_cache : op.key_cache;
     const int64_t offset = offset_in(cache, slot >> log2_of_power(op.pages.size), slot & (op.pages.size - 1),
                                      is_value ? kv_head - op.shape.kv_heads : kv_head);
-    prepared.to = slot < 0 ? nullptr : element(cache.data, dtype, offset + channel);
+    if (form.has_fp8_cache) {
+      TERCEL_UNROLL
+      for (float& factor : prepared.extra.at) factor *= fast_reciprocal(cache.scale);
+    }
+    const int64_t size = form.has_fp8_cache ? 1 : wide_size_of(form.dtype);
+    prepared.to = slot < 0 ? nullptr : static_cast<std::byte*>(cache.data) + (offset + channel) * size;
   }
 
   int output_ = 0;

@@ -18,6 +18,7 @@
 namespace tercel::gpu {
 
 /// `Leaves` brings a leaf's keys and values to shared memory. A warp fetches and awaits its own 16 of each.
+/// If it `kDealsChannels`, its operands have the even ones of each 16 channels first, and then the odd ones.
 template <class T, int kHead, bool kGeneral, int kRowTiles, template <class, class> class Leaves>
 class SplitKeys {
   using Block = AttentionBlock<T, kHead, kGeneral, kRowTiles>;
@@ -132,6 +133,19 @@ class SplitKeys {
     return {first, keys_, from_lane(places_, lane)};
   }
 
+  /// EXPERIMENT
+  TERCEL_DEVICE void look_ahead(int leaf) {
+    if constexpr (Fetcher::kLooksAhead) {
+      const int ahead = leaf + params_.keys.ahead;
+      if (params_.keys.ahead == 0 || ahead >= leaves_.end ||
+          (leaf + 1 - leaves_.begin) / kLanes != (ahead - leaves_.begin) / kLanes)
+        return;
+      fetcher_.prefetch(
+          {ahead * kLeafKeys + warp_ * kTile, keys_, from_lane(places_, (ahead - leaves_.begin) % kLanes)},
+          params_.keys.ahead > 1);
+    }
+  }
+
   /// A kernel that starts early can fetch all but the queries and their own keys before it waits.
   TERCEL_DEVICE void start_fetching(bool starts_early) {
     const auto opening = run_of(leaves_.begin);
@@ -153,6 +167,36 @@ class SplitKeys {
     }
     fetcher_.await_queries();
     sync_block();
+    if constexpr (Fetcher::kDealsChannels) deal_query_channels();
+  }
+
+  TERCEL_DEVICE static void deal_query_channels() {
+    TERCEL_LOOP
+    for (int i = thread_index(); i < Block::kRows * kHead / kTile; i += kThreads) {
+      auto& run = *reinterpret_cast<Packet<uint32_t, kTile / 2>*>(
+          Block::query_tile() + i % Block::kRows * Block::shape().stride + i / Block::kRows * kTile);
+      const auto given = run;
+      Packet<uint32_t, kTile / 2> dealt;
+      TERCEL_UNROLL
+      for (int j = 0; j < kTile / 2; ++j)
+        dealt.at[j] = permute_bytes(given.at[j % 4 * 2], given.at[j % 4 * 2 + 1], j < 4 ? 0x5410 : 0x7632);
+      run = dealt;
+    }
+    sync_block();
+  }
+
+  /// `Block::for_each_pair`, for the order in which this kernel has its channels.
+  template <class F>
+  TERCEL_DEVICE static void for_each_pair(Partial& tile, int slot, const F& f) {
+    if constexpr (Fetcher::kDealsChannels) {
+      TERCEL_UNROLL
+      for (int i = 0; i < 2 * kChannelTiles; ++i) {
+        float* values = tile.sums[i / 2].values + 2 * slot + i % 2;
+        f(i / 2 * kTile + 2 * (lane_column() + i % 2), values[0], values[4]);
+      }
+    } else {
+      Block::for_each_pair(tile.sums, slot, f);
+    }
   }
 
   TERCEL_DEVICE void attend() {
@@ -171,6 +215,7 @@ class SplitKeys {
       }
       sync_warp();
       is_last ? fetcher_.fetch_nothing() : fetcher_.fetch_keys(next);
+      look_ahead(leaf);
 
       RowValues largest[kRowTiles];
       weigh(scores, leaf, largest);
@@ -255,7 +300,7 @@ class SplitKeys {
     for_each_row([&](int r, int slot, int row) {
       Partial& tile = tiles[r];
       float* to = slots_ + index * slot_floats() + row * kRow;
-      Block::for_each_pair(tile.sums, slot, [&](int channel, float first, float second) {
+      for_each_pair(tile, slot, [&](int channel, float first, float second) {
         store_partial_pair<kHead>(to, first_channel() + channel, first, second, tile.masses[slot]);
       });
     });
@@ -282,7 +327,7 @@ class SplitKeys {
 
   TERCEL_DEVICE static void load(const float* row, int slot, Partial& tile) {
     tile.masses[slot] = *reinterpret_cast<const SoftmaxMass*>(row + kHead);
-    Block::for_each_pair(tile.sums, slot, [&](int channel, float& first, float& second) {
+    for_each_pair(tile, slot, [&](int channel, float& first, float& second) {
       const auto pair = *reinterpret_cast<const Packet<float, 2>*>(row + first_channel() + channel);
       first = pair.at[0];
       second = pair.at[1];
@@ -304,7 +349,7 @@ class SplitKeys {
     for_each_row([&](int r, int slot, int row) {
       Partial& tile = whole_[r];
       emit(row, tile.masses[slot], first_channel() + lane_column() == 0, [&](const auto& write) {
-        Block::for_each_pair(tile.sums, slot, [&](int channel, float first, float second) {
+        for_each_pair(tile, slot, [&](int channel, float first, float second) {
           write(first_channel() + channel, first, second);
         });
       });

@@ -25,12 +25,15 @@ TERCEL_DEVICE To bits_as(const From& from) {
   return to;
 }
 
+/// Nothing in this file takes `float8`, so that no kernel has to test for it unless it handles a KV cache.
+constexpr int64_t wide_size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+
 TERCEL_DEVICE const void* element(const void* data, DType dtype, int64_t index) {
-  return static_cast<const std::byte*>(data) + index * size_of(dtype);
+  return static_cast<const std::byte*>(data) + index * wide_size_of(dtype);
 }
 
 TERCEL_DEVICE void* element(void* data, DType dtype, int64_t index) {
-  return static_cast<std::byte*>(data) + index * size_of(dtype);
+  return static_cast<std::byte*>(data) + index * wide_size_of(dtype);
 }
 
 TERCEL_DEVICE float widen_bits(uint16_t bits, DType dtype) {
