@@ -169,6 +169,12 @@ struct RotaryAppend {
   const int32_t* positions = nullptr;
   const int32_t* slots = nullptr;  ///< page * pages.size + place in the page; negative to store nothing
   Status* status = nullptr;
+
+  /// An optional hint, which changes no result: the next op is decode attention over so many sequences of
+  /// this cache, whose table has a stride of 0. A GPU may read their starts and lengths while the op ahead
+  /// still runs.
+  int32_t next_batch = 0;
+  Extents next_keys;
 };
 
 /// Packs the real tokens of sequences that are padded on the right.

@@ -121,9 +121,9 @@ TEST(PlanTest, WarpgroupsCoverEachSlabOfEachRowTileOnce) {
     const Product product{weight_of(Format::nibbles, 64 * up_to(11), 4096), 37 * up_to(9)};
     const WarpgroupTiling tiling = plan_warpgroups(kH100, product, 1).warpgroups;
     std::vector<int> visits(int64_t{tiling.row_tiles} * tiling.slabs);
-    for (int tile = 0; tile < tiling.tiles; ++tile) {
-      const auto [first_row, first_slab, slabs] = tiling.locate(tile);
-      ASSERT_GT(slabs, 0);
+    for (int tile = 0; tile < tiling.tiles * tiling.sharers; ++tile) {
+      const auto [first_row, first_slab, slabs] = tiling.locate(tile / tiling.sharers, tile % tiling.sharers);
+      ASSERT_TRUE(slabs > 0 || tile % tiling.sharers > 0);
       for (int slab = first_slab; slab < first_slab + slabs; ++slab)
         ++visits.at(first_row / tiling.rows * tiling.slabs + slab);
     }

@@ -32,7 +32,7 @@ def test_an_int4_decoder():
 
 def test_a_layer_decodes_one_token_in_five_launches():
     lines = tercel("explain", ROOT / "examples/qwen2-7b-gptq-int4").stdout.splitlines()
-    assert lines[6] == f"On an H100, a decode step of 1 sequence is {1 + 28 * 5 + 4} launches:"
+    assert lines[6] == f"On an H100, a decode step of 1 sequence is {1 + 28 * 5 + 5} launches:"
     assert lines[8].startswith("  28 x | norm, GEMM of 1 x 3584 to 4608, RoPE, KV append ")
     assert [line.split(":")[0].split()[-1] for line in lines[8:13]] == [
         "linear/few-rows",

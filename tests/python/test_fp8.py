@@ -31,7 +31,7 @@ def test_an_fp8_cache_holds_twice_the_tokens(tiny, device):
     "names", [["k_scale", "v_scale"], ["k_proj.k_scale", "v_proj.v_scale"], ["kv_scale"]]
 )
 def test_only_an_fp8_cache_uses_a_checkpoints_scales(make_tiny, names):
-    folder = make_tiny(quantization_config=FP8)
+    folder = make_tiny(quantization_config=GPTQ)
     before = {kind: load(folder, cache_dtype=kind).logits(IDS) for kind in ("auto", "fp8")}
     change_tensors(folder, {f"{ATTENTION}.{name}": np.array(1e-4, np.float32) for name in names})
     assert (load(folder).logits(IDS) == before["auto"]).all()
@@ -40,7 +40,7 @@ def test_only_an_fp8_cache_uses_a_checkpoints_scales(make_tiny, names):
 
 @pytest.mark.parametrize("scale", [[0.0], [np.nan], [1e3], [1, 2]])
 def test_an_unusable_cache_scale_is_named(make_tiny, scale):
-    folder = make_tiny(quantization_config=FP8)
+    folder = make_tiny(quantization_config=GPTQ)
     change_tensors(folder, {f"{ATTENTION}.v_scale": np.float32(scale)})
     with pytest.raises(tercel.CheckpointError, match=f"{ATTENTION}.v_scale"):
         load(folder, cache_dtype="fp8")

@@ -30,6 +30,7 @@ struct ProductParams {
   Divisor splits;
   FewRowsTiling few_rows;
   WarpgroupTiling warpgroups;
+  CacheLookahead lookahead;
   SplitSpace split;
   RoundedRows rounded;  ///< takes the place of the input, if the tiling `is_fp8`
 };

@@ -199,7 +199,7 @@ constexpr TiledShape tiled_shape(bool is_tall, Family family) {
 /// LoRA's two products. See kernels/adapt.cu.
 struct AdaptShape {
   static constexpr int kChunk = 512;      ///< the inputs that a block of the first holds at once
-  static constexpr int kMostSplits = 16;  ///< of those inputs among blocks
+  static constexpr int kMostSplits = 20;  ///< of those inputs among blocks
   static constexpr int kOutputs = 256;    ///< of a block of the second
 
   static constexpr int splits(int64_t inputs) {
@@ -312,8 +312,13 @@ struct ProductShape {
   }
   /// The inputs' scales, which follow a chunk's weights.
   constexpr int scale_bytes() const { return is_fp8 ? rows * 4 : 0; }
-  /// The rows of sums that a warpgroup holds in shared memory at once. A split tile must be there whole.
-  constexpr int stashed_rows(bool is_split) const { return is_split || rows < 64 ? rows : 64; }
+  /// The rows of sums that a warpgroup holds in shared memory at once. A split tile must be there whole, and
+  /// the largest stages need the room for a fourth.
+  constexpr int stashed_rows(Format format, bool is_split) const {
+    return is_split || rows < 64 ? rows : rows == 256 && (is_fp8 || format == Format::dense) ? 32 : 64;
+  }
+  /// Whether two blocks may share their inputs.
+  constexpr bool can_share() const { return rows >= 128; }
 };
 
 constexpr ProductShape product_shape(int rows, bool is_fp8 = false) {

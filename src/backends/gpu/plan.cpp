@@ -17,7 +17,8 @@ std::string describe_tiles(const Plan& plan) {
   switch (plan.kernel) {
     case Kernel::few_rows: return fmt::format(" of {} outputs", plan.few_rows.strips * kTile);
     case Kernel::product_warpgroups:
-      return fmt::format(", tiles of {} by {}{}", plan.warpgroups.rows, plan.warpgroups.groups * kGroupRows,
+      return fmt::format(", tiles of {} by {}{}{}", plan.warpgroups.rows, plan.warpgroups.groups * kGroupRows,
+                         plan.warpgroups.sharers > 1 ? ", multicast" : "",
                          plan.warpgroups.is_fp8 ? ", FP8 tensor cores" : "");
     case Kernel::dense_tiles:
       return fmt::format(", tiles of {} by {}{}", kDenseShapes[plan.dense.shape].rows,

@@ -102,20 +102,22 @@ struct WarpgroupTiling {
   };
 
   /// A band of rows goes through all the columns while its inputs stay in the L2 cache, and neighbouring
-  /// tiles share their weights.
-  constexpr Tile locate(int tile) const {
+  /// tiles share their weights. `rank` is the block's, among the `sharers`.
+  constexpr Tile locate(int tile, int rank) const {
     const Columns columns = tile < wide_tiles ? wide : narrow;
     const int index = tile < wide_tiles ? tile : tile - wide_tiles;
     const int first = index / columns.count / band * band.value();
     const Divisor height = first + band.value() <= row_tiles ? band : last_band;
     const int within = index - first * columns.count.value();
-    const int first_slab = columns.first_slab + within / height * columns.slabs;
-    return {(first + within % height) * rows, first_slab, std::min(columns.slabs, slabs - first_slab)};
+    const int first_slab = columns.first_slab + (within / height * sharers + rank) * columns.slabs;
+    return {(first + within % height) * rows, first_slab, std::clamp(slabs - first_slab, 0, columns.slabs)};
   }
 
   int32_t rows = 0;      ///< in a tile
   int32_t groups = 0;    ///< that compute
-  int32_t clusters = 0;  ///< each has a block for each split
+  int32_t clusters = 0;  ///< each has a block for each split, or its `sharers`
+  int32_t sharers =
+      1;  ///< blocks that take the slabs of a tile side by side, and share the fetching of its inputs
   int32_t slabs = 0;
   bool is_fp8 = false;  ///< as in `ProductShape`
 
@@ -133,6 +135,13 @@ struct WarpgroupTiling {
   int32_t weights_offset = 0;
   int32_t stash_offset = 0;  ///< of the sums; 0 if they take the place of the rings
   int32_t barriers_offset = 0;
+};
+
+/// The first pages of a decode step's KV cache, which its QKV GEMM brings into the L2 cache. That GEMM is too
+/// small to keep the memory busy, and attention does nothing but read.
+struct CacheLookahead {
+  int32_t pages = 0;  ///< of keys or of values, among all the sequences
+  int32_t delay = 0;  ///< in cycles, so that the GEMM's own reads go first
 };
 
 /// How the dense GEMM divides its work. See hopper/dense.cu.
@@ -217,6 +226,7 @@ int32_t decode_splits(const Device& device, const PackedWeight& weight);
 /// `forced` is `Context::kernel`. It is ignored if it names another op's kernel, and refused if it cannot
 /// serve.
 Plan plan_linear(const Device& device, const Product& product, std::string_view forced = {});
+CacheLookahead plan_cache_lookahead(const RotaryAppend& op);
 Plan plan_dense_tiles(const Device& device, const Product& product);
 Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits);
 /// For a prefill whose inputs are `RoundedRows`.

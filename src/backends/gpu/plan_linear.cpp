@@ -22,7 +22,9 @@ FewRowsTiling deal_strips(const Device& device, const PackedWeight& weight, int3
   if (2 * full_blocks < blocks && weight.strips % strips == 0 && weight.strips / strips * 3 >= blocks * 2)
     blocks = weight.strips / strips;
 
-  const int32_t crews = std::min(strips, (FewRowsShape::kMostWarps - 1) / splits);
+  const int32_t crews = splits == 1 && strips > 11
+                            ? knob(strips > 40 ? "HCREWS" : "CREWS", 11)
+                            : std::min(strips, (FewRowsShape::kMostWarps - 1) / splits);
   return {.blocks = blocks,
           .strips = strips,
           .full_blocks = weight.strips - blocks * (strips - 1),
@@ -53,8 +55,12 @@ Lookahead plan_lookahead(const Product& product, int32_t blocks) {
 /// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly, and
 /// the slowest sets the time.
 int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
-  constexpr int32_t kMostStages = 6;
-  constexpr int32_t kBytesInFlight = 32 << 10;
+  const int32_t kMostStages = knob("MOST", 6);
+  const int32_t kBytesInFlight = knob(tiling.strips > 40 ? "HFLIGHT"
+                                      : splits == 1      ? "FLIGHT"
+                                                         : "SFLIGHT",
+                                      32)
+                                 << 10;
   const int32_t stage_bytes = RingShape::records_in_stage(weight.format) * weight.record_bytes;
   return std::min(ceil_div(kBytesInFlight, tiling.crews * splits * stage_bytes), kMostStages);
 }
@@ -124,7 +130,8 @@ bool outgrows_few_rows(const Device& device, const Product& product, int32_t spl
 
 /// Whether they beat the dense kernel, which is at its best with short inputs and has no tile under 64 rows.
 bool outgrows_dense_tiles(const Product& product) {
-  return product.weight.padded_inputs() > 3072 && (product.rows >= 1024 || product.rows < kGroupRows);
+  return product.weight.padded_inputs() > 3072 &&
+         (product.rows >= 1024 || product.rows < kGroupRows + knob("HEAD", 0));
 }
 
 int32_t choose_splits(const Device& device, const Product& product) {
@@ -147,6 +154,16 @@ int32_t decode_splits(const Device& device, const PackedWeight& weight) {
   const int64_t wanted = ceil_div(kChainsPerProcessor * device.multiprocessors, weight.strips);
   return static_cast<int32_t>(std::max<int64_t>(
       std::min<int64_t>({wanted, fitting, kLargestCluster, weight.chunks / kFewestChunks}), 1));
+}
+
+CacheLookahead plan_cache_lookahead(const RotaryAppend& op) {
+  const int64_t page_bytes = op.key_cache.outer * size_of(op.key_cache.dtype);
+  const bool is_listed = op.next_batch > 0 && op.pages.table && op.next_keys.starts && op.next_keys.lengths;
+  if (!is_listed || page_bytes <= 0 || page_bytes % 16 != 0 || !is_aligned(op.key_cache) ||
+      !is_aligned(op.value_cache))
+    return {};
+  return {.pages = static_cast<int32_t>((int64_t{knob("KVMB", 16)} << 20) / page_bytes),
+          .delay = knob("KVDELAY", 2000)};
 }
 
 Plan plan_linear(const Device& device, const Product& product, std::string_view forced) {

@@ -20,14 +20,14 @@ int32_t usable_clusters(const Device& device, int32_t cluster) {
 /// Fills as many whole waves as it can with wide tiles, and the last with tiles no wider than it needs. A
 /// split tile has a cluster to itself.
 void deal_tiles(const Device& device, int32_t splits, WarpgroupTiling& tiling) {
-  const int32_t usable = device.multiprocessors;
-  int32_t wide = ceil_div(tiling.slabs, tiling.groups);
+  const int32_t usable = device.multiprocessors / tiling.sharers;
+  int32_t wide = ceil_div(tiling.slabs, tiling.groups * tiling.sharers);
   int32_t narrow = 0;
   const int32_t waves = ceil_div(wide * tiling.row_tiles, usable);
   const int32_t filling = (waves - 1) * usable / tiling.row_tiles;
-  const int32_t first_narrow = filling * tiling.groups;
+  const int32_t first_narrow = filling * tiling.groups * tiling.sharers;
   for (int32_t slabs = 1; splits == 1 && filling > 0 && narrow == 0 && slabs < tiling.groups; ++slabs) {
-    const int32_t rest = ceil_div(tiling.slabs - first_narrow, slabs);
+    const int32_t rest = ceil_div(tiling.slabs - first_narrow, slabs * tiling.sharers);
     if ((filling + rest) * tiling.row_tiles > waves * usable) continue;
     wide = filling;
     narrow = rest;
@@ -42,7 +42,8 @@ void deal_tiles(const Device& device, int32_t splits, WarpgroupTiling& tiling) {
 /// Returns whether a deep enough ring fits in shared memory.
 bool share_memory(const PackedWeight& weight, int32_t splits, WarpgroupTiling& tiling) {
   const ProductShape shape = product_shape(tiling.rows, tiling.is_fp8);
-  const int32_t stash = tiling.groups * shape.stashed_rows(splits > 1) * ProductShape::kSumStride * 4;
+  const int32_t stash =
+      tiling.groups * shape.stashed_rows(weight.format, splits > 1) * ProductShape::kSumStride * 4;
   const bool is_persistent = tiling.tiles > tiling.clusters;
   const int32_t room = static_cast<int32_t>(kHopperSharedBytes - kBlockOverheadBytes) -
                        ProductShape::kBarrierBytes - (is_persistent ? stash + kSwizzleBytes : 0);
@@ -74,7 +75,7 @@ double fp8_step_time(const PackedWeight& weight, int32_t rows, int32_t slabs) {
 /// The constants were fitted to sweeps of Qwen2-7B's GEMMs on an H100 and an H200. A step is 128 inputs.
 Cost estimate(const Device& device, const PackedWeight& weight, int32_t splits,
               const WarpgroupTiling& tiling) {
-  const int32_t waves = ceil_div(tiling.tiles, usable_clusters(device, splits));
+  const int32_t waves = ceil_div(tiling.tiles, usable_clusters(device, splits * tiling.sharers));
   const auto over_waves = [&](const auto& time_of) {
     return (waves - 1) * time_of(tiling.groups) +
            time_of(tiling.tiles > tiling.wide_tiles ? tiling.narrow.slabs : tiling.groups);
@@ -111,7 +112,7 @@ std::optional<Plan> lay_out_warpgroups(const Device& device, const Product& prod
   deal_tiles(device, splits, tiling);
   if (!share_memory(product.weight, splits, tiling)) return std::nullopt;
   return Plan{.kernel = Kernel::product_warpgroups,
-              .blocks = int64_t{tiling.clusters} * splits,
+              .blocks = int64_t{tiling.clusters} * splits * tiling.sharers,
               .shared_bytes =
                   std::max<int64_t>(tiling.barriers_offset + ProductShape::kBarrierBytes, kLoneBlockBytes),
               .splits = splits,
@@ -129,12 +130,17 @@ Plan cheapest_warpgroups(const Device& device, const Product& product, int32_t s
         !is_fp8 && can_crowd(product.weight.format, rows) && product.rows <= rows && splits == 1;
     for (int32_t groups = 1; groups <= (may_crowd ? kCrowdedGroups : product_shape(rows).most_groups);
          ++groups) {
-      const auto plan =
-          lay_out_warpgroups(device, product, splits, {.rows = rows, .groups = groups, .is_fp8 = is_fp8});
-      if (is_fp8 &&
+      const auto plan = lay_out_warpgroups(
+          device, product, splits,
+          {.rows = rows,
+           .groups = groups,
+           .sharers =
+               splits == 1 && product_shape(rows).can_share() && product.rows >= knob("PAIR", 512) ? 2 : 1,
+           .is_fp8 = is_fp8});
+      if (product.phase != Phase::decode &&
           ((knob("ROWS", 0) && rows != std::min(knob("ROWS", 0), most)) ||
            (knob("GROUPS", 0) && groups != std::min(knob("GROUPS", 0), product_shape(rows).most_groups))) &&
-          product.rows > 128)
+          product.rows > 256)
         continue;  // EXPERIMENT
       if (plan && (!best || plan->cost.total() < best->cost.total())) best = plan;
     }

@@ -205,8 +205,13 @@ bool queue_fused(const Device& device, const Context& context, const Linear& pro
     // The epilogue finds its KV heads by counting past the query heads, and a later part starts further on.
     RotaryAppend shifted = append;
     shifted.shape.query_heads -= static_cast<int32_t>(first / head_size);
+    const bool is_last = first + part.output.columns == projection.output.columns;
     ProductQueue(device, context)
-        .multiply({.op = part, .appends = true, .append = shifted, .head_size = head_size});
+        .multiply({.op = part,
+                   .appends = true,
+                   .append = shifted,
+                   .head_size = head_size,
+                   .lookahead = is_last ? plan_cache_lookahead(append) : CacheLookahead{}});
   });
   return true;
 }

@@ -127,6 +127,10 @@ void AttentionBlock::project(const Pass& pass, const AttentionSpec& spec, const 
                       .pages = cache.pages,
                       .positions = pass.batch.positions,
                       .slots = cache.slots};
+  if (pass.cache && pass.batch.decode_rows == pass.batch.size && pass.batch.shared.count == 0) {
+    append.next_batch = pass.batch.groups[0].sequences;
+    append.next_keys = cache.key_extents[0];
+  }
   if (spec.rotary)
     append.rotary = rotary_over(rotary_tables_[*spec.rotary].data<float>(),
                                 model_.rotaries[*spec.rotary].size(), /*interleaved=*/true);

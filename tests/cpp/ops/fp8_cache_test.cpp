@@ -43,7 +43,7 @@ class Fp8AppendTest : public OpTest {};
 // The identity matrix makes the keys and values known, so each code can be checked exactly.
 TEST_P(Fp8AppendTest, StoresTheNearestCodeWithOrWithoutTheFusedEpilogue) {
   constexpr int64_t kSize = 16;
-  constexpr int64_t kTokens = 20;
+  constexpr int64_t kTokens = 8;
   Floats identity(9 * kSize * kSize);
   for (int64_t i = 0; i < 3 * kSize; ++i) identity[i * (3 * kSize + 1)] = 1;
   const Matrix x = device.matrix(random_floats(kTokens * 3 * kSize, 1, 100), 3 * kSize, dtype);

@@ -73,11 +73,11 @@ def test_the_cache(make_tiny, tmp_path, device):
         )
 
     source = make_tiny(**SIZES)
-    folder = convert(source, tmp_path / "fp8", *FORMATS["modelopt-channels"])
     scales = {"k_scale": np.array(KEYS, np.float32), "v_scale": np.array(VALUES, np.float32)}
     change_tensors(
-        folder, {f"model.layers.{i}.self_attn.{name}": scales[name] for i in (0, 1) for name in scales}
+        source, {f"model.layers.{i}.self_attn.{name}": scales[name] for i in (0, 1) for name in scales}
     )
+    folder = convert(source, tmp_path / "fp8", *FORMATS["modelopt-channels"])
     transformers.AttentionInterface.register("fp8_cache", attend)
     unrounded, expected = (
         logits_of(

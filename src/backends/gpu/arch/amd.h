@@ -202,6 +202,11 @@ TERCEL_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __builtin_amdgcn_perm(high, low, (apart | apart << 4) & 0x07070707);
 }
 
+TERCEL_DEVICE uint32_t extend_bytes(uint32_t word, int which) {
+  using Shorts = int16_t __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(uint32_t, __builtin_bit_cast(Shorts, which == 0 ? word << 8 : word) >> 8);
+}
+
 TERCEL_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 TERCEL_DEVICE float fast_log2(float x) { return __builtin_amdgcn_logf(x); }  // which is in base 2
 TERCEL_DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }

@@ -104,6 +104,11 @@ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
   return add_pairs<T>(a, b ^ 0x80008000);
 }
 
+inline uint32_t extend_bytes(uint32_t word, int which) {
+  const uint32_t bytes = word >> 8 * which & 0x00ff00ff;
+  return bytes | (bytes & 0x00800080) * 0x1fe;
+}
+
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   const uint64_t bytes = low | uint64_t{high} << 32;
   uint32_t result = 0;

@@ -308,6 +308,13 @@ TERCEL_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selec
   return __byte_perm(low, high, selector);
 }
 
+/// The low byte of each half, or the high one, with its sign extended to the whole half.
+TERCEL_DEVICE uint32_t extend_bytes(uint32_t word, int which) {
+  uint32_t pair = 0;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(which == 0 ? 0xa280 : 0xb391));
+  return pair;
+}
+
 TERCEL_DEVICE float fast_exp2(float x) {
   float result = 0;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -54,6 +54,15 @@ struct Ring {
                  "r"(int{lane_index() == 0 && turn.stage >= 0})
                  : "memory");
   }
+  /// Likewise, but if the block is `paired` with another, it tells the producers of both.
+  TERCEL_DEVICE void release_any(Turn turn, int paired) {
+    asm volatile(
+        "{ .reg .pred p, q; .reg .b32 at; setp.ne.b32 p, %1, 0; setp.ne.b32 q, %2, 0; mov.b32 at, %0;\n"
+        "@q mapa.shared::cluster.u32 at, %0, %3; @p mbarrier.arrive.shared::cluster.b64 _, [at]; }" ::"r"(
+            empty[0].address() + turn.stage * static_cast<int>(sizeof(Barrier))),
+        "r"(int{lane_index() <= paired && turn.stage >= 0}), "r"(paired), "r"(lane_index() & 1)
+        : "memory");
+  }
   /// Tells the producers of all a cluster's `blocks`.
   TERCEL_DEVICE void release(Turn turn, int blocks) {
     if (lane_index() >= blocks) return;

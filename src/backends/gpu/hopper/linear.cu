@@ -46,11 +46,11 @@ class ExpandingBlock : public ProductBlock<Weights, kRows> {
         multiply_async<T, kTiles, true>(sums, x.at(0, k), y.at(0, k));
       commit_products();
       await_products<1>();
-      this->ring().release_any(previous);
+      Block::release(previous);
       previous = turn;
     } while (--chunks > 0);
     await_products<0>();
-    this->ring().release(previous);
+    Block::release(previous);
   }
 
   template <class Reader>
@@ -85,12 +85,12 @@ class ExpandingBlock : public ProductBlock<Weights, kRows> {
           multiply_async<T, kTiles, false>(sums, batch[i], rows.at(0, column + i * kTile));
         commit_products();
         await_products<kPending>();
-        if (column == (kPending - 1) * kBatch * kTile) this->ring().release_any(previous);
+        if (column == (kPending - 1) * kBatch * kTile) Block::release(previous);
       }
-      if constexpr (kPending == 0) this->ring().release(turn);
+      if constexpr (kPending == 0) Block::release(turn);
     } while (--chunks > 0);
     await_products<0>();
-    if constexpr (kPending > 0) this->ring().release(turn);
+    if constexpr (kPending > 0) Block::release(turn);
   }
 };
 

@@ -26,18 +26,21 @@ class WarpgroupProduct : Block {
 
   TERCEL_DEVICE static void run(const Params& params) {
     const Block block(params);
-    if (thread_index() == 0) block.ring().init(block.tiling.groups * kGroupWarps, 2, block.tiling.stages);
+    if (thread_index() == 0)
+      block.ring().init(block.tiling.groups * kGroupWarps << block.paired(), 2, block.tiling.stages);
     if (thread_index() == kLanes) {
       prefetch_map(params.weight);
       prefetch_map(params.input);
     }
     publish_barriers();
+    if (block.paired()) sync_cluster();
 
     if (group_index() == 0) {
       if constexpr (kLendsRegisters) Registers<kMostGroups>::give();
       const int warp = uniform(warp_index());
       if (warp == 0 && is_elected()) block.feed_weights();
       if (warp == 1 && is_elected()) block.feed_inputs();
+      if (warp == 2 && params.product.lookahead.pages > 0) block.look_ahead();
     } else {
       if constexpr (kLendsRegisters) Registers<kMostGroups>::take();
       WarpgroupProduct(params).consume();
@@ -51,12 +54,12 @@ class WarpgroupProduct : Block {
         op.gated && !op.accumulate && !op.addend.data && plan.splits == 1 && params.output_is_whole &&
         op.output.dtype == params.weight.dtype &&
         (op.activation == Activation::silu || op.activation == Activation::gelu_tanh);
-    launch<WarpgroupProduct>(
-        {stream, plan.blocks, plan.shared_bytes, (tiling.groups + 1) * kGroupThreads, plan.splits},
-        {{input, tiling.rows},
-         SlabsMap(params.weight),
-         gates_in_registers ? PatchMap(op.output) : PatchMap(),
-         params});
+    launch<WarpgroupProduct>({stream, plan.blocks, plan.shared_bytes, (tiling.groups + 1) * kGroupThreads,
+                              plan.splits * tiling.sharers},
+                             {{input, tiling.rows / tiling.sharers},
+                              SlabsMap(params.weight),
+                              gates_in_registers ? PatchMap(op.output) : PatchMap(),
+                              params});
   }
 
  private:
@@ -68,7 +71,7 @@ class WarpgroupProduct : Block {
   using Results = OutputTile<kGroupRows, kGroupThreads>;
 
   static constexpr int kTiles = kRows / kTile;
-  static constexpr int kRoundRows = product_shape(kRows).stashed_rows(false);
+  static constexpr int kRoundRows = Block::shape().stashed_rows(Block::kFormat, false);
   static constexpr int kAllConsumers = 1 + kMostGroups;  // a hardware barrier, after each warpgroup's own
 
   TERCEL_DEVICE explicit WarpgroupProduct(const Params& params) : Block(params) {}
@@ -112,7 +115,7 @@ class WarpgroupProduct : Block {
     for (int i = 0; i < this->chunks().size() * Block::kStagesInChunk; ++i) {
       const Turn turn = this->await_stage();
       sync_warp();  // without this the compiler keeps the ring's state out of the uniform registers
-      this->ring().release(turn);
+      Block::release(turn);
     }
   }
 
@@ -153,24 +156,30 @@ class WarpgroupProduct : Block {
   /// A slab of 64 outputs makes 32 results, so each tile of rows makes one patch.
   TERCEL_DEVICE void finish_gated(const Sums (&sums)[kTiles], Coordinate corner) const {
     constexpr int kPatchBytes = PatchMap::kValues * sizeof(T);
+    constexpr int kAtOnce = std::min(kRoundRows * kGroupRows * 4 / kPatchBytes, int{kTiles});
     const uint32_t patches =
-        shared_address(shared_memory()) + tiling.stash_offset + group() * kTiles * kPatchBytes;
-    const auto gate_all = [&](Activation activation) {
-      TERCEL_UNROLL
-      for (int t = 0; t < kTiles; ++t) gate_tile<T>(product, activation, sums[t], patches + t * kPatchBytes);
-    };
-    await_patches<0>();
-    meet_at(1 + group(), kGroupThreads);
-    product.op.activation == Activation::silu ? gate_all(Activation::silu) : gate_all(Activation::gelu_tanh);
-    publish_shared();
-    meet_at(1 + group(), kGroupThreads);
-    if (lane_index() == 0) {
-      TERCEL_LOOP
-      for (int t = warp_index() % kGroupWarps; t < kTiles; t += kGroupWarps)
-        send_patch(this->params.gated_output, corner.row + t * kTile, corner.column / 2,
-                   patches + t * kPatchBytes, false);
+        shared_address(shared_memory()) + tiling.stash_offset + group() * kAtOnce * kPatchBytes;
+    TERCEL_UNROLL
+    for (int first = 0; first < kTiles; first += kAtOnce) {
+      const auto gate_all = [&](Activation activation) {
+        TERCEL_UNROLL
+        for (int t = 0; t < kAtOnce; ++t)
+          gate_tile<T>(product, activation, sums[first + t], patches + t * kPatchBytes);
+      };
+      await_patches<0>();
+      meet_at(1 + group(), kGroupThreads);
+      product.op.activation == Activation::silu ? gate_all(Activation::silu)
+                                                : gate_all(Activation::gelu_tanh);
+      publish_shared();
+      meet_at(1 + group(), kGroupThreads);
+      if (lane_index() == 0) {
+        TERCEL_LOOP
+        for (int t = warp_index() % kGroupWarps; t < kAtOnce; t += kGroupWarps)
+          send_patch(this->params.gated_output, corner.row + (first + t) * kTile, corner.column / 2,
+                     patches + t * kPatchBytes, false);
+      }
+      sync_warp();
     }
-    sync_warp();
   }
 
   /// Each split's block finishes some of the rows.
@@ -197,7 +206,9 @@ class WarpgroupProduct : Block {
       if (form == actual) results.template finish<kAtOnce>(product, form, rows, total);
       return form == actual;
     };
-    if (is_done_as({dtype_of<T>()}) || is_done_as({.dtype = dtype_of<T>(), .appends = true})) return;
+    if (is_done_as({dtype_of<T>()}) || is_done_as({.dtype = dtype_of<T>(), .appends = true}) ||
+        is_done_as({.dtype = dtype_of<T>(), .appends = true, .has_fp8_cache = true}))
+      return;
     results.template finish<1>(product, actual, rows, total);
   }
 

@@ -116,7 +116,7 @@ class Fp8Block : public ProductBlock<Weights, kRows, true> {
       float& sum = sums[t].values[v];
       sum = fmaf(sum, kPromotion == Promotion::by_both ? scale : scale * input_scale, bias.values[v]);
     });
-    release(last);
+    release_after_reads(last);
   }
 
  private:
@@ -126,9 +126,9 @@ class Fp8Block : public ProductBlock<Weights, kRows, true> {
   }
 
   /// The warp's own reads of the stage must be done, and not only the tensor cores'.
-  TERCEL_DEVICE void release(Turn turn) const {
+  TERCEL_DEVICE void release_after_reads(Turn turn) const {
     sync_warp();
-    this->ring().release(turn);
+    Block::release(turn);
   }
 
   /// Calls `f(tile, value, scale)` for each of the lane's sums, with its row's scale in this stage.
@@ -168,7 +168,7 @@ class Fp8Block : public ProductBlock<Weights, kRows, true> {
       const Reader reader = reader_of(turn);
       start_half(reader, turn, 0, true, sums);
       await_products<1>();
-      this->ring().release_any(previous);
+      Block::release(previous);
       start_half(reader, turn, 1, true, sums);
       await_products<1>();
     } while (--chunks > 0);
@@ -195,7 +195,7 @@ class Fp8Block : public ProductBlock<Weights, kRows, true> {
       });
       if (chunks == 1) return turn;
       pin(sums);
-      release(turn);
+      release_after_reads(turn);
     }
   }
 };

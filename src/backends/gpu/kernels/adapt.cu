@@ -4,6 +4,7 @@
 // of the inputs. *Expanding* adds up those splits in order, and multiplies them by a block's share of the
 // outputs. Both fetch their weights while the kernel ahead still runs. Only the shapes decide the order of
 // any sum.
+#include "backends/gpu/kernels/epilogue.h"
 #include "backends/gpu/kernels/fetch_tile.h"
 #include "backends/gpu/launchers.h"
 
@@ -57,13 +58,17 @@ struct Shrink {
     const int inputs = static_cast<int>(input.columns);
     T* weights = reinterpret_cast<T*>(shared_memory());
     T* rows = weights + kTile * kStride;
+    const auto down_at = [&](int rank, int k) {
+      return static_cast<const T*>(tile.change.down) + int64_t{first_rank + rank} * round_up(inputs, kTile) +
+             k;
+    };
+    if (const int k = (split + params.splits) * kChunk; k < inputs && thread_index() < kTile)
+      prefetch(down_at(thread_index(), k), std::min(inputs - k, int{kChunk}) * static_cast<int>(sizeof(T)));
     Sums sums{};
     TERCEL_LOOP
     for (int k = split * kChunk; k < inputs; k += params.splits * kChunk) {
-      fetch_tile<kTile, kChunk, kThreads>(weights, inputs - k, input.data, [&](int rank) {
-        return static_cast<const T*>(tile.change.down) +
-               int64_t{first_rank + rank} * round_up(inputs, kTile) + k;
-      });
+      fetch_tile<kTile, kChunk, kThreads>(weights, inputs - k, input.data,
+                                          [&](int rank) { return down_at(rank, k); });
       if (k == split * kChunk) await_predecessor();
       fetch_tile<kTile, kChunk, kThreads>(rows, inputs - k, input.data, [&](int row) -> const T* {
         if (row >= tile.count) return nullptr;
@@ -102,16 +107,16 @@ struct Shrink {
 template <class T>
 struct Expand {
   using Params = AdaptParams;
-  static constexpr int kWarps = 8;
+  static constexpr int kWarps = 4;
   static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kBlocksPerProcessor = 3;
+  static constexpr int kBlocksPerProcessor = kFamily == Family::nvidia ? 7 : 3;
   static constexpr int kOutputs = AdaptShape::kOutputs;
   static constexpr int kStrips = kOutputs / kTile / kWarps;  // of a warp
-  static constexpr int kRanks = 64;                          // at a time
-  static constexpr int kStride = shared_stride(kRanks, kFamily);
+  static constexpr int kRanks = 32;                          // at a time
+  /// AMD's swizzle spans 64 columns.
+  static constexpr int kStride = shared_stride(kFamily == Family::nvidia ? kRanks : 64, kFamily);
   static constexpr int kSumStride = kOutputs + 4;
-  static constexpr int kSharedBytes = (kOutputs + kTile) * kStride * sizeof(T);
-  static_assert(kTile * kSumStride * 4 <= kSharedBytes);
+  static constexpr int kSharedBytes = std::max((kOutputs + kTile) * kStride * 2, kTile* kSumStride * 4);
 
   TERCEL_DEVICE static void run(const Params& params) {
     const int outputs = static_cast<int>(params.op.output.columns);
@@ -127,11 +132,12 @@ struct Expand {
     Sums sums[kStrips] = {};
     TERCEL_LOOP
     for (int r = 0; r < rank; r += kRanks) {
-      fetch_tile<kOutputs, kRanks, kThreads>(weights, rank - r, tile.change.up, [&](int output) -> const T* {
-        return first + output < outputs
-                   ? static_cast<const T*>(tile.change.up) + int64_t{first + output} * rank + r
-                   : nullptr;
-      });
+      fetch_tile<kOutputs, kRanks, kThreads, kStride>(
+          weights, rank - r, tile.change.up, [&](int output) -> const T* {
+            return first + output < outputs
+                       ? static_cast<const T*>(tile.change.up) + int64_t{first + output} * rank + r
+                       : nullptr;
+          });
       if (r == 0) await_predecessor();
       add_splits(params, tile, r, rows);
       await_copies<0>();
@@ -153,19 +159,14 @@ struct Expand {
   /// Writes the tile's shrunk rows, from rank `first` on, in 16 bits.
   TERCEL_DEVICE static void add_splits(const Params& params, const AdaptedTile& tile, int first, T* rows) {
     constexpr int kAcross = kRanks / 4;
+    constexpr int kPartsAtOnce = 5;
     const int row = thread_index() / kAcross;
     const int column = thread_index() % kAcross * 4;
     if (row >= kTile) return;
     Vector<4> total{};
     if (row < tile.count && first + column < tile.change.rank) {
-      TERCEL_UNROLL
-      for (int split = 0; split < AdaptShape::kMostSplits; ++split) {
-        const auto part = split < params.splits ? read_vector<4>(tile.partial(split, row, first + column),
-                                                                 DType::float32, kWhole)
-                                                : Vector<4>{};
-        TERCEL_UNROLL
-        for (int i = 0; i < 4; ++i) total.at[i] += part.at[i];
-      }
+      total = add_parts<kPartsAtOnce>(params.splits,
+                                      [&](int split) { return tile.partial(split, row, first + column); });
     }
     write_vector(rows + shared_offset(row, column, kStride), dtype_of<T>(), kWhole, total);
   }

@@ -236,9 +236,8 @@ struct OutputTile {
 };
 
 /// The sum of `part(i)` for each i below `count`, in order, with several reads under way at once.
-template <class Part>
+template <int kAtOnce = 4, class Part>
 TERCEL_DEVICE Epilogue::Values add_parts(int count, const Part& part) {
-  constexpr int kAtOnce = 4;
   Epilogue::Values total{};
   TERCEL_LOOP
   for (int first = 0; first < count; first += kAtOnce) {

@@ -86,6 +86,10 @@ struct SmallFloat {
 
   TERCEL_DEVICE static uint32_t expand(uint32_t word, int pair, uint32_t scale, uint32_t /*zero*/) {
     constexpr int kWiderExponent = (std::is_same_v<T, Float16> ? 5 : 8) - kBits / 2;
+    if constexpr (kBits == 8) {
+      constexpr uint32_t kFields = (0x8000 | 0x7f00 >> kWiderExponent) * kBothHalves;
+      return multiply_pairs<T>(extend_bytes(word, pair) << (8 - kWiderExponent) & kFields, scale);
+    }
     constexpr uint32_t kSigns = 0x8000 * kBothHalves;
     constexpr uint32_t kMagnitudes = ((1U << (kBits - 1)) - 1) * kBothHalves << (16 - kBits);
     const uint32_t top = word << (16 - kBits - pair * kBits);

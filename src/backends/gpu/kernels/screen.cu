@@ -124,6 +124,9 @@ class Refine {
   TERCEL_DEVICE static void run(const Params& params) {
     const Share share(params.estimated);
     if (thread_index() == 0) shared().count = 0;
+    if (const int first = share.segment() * Segment::kTokens + lane_index() * TokenScores::kMine;
+        first < params.estimated.op.logits.columns)
+      prefetch(params.radii + first);
     await_predecessor();
     const ScoredRow estimated(params.estimated, share.row);
     if (!estimated.settings.result) return;
@@ -219,15 +222,17 @@ class Refine {
 
   TERCEL_DEVICE static void multiply_slab(int inputs, Sums& sums) {
     const FewOperands<T> state(shared().slab + kTile * kStride, kStride, 1);
+    constexpr int kAtOnce = 4 * kChunk;  // so that the reads run ahead of the chain; the slab ends in zeros
     TERCEL_LOOP
-    for (int chunk = 0; chunk < inputs; chunk += kChunk) {
+    for (int first = 0; first < inputs; first += kAtOnce) {
       TERCEL_UNROLL
-      for (int column = 0; column < kChunk; column += 2 * kTile) {
+      for (int k = 0; k < kAtOnce; k += 2 * kTile) {
+        const int chunk = first + k / kChunk * kChunk;
         OperandY<T> values[2];
-        state.load(chunk, column, values);
+        state.load(chunk, k % kChunk, values);
         TERCEL_UNROLL
         for (int i = 0; i < 2; ++i)
-          multiply_few(sums, load_x(shared().slab + chunk, kStride, column + i * kTile), values[i]);
+          multiply_few(sums, load_x(shared().slab + chunk, kStride, k % kChunk + i * kTile), values[i]);
       }
     }
   }

@@ -1,6 +1,8 @@
 // A row of scores for the sampler, with a summary of each segment, so that a pass can skip most of them.
 #pragma once
 
+#include <functional>
+
 #include "backends/gpu/kernels/collectives.h"
 #include "backends/gpu/launchers.h"
 #include "core/noise.h"
@@ -97,30 +99,42 @@ struct TokenScores {
     }
     best = reduce_lanes(best, Better{});
     float mass = 0;
+    TERCEL_UNROLL
+    for (int i = 0; i < kMine; ++i) mass += distribution.mass(scores.at[i], best.score);
+    const Segment summary{best.score, best.token, reduce_lanes(mass, Add{}),
+                          draws ? luckiest(segment, scores, best.score) : Sampled::kNoToken};
+    if (lane_index() == 0) summaries[segment] = summary;
+  }
+
+  /// Only rivals that come close need their exact luck, and nearly always there is no other. The `best` score
+  /// must not sway the outcome, because it may be only an estimate: see screen.cu.
+  TERCEL_DEVICE int32_t luckiest(int segment, const Vector<kMine>& scores, float best) const {
+    constexpr int kOneRival = Segment::kTokens * Segment::kTokens;  // above any sum of their places
     float lucks[kMine];
-    float luckiest = -INFINITY;
+    float record = -INFINITY;
     TERCEL_UNROLL
     for (int i = 0; i < kMine; ++i) {
-      mass += distribution.mass(scores.at[i], best.score);
-      lucks[i] = draws ? distribution.rough_luck(token_at(segment, i), scores.at[i], best.score) : -INFINITY;
-      luckiest = fmaxf(luckiest, lucks[i]);
+      lucks[i] = distribution.rough_luck(token_at(segment, i), scores.at[i], best);
+      record = fmaxf(record, lucks[i]);
     }
-
-    // Only tokens that come close get their exact luck. That is nearly always one. The segment's best
-    // score must not sway the outcome, because it may be only an estimate: see screen.cu.
-    const float close = reduce_lanes(luckiest, Max{}) - Distribution::kRoughness;
+    const float close = reduce_lanes(record, Max{}) - Distribution::kRoughness;
     uint32_t rivals = 0;
+    int tally = 0;
     TERCEL_UNROLL
-    for (int i = 0; i < kMine; ++i) rivals |= (lucks[i] > close ? 1U : 0U) << i;
+    for (int i = 0; i < kMine; ++i) {
+      rivals |= (lucks[i] > close ? 1U : 0U) << i;
+      tally += lucks[i] > close ? kOneRival + token_at(0, i) : 0;
+    }
+    tally = uniform(reduce_lanes(tally, std::plus{}));
+    if (tally / kOneRival == 1) return segment * Segment::kTokens + tally - kOneRival;
+
     Ranked<double> drawn;
     TERCEL_LOOP
     for (; rivals != 0; rivals &= rivals - 1) {
       const int32_t token = token_at(segment, log2_of_power(static_cast<int32_t>(rivals & (0 - rivals))));
       drawn = Better{}(drawn, {distribution.own_luck(token, data[token]), token});
     }
-    const Segment summary{best.score, best.token, reduce_lanes(mass, Add{}),
-                          reduce_lanes(drawn, Better{}).token};
-    if (lane_index() == 0) summaries[segment] = summary;
+    return reduce_lanes(drawn, Better{}).token;
   }
 
   const float* data;
