@@ -56,7 +56,6 @@ class GpuBackend final : public Backend, public LaneProbe {
   /// It halves the time of reading the head, and adds a launch.
   std::unique_ptr<Weight> pack_screen(const Weight& head) override {
     constexpr double kSecondsWorthSaving = 20e-6;
-    if (knob("NOSCREEN", 0)) return nullptr;  // EXPERIMENT
     const PackedWeight& dense = packed(&head);
     const bool pays = static_cast<double>(dense.bytes()) / 2 >= kSecondsWorthSaving * device_.bandwidth;
     if (dense.format != Format::dense || head.inputs() % kVector != 0 || !pays) return nullptr;
@@ -66,7 +65,6 @@ class GpuBackend final : public Backend, public LaneProbe {
   /// A copy engine takes several microseconds to take over from a kernel, and as long to hand back.
   void transfer(Stream& stream, void* to, const void* from, size_t bytes) override {
     if (bytes == 0) return;
-    if (knob("NOTRANSFER", 0)) return stream.copy(to, from, bytes);  // EXPERIMENT
     if (bytes > TransferParams::kMostBytes) return stream.copy(to, from, bytes);
     launch_transfer(&stream, {static_cast<uint32_t*>(to), static_cast<const uint32_t*>(from),
                               static_cast<int32_t>(bytes / sizeof(uint32_t))});

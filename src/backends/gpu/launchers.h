@@ -31,6 +31,7 @@ struct ProductParams {
   FewRowsTiling few_rows;
   WarpgroupTiling warpgroups;
   CacheLookahead lookahead;
+  bool appends_simply = false;  ///< all is whole, in the weight's type or FP8, and both caches are alike
   SplitSpace split;
   RoundedRows rounded;  ///< takes the place of the input, if the tiling `is_fp8`
 };

@@ -16,11 +16,6 @@
 
 namespace tercel::gpu {
 
-inline int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v && *v ? atoi(v) : usual;
-}  // EXPERIMENT
-
 enum class Kernel : uint8_t {
   few_rows,
   short_tiles,
@@ -61,7 +56,6 @@ struct KeyTiling {
   bool spares_lead = false;  ///< the grid runs backwards
   int32_t slots = 0;         ///< for partial results, that each part has
   int32_t slot_rows = 0;     ///< the most rows that a block has
-  int32_t ahead = 0;         // EXPERIMENT
 };
 
 /// Evenly spaced runs of the next GEMM's weight, which a kernel brings into the L2 cache while it leaves the
@@ -140,8 +134,9 @@ struct WarpgroupTiling {
 /// The first pages of a decode step's KV cache, which its QKV GEMM brings into the L2 cache. That GEMM is too
 /// small to keep the memory busy, and attention does nothing but read.
 struct CacheLookahead {
+  static constexpr int kDelay = 2000;  ///< cycles, so that the GEMM's own reads go first
+
   int32_t pages = 0;  ///< of keys or of values, among all the sequences
-  int32_t delay = 0;  ///< in cycles, so that the GEMM's own reads go first
 };
 
 /// How the dense GEMM divides its work. See hopper/dense.cu.
@@ -218,6 +213,7 @@ struct Product {
   bool ends_simply = false;  ///< as `has_simple_ending`
   bool ends_block = false;   ///< as `Linear::ends_block`
   PackedWeight next_weight;  ///< optional
+  bool appends = false;      ///< to a KV cache
 };
 
 /// The split-K of `Phase::decode`, which depends on nothing but the weight's shape. Prefill has none.

@@ -95,6 +95,13 @@ int64_t most_rows(const Attention& op) {
   return int64_t{op.query_extents.max_length} * (op.shape.query_heads / op.shape.kv_heads);
 }
 
+/// Hopper's kernel takes its tiles one after another, however few rows they have. Over a single tile of keys,
+/// the portable one gives the same bits.
+bool is_tiny(const Device& device, const Attention& op) {
+  return is_plain(op) && most_rows(op) <= int64_t{2} * kTile &&
+         op.key_extents.max_length <= AttentionShape(op.shape.head_size, 0, device.family).keys;
+}
+
 /// A block for each tile of rows.
 Plan plan_tiles(const Attention& op, Kernel kernel, const AttentionShape& shape) {
   const int64_t rows = most_rows(op);
@@ -143,7 +150,8 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
   const int64_t rows = most_rows(op);
   const bool is_general = !is_aligned(op) || !is_plain(op) || splits_tiles_across_pages(op);
   const bool has_maps = device.is_hopper && suits_tensor_maps(op);
-  const Kernel for_prompts = has_maps ? Kernel::attention_warpgroups : Kernel::query_tiles;
+  const Kernel for_prompts =
+      has_maps && !is_tiny(device, op) ? Kernel::attention_warpgroups : Kernel::query_tiles;
   const Kernel for_decoding = has_maps && !is_general ? Kernel::mapped_split_keys : Kernel::split_keys;
   const auto named = forced_kernel(device, forced, "attention");
   // Either way of fetching gives the same bits, so the one stands in for the other.
@@ -151,7 +159,7 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
                             ? for_decoding
                             : named.value_or(splits_keys(device, op) ? for_decoding : for_prompts);
   if (kernel == Kernel::attention_warpgroups) {
-    require(kernel == for_prompts, "{} cannot serve these strides or pages", forced);
+    require(has_maps, "{} cannot serve these strides or pages", forced);
     return plan_warpgroups(device, op, warpgroup_shape(op.shape.head_size, !is_plain(op)));
   }
 
@@ -164,7 +172,6 @@ Plan plan_attention(const Device& device, const Attention& op, std::string_view 
   if (kernel == Kernel::query_tiles) return plan;
   split_keys(device, op, shape, plan);
   plan.keys.slot_rows = static_cast<int32_t>(std::min<int64_t>(rows, shape.rows));
-  plan.keys.ahead = knob("AHEAD", 0);
   plan.keys.slots = slots_per_part(device, op, plan);
   return plan;
 }

@@ -7,6 +7,10 @@
 namespace tercel::gpu {
 namespace {
 
+static int knob(const char* n, int u) {
+  const char* v = getenv(n);
+  return v && *v ? atoi(v) : u;
+}  // EXPERIMENT
 /// Beyond this many rows there are enough tiles to fill a device without split-K.
 constexpr int64_t kMostRowsToSplit = 256;
 
@@ -22,9 +26,7 @@ FewRowsTiling deal_strips(const Device& device, const PackedWeight& weight, int3
   if (2 * full_blocks < blocks && weight.strips % strips == 0 && weight.strips / strips * 3 >= blocks * 2)
     blocks = weight.strips / strips;
 
-  const int32_t crews = splits == 1 && strips > 11
-                            ? knob(strips > 40 ? "HCREWS" : "CREWS", 11)
-                            : std::min(strips, (FewRowsShape::kMostWarps - 1) / splits);
+  const int32_t crews = std::min(strips, (FewRowsShape::kMostWarps - 1) / splits);
   return {.blocks = blocks,
           .strips = strips,
           .full_blocks = weight.strips - blocks * (strips - 1),
@@ -55,12 +57,8 @@ Lookahead plan_lookahead(const Product& product, int32_t blocks) {
 /// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly, and
 /// the slowest sets the time.
 int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
-  const int32_t kMostStages = knob("MOST", 6);
-  const int32_t kBytesInFlight = knob(tiling.strips > 40 ? "HFLIGHT"
-                                      : splits == 1      ? "FLIGHT"
-                                                         : "SFLIGHT",
-                                      32)
-                                 << 10;
+  constexpr int32_t kMostStages = 6;
+  constexpr int32_t kBytesInFlight = 32 << 10;
   const int32_t stage_bytes = RingShape::records_in_stage(weight.format) * weight.record_bytes;
   return std::min(ceil_div(kBytesInFlight, tiling.crews * splits * stage_bytes), kMostStages);
 }
@@ -130,8 +128,7 @@ bool outgrows_few_rows(const Device& device, const Product& product, int32_t spl
 
 /// Whether they beat the dense kernel, which is at its best with short inputs and has no tile under 64 rows.
 bool outgrows_dense_tiles(const Product& product) {
-  return product.weight.padded_inputs() > 3072 &&
-         (product.rows >= 1024 || product.rows < kGroupRows + knob("HEAD", 0));
+  return product.weight.padded_inputs() > 3072 && (product.rows >= 1024 || product.rows < kGroupRows);
 }
 
 int32_t choose_splits(const Device& device, const Product& product) {
@@ -147,7 +144,8 @@ int32_t choose_splits(const Device& device, const Product& product) {
 }  // namespace
 
 int32_t decode_splits(const Device& device, const PackedWeight& weight) {
-  constexpr int32_t kChainsPerProcessor = 6;  // enough that their latency hides behind the memory's
+  const int32_t kChainsPerProcessor =
+      weight.chunks >= 64 ? knob("CHAINS", 6) : 6;  // enough that their latency hides behind the memory's
   constexpr int32_t kLargestCluster = 8;
   constexpr int32_t kFewestChunks = 2;  // any fewer, and adding up the splits costs more than they save
   const int64_t fitting = max_split_blocks(device.multiprocessors) / column_tiles(weight);
@@ -162,8 +160,8 @@ CacheLookahead plan_cache_lookahead(const RotaryAppend& op) {
   if (!is_listed || page_bytes <= 0 || page_bytes % 16 != 0 || !is_aligned(op.key_cache) ||
       !is_aligned(op.value_cache))
     return {};
-  return {.pages = static_cast<int32_t>((int64_t{knob("KVMB", 16)} << 20) / page_bytes),
-          .delay = knob("KVDELAY", 2000)};
+  constexpr int64_t kBytesAhead = 16 << 20;  // any more would hold up the GEMM for as long as they save
+  return {.pages = static_cast<int32_t>(kBytesAhead / page_bytes)};
 }
 
 Plan plan_linear(const Device& device, const Product& product, std::string_view forced) {

@@ -9,6 +9,8 @@ namespace tercel::gpu {
 namespace {
 
 constexpr int32_t kClusterLimit = 8;
+/// From here on the L2 cache limits a GEMM, and reading it takes a good part of the power.
+constexpr int32_t kRowsWorthSharing = 256;
 constexpr int32_t kBandRows = 2048;
 constexpr int32_t kSwizzleBytes = 512;  ///< after which the swizzle of the epilogue's patches repeats
 
@@ -73,8 +75,8 @@ double fp8_step_time(const PackedWeight& weight, int32_t rows, int32_t slabs) {
 }
 
 /// The constants were fitted to sweeps of Qwen2-7B's GEMMs on an H100 and an H200. A step is 128 inputs.
-Cost estimate(const Device& device, const PackedWeight& weight, int32_t splits,
-              const WarpgroupTiling& tiling) {
+Cost estimate(const Device& device, const Product& product, int32_t splits, const WarpgroupTiling& tiling) {
+  const PackedWeight& weight = product.weight;
   const int32_t waves = ceil_div(tiling.tiles, usable_clusters(device, splits * tiling.sharers));
   const auto over_waves = [&](const auto& time_of) {
     return (waves - 1) * time_of(tiling.groups) +
@@ -92,7 +94,11 @@ Cost estimate(const Device& device, const PackedWeight& weight, int32_t splits,
     const double fetching = (slabs * slab_bytes + tiling.rows * 256) / 120e3;
     return std::max({tensor_cores, latency, fetching});
   };
-  const auto epilogue_time = [&](int32_t slabs) { return 0.3 + tiling.rows * (0.012 + slabs * 0.009); };
+  // Appending waits for memory row by row, which takes as long for any number of warpgroups.
+  const double appending = product.appends && splits == 1 ? 0.06 : 0;
+  const auto epilogue_time = [&](int32_t slabs) {
+    return 0.3 + tiling.rows * (0.012 + appending + slabs * 0.009);
+  };
   const double streaming = static_cast<double>(weight.bytes()) / 3e6;
   const double fetched = static_cast<double>(weight.bytes()) * tiling.row_tiles +
                          (tiling.is_fp8 ? 1.0 : 2.0) * tiling.tiles * tiling.rows * weight.padded_inputs();
@@ -117,7 +123,7 @@ std::optional<Plan> lay_out_warpgroups(const Device& device, const Product& prod
                   std::max<int64_t>(tiling.barriers_offset + ProductShape::kBarrierBytes, kLoneBlockBytes),
               .splits = splits,
               .rows = rows,
-              .cost = estimate(device, product.weight, splits, tiling),
+              .cost = estimate(device, product, splits, tiling),
               .warpgroups = tiling};
 }
 
@@ -128,20 +134,14 @@ Plan cheapest_warpgroups(const Device& device, const Product& product, int32_t s
   for (int32_t rows = fewest; rows <= most && (rows == fewest || rows < 2 * product.rows); rows *= 2) {
     const bool may_crowd =
         !is_fp8 && can_crowd(product.weight.format, rows) && product.rows <= rows && splits == 1;
+    const int32_t sharers = splits == 1 && product_shape(rows).can_share() &&
+                                    product.rows >= kRowsWorthSharing && device.multiprocessors > 1
+                                ? 2
+                                : 1;
     for (int32_t groups = 1; groups <= (may_crowd ? kCrowdedGroups : product_shape(rows).most_groups);
          ++groups) {
       const auto plan = lay_out_warpgroups(
-          device, product, splits,
-          {.rows = rows,
-           .groups = groups,
-           .sharers =
-               splits == 1 && product_shape(rows).can_share() && product.rows >= knob("PAIR", 512) ? 2 : 1,
-           .is_fp8 = is_fp8});
-      if (product.phase != Phase::decode &&
-          ((knob("ROWS", 0) && rows != std::min(knob("ROWS", 0), most)) ||
-           (knob("GROUPS", 0) && groups != std::min(knob("GROUPS", 0), product_shape(rows).most_groups))) &&
-          product.rows > 256)
-        continue;  // EXPERIMENT
+          device, product, splits, {.rows = rows, .groups = groups, .sharers = sharers, .is_fp8 = is_fp8});
       if (plan && (!best || plan->cost.total() < best->cost.total())) best = plan;
     }
   }

@@ -53,6 +53,16 @@ bool is_whole(const ProductParams& params) {
          (!params.appends || (is_aligned(params.append.key_cache) && is_aligned(params.append.value_cache)));
 }
 
+bool appends_simply(const ProductParams& params) {
+  const Matrix& addend = params.op.addend;
+  const DType dtype = params.weight.dtype;
+  const Heads& keys = params.append.key_cache;
+  const Heads& values = params.append.value_cache;
+  return params.appends && params.output_is_whole && keys.outer == values.outer &&
+         keys.token == values.token && params.op.output.dtype == dtype &&
+         (!addend.data || (addend.dtype == dtype && is_aligned(addend.data, {addend.stride})));
+}
+
 bool has_ready_input(const ProductParams& params) {
   const Linear& op = params.op;
   return op.input.dtype == params.weight.dtype && !op.rows && !params.weight.order &&
@@ -86,6 +96,7 @@ class ProductQueue {
     if (op.next_weight) params.next_weight = packed(first_part(op.next_weight));
     params.outputs = static_cast<int32_t>(op.weight->outputs());
     params.output_is_whole = is_whole(params);
+    params.appends_simply = appends_simply(params);
     // A decode step is bound by reading the weights, so rounding its inputs would only cost launches and
     // bits.
     const bool rounds = device_.is_hopper && op.phase == Phase::prefill &&
@@ -110,7 +121,8 @@ class ProductQueue {
     const Linear& op = params.op;
     const PackedWeight& weight = params.weight;
     const int64_t rows = op.output.rows;
-    const Plan plan = plan_fp8_warpgroups(device_, {.weight = weight, .rows = rows});
+    const Plan plan =
+        plan_fp8_warpgroups(device_, {.weight = weight, .rows = rows, .appends = params.appends});
     require(plan.rows == rows && op.input.columns <= RoundedRows::kMostInputs,
             "linear: {} rows of {} inputs are too many to round to FP8", rows, op.input.columns);
     auto* codes =
@@ -142,7 +154,8 @@ class ProductQueue {
                         .phase = first < op.decode_rows ? Phase::decode : op.phase,
                         .ends_simply = !params.appends && has_simple_ending(op, params.weight),
                         .ends_block = op.ends_block,
-                        .next_weight = params.next_weight},
+                        .next_weight = params.next_weight,
+                        .appends = params.appends},
                        context_.kernel);
   }
 

@@ -200,6 +200,12 @@ TEST_P(AttentionPhaseTest, PrefillDoesNotDependOnTheChunks) {
   }
 }
 
+// On Hopper, a batch of only very short prompts takes the portable kernel.
+TEST_P(AttentionPhaseTest, AShortPrefillDoesNotDependOnItsCompany) {
+  for (const Chunk chunk : {Chunk{0, 1}, {0, 5}, {28, 4}, {61, 3}})
+    EXPECT_EQ(last_row({{0, 200}, chunk}, Phase::prefill), last_row({chunk}, Phase::prefill)) << chunk.first;
+}
+
 TEST_P(AttentionPhaseTest, DecodeDoesNotDependOnWhoFoldsTheKeys) {
   for (const Window window : {kCausal, Window{.left = 1100, .right = 0}}) {
     const Floats alone = last_row({{2200, 1}}, Phase::decode, window);

@@ -1,7 +1,7 @@
 """FP8 activations and an FP8 KV cache give the logits of transformers, once it rounds alike.
 
-A 16-bit error can tip a value over to the next FP8 code, so a GPU cannot agree closely. It must still be far
-nearer to the model that rounds than to the one that does not.
+A 16-bit error can tip a value over to the next FP8 code, and each later layer magnifies that. So a GPU's
+error is judged beside that of transformers in float16, and beside the effect of the rounding itself.
 """
 
 import numpy as np
@@ -30,7 +30,7 @@ def by_runs(values, size):
 
 @torch.no_grad()
 def logits_of(model):
-    return model(torch.tensor([IDS])).logits[0].numpy()
+    return model(torch.tensor([IDS])).logits[0].float().numpy()
 
 
 def distance(one, other):
@@ -52,18 +52,21 @@ def distance(one, other):
     ],
     ids=["token", "group", "static"],
 )
-def test_activations(make_tiny, tmp_path, cuda, stored, rounding):
+@pytest.mark.parametrize("layers", [1, 2])
+def test_activations(make_tiny, tmp_path, cuda, stored, rounding, layers):
     if not _native.open_backend("cuda").info.has_fp8:
         pytest.skip("the GPU has no FP8 tensor cores")
-    source = make_tiny(**SIZES)
+    source = make_tiny(**SIZES, num_hidden_layers=layers)
     folder = convert(source, tmp_path / "fp8", *stored)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     unrounded = logits_of(model)
     # What follows the last layer's attention is computed as a decode step is.
     for layer in [each for each in model.model.layers.modules() if isinstance(each, torch.nn.Linear)][:-4]:
-        layer.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0]))
+        layer.register_forward_pre_hook(lambda _, inputs: rounding(inputs[0].float()).to(inputs[0]))
     actual = tercel.LLM(folder, "cuda", "float16", cache_size="1MiB").logits(IDS)
-    assert distance(actual, logits_of(model)) < 0.75 * distance(actual, unrounded)
+    expected, in_float16 = logits_of(model), logits_of(model.half())
+    assert distance(actual, expected) < min(2 * distance(in_float16, expected), distance(actual, unrounded))
+    assert layers > 1 or distance(actual, expected) < 0.3 * distance(unrounded, expected)
 
 
 def test_the_cache(make_tiny, tmp_path, device):

@@ -102,16 +102,4 @@ TERCEL_DEVICE void copy_boxes(uint32_t to, int panel_rows, const HeadsMap& heads
   }
 }
 
-/// Brings the same to the L2 cache.
-template <int kPanels>
-TERCEL_DEVICE void prefetch_boxes(const HeadsMap& heads, Place place, int head, int tokens) {
-  TERCEL_UNROLL
-  for (int panel = 0; panel < kPanels; ++panel) {
-    if (panel * kPanelWidth >= heads.head_size) break;
-    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&heads.map),
-                 "r"(panel * kPanelWidth), "r"(head), "r"(heads.box_tokens - tokens),
-                 "r"(place.token + tokens), "r"(place.outer));
-  }
-}
-
 }  // namespace tercel::gpu::hopper

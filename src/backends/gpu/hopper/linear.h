@@ -5,6 +5,7 @@
 // outputs. Under split-K each split is a block, and a cluster adds up its splits in shared memory.
 #pragma once
 
+#include "backends/gpu/hopper/appending.h"
 #include "backends/gpu/hopper/gating.h"
 #include "backends/gpu/hopper/linear_feed.h"
 #include "backends/gpu/kernels/epilogue.h"
@@ -202,14 +203,23 @@ class WarpgroupProduct : Block {
     const EpilogueForm actual = EpilogueForm::of(product);
     if (actual == EpilogueForm{.dtype = DType::float32, .accumulate = true})
       return add_to_residual<kAtOnce>(results, rows, total);
-    const auto is_done_as = [&](EpilogueForm form) {
-      if (form == actual) results.template finish<kAtOnce>(product, form, rows, total);
-      return form == actual;
-    };
-    if (is_done_as({dtype_of<T>()}) || is_done_as({.dtype = dtype_of<T>(), .appends = true}) ||
-        is_done_as({.dtype = dtype_of<T>(), .appends = true, .has_fp8_cache = true}))
-      return;
-    results.template finish<1>(product, actual, rows, total);
+    if (product.appends_simply) return append<kAtOnce>(results, rows, total);
+    constexpr EpilogueForm kPlain{dtype_of<T>()};
+    actual == kPlain ? results.template finish<kAtOnce>(product, kPlain, rows, total)
+                     : results.template finish<1>(product, actual, rows, total);
+  }
+
+  template <int kAtOnce, class Total>
+  TERCEL_DEVICE void append(const Results& results, Range rows, const Total& total) const {
+    const int output = results.first_output + results.my_output();
+    if (output >= product.outputs) return;
+    const Appender<T> appender(product, output);
+    const auto first = static_cast<int>(results.first_row);
+    TERCEL_LOOP
+    for (int row = rows.begin + results.my_row(); row < rows.end; row += kAtOnce * Results::kDown) {
+      appender.template finish<kAtOnce, Results::kDown>(
+          first + row, first + rows.end, [&](int each) { return total(each - first, results.my_output()); });
+    }
   }
 
   /// Each value gets a single addition, so the result does not depend on timing.

@@ -110,7 +110,7 @@ class ProductBlock {
         index < product.lookahead.pages && page * op.pages.size < op.next_keys.lengths[sequence];
     const int32_t entry = exists ? op.pages.table[op.next_keys.starts[sequence] / op.pages.size + page] : 0;
     await_predecessor_only();
-    Pace(product.lookahead.delay).wait();
+    Pace(CacheLookahead::kDelay).wait();
     if (exists) prefetch(static_cast<const std::byte*>(cache.data) + int64_t{entry} * bytes, bytes);
   }
 

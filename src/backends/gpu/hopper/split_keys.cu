@@ -18,7 +18,6 @@ class MappedLeaves {
  public:
   using Params = MappedAttention;
   static constexpr bool kDealsChannels = kIsFp8;
-  static constexpr bool kLooksAhead = true;
   static constexpr int kSlotReads = 16;
 
   TERCEL_DEVICE static void set_up(const Params& params) {
@@ -42,16 +41,6 @@ class MappedLeaves {
     value_parity_ ^= 1;
   }
   TERCEL_DEVICE static void fetch_nothing() {}
-
-  /// Into the L2 cache.
-  TERCEL_DEVICE void prefetch(const typename Block::Run& run, bool with_keys) const {
-    const Place place{uniform(run.place.outer), uniform(run.place.token)};
-    if (run.rows().size() > 0 && is_elected()) {
-      if (with_keys) prefetch_boxes<kPanels>(params_.key_map, place, block_.kv_head(), run.rows().end);
-      prefetch_boxes<kPanels>(params_.value_map, place, block_.kv_head(), run.rows().end);
-    }
-    sync_warp();
-  }
 
   TERCEL_DEVICE void await_keys() const { shared().keys_in[warp_].await(key_parity_); }
   TERCEL_DEVICE void await_values() const { shared().values_in[warp_].await(value_parity_); }

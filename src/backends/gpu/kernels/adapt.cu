@@ -186,13 +186,29 @@ struct Expand {
     const Matrix& output = params.op.output;
     const int column = thread_index() % kAcross * 4;
     const int count = static_cast<int>(output.columns) - first - column;
+    constexpr int kDown = kThreads / kAcross;
+    constexpr int kAtOnce = 4;  // rows, so that their reads overlap
     TERCEL_LOOP
-    for (int row = thread_index() / kAcross; row < tile.count && count > 0; row += kThreads / kAcross) {
-      void* to = element(output.data, output.dtype, tile.rows[row] * output.stride + first + column);
-      Vector<4> values = params.op.accumulate ? read_vector<4>(to, output.dtype, count) : Vector<4>{};
+    for (int top = thread_index() / kAcross; top < tile.count && count > 0; top += kAtOnce * kDown) {
+      void* to[kAtOnce];
+      Vector<4> values[kAtOnce] = {};
       TERCEL_UNROLL
-      for (int i = 0; i < 4; ++i) values.at[i] += stash[row * kSumStride + column + i];
-      write_vector(to, output.dtype, count, values);
+      for (int r = 0; r < kAtOnce; ++r) {
+        const int32_t row = tile.rows[std::min(top + r * kDown, tile.count - 1)];
+        to[r] = element(output.data, output.dtype, row * output.stride + first + column);
+      }
+      TERCEL_UNROLL
+      for (int r = 0; r < kAtOnce; ++r) {
+        if (params.op.accumulate && top + r * kDown < tile.count)
+          values[r] = read_vector<4>(to[r], output.dtype, count);
+      }
+      TERCEL_UNROLL
+      for (int r = 0; r < kAtOnce; ++r) {
+        if (top + r * kDown >= tile.count) break;
+        TERCEL_UNROLL
+        for (int i = 0; i < 4; ++i) values[r].at[i] += stash[(top + r * kDown) * kSumStride + column + i];
+        write_vector(to[r], output.dtype, count, values[r]);
+      }
     }
   }
 };

@@ -35,7 +35,7 @@ class BlockReader {
     for (int i = 0; i < Low::kPairsInStep; ++i) {
       const int slot = Lanes::row_slot(2 * i);
       const uint32_t scale = spread_half<T>(scales_[step / kSpan], slot);
-      const uint32_t values = convert<Sum>(subtract_pairs<Sum>(raised_values(step, i), zero_));
+      const uint32_t values = convert<Sum>(centred_values(step, i));
       weights.pairs[i] =
           kMayHaveOffsets ? multiply_add_pairs<T>(values, scale, spread_half<T>(offsets_[step / kSpan], slot))
                           : multiply_pairs<T>(values, scale);
@@ -105,6 +105,18 @@ class BlockReader {
         offsets_[span] = times(offset, kLayout.shares_multiplier_bytes() ? bytes >> 4 : bytes);
       }
     }
+  }
+
+  /// A pair of values, less their zero. In float16, every other pair of nibbles needs no shift of its own, as
+  /// in `OffsetInt4`; their types all have offsets, and so no zero.
+  TERCEL_DEVICE uint32_t centred_values(int step, int index) const {
+    if constexpr (kBits == 4 && kTable == CodeTable::none && std::is_same_v<T, Float16>) {
+      if (const auto [word, place] = low_.pair(step, index); place % 2 == 1) {
+        constexpr uint32_t kBase = 0x5400 * kBothHalves;
+        return subtract_pairs<T>(mask_and_set(word >> 4 * (place - 1), 0xf0 * kBothHalves, kBase), kBase);
+      }
+    }
+    return subtract_pairs<Sum>(raised_values(step, index), zero_);
   }
 
   /// A pair of values, each plus `kIntegerBase`.

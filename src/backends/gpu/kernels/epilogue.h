@@ -103,6 +103,13 @@ class Epilogue {
     return {fmaf(gates.at[0], y.at[1], addends.at[0]), fmaf(gates.at[1], y.at[3], addends.at[1])};
   }
 
+  /// Turns two pairs, given their cosines and then their sines.
+  TERCEL_DEVICE static Values rotate(const Values& y, const Values& turn) {
+    const float* by = turn.at;
+    return {fmaf(y.at[0], by[0], -y.at[1] * by[2]), fmaf(y.at[1], by[0], y.at[0] * by[2]),
+            fmaf(y.at[2], by[1], -y.at[3] * by[3]), fmaf(y.at[3], by[1], y.at[2] * by[3])};
+  }
+
   Epilogue() = default;
   TERCEL_DEVICE Epilogue(const ProductParams& params, EpilogueForm form, int output) : output_(output) {
     if (form.appends) head_ = output / params.head_size;
@@ -128,8 +135,7 @@ class Epilogue {
       return write_vector(row.to, form.dtype, count(params, form),
                           gate(y, form.activation, {extra[0], extra[1]}));
     if (form.appends) {
-      y = {fmaf(y.at[0], extra[0], -y.at[1] * extra[2]), fmaf(y.at[1], extra[0], y.at[0] * extra[2]),
-           fmaf(y.at[2], extra[1], -y.at[3] * extra[3]), fmaf(y.at[3], extra[1], y.at[2] * extra[3])};
+      y = rotate(y, row.extra);
       if (form.has_fp8_cache && output_ >= params.append.shape.query_heads * params.append.shape.head_size)
         return write_codes(row.to, y);
     } else {

@@ -112,27 +112,41 @@ class KeyPart {
 /// Parts take whole *grains*, which are spans or, when those would be too few, single leaves. A part fills a
 /// slot for each grain. The exception is a first part that takes spans: it folds them itself, into the first
 /// slot. So it can take any number, and does when the others have run out of slots.
+///
+/// An op in `Phase::any` has no order to keep, so its parts take equally many leaves, and fold them into one
+/// slot.
 template <int kLeafKeys>
 class LeafShares {
  public:
   static constexpr int kSpanLeaves = SharedPrefixes::kMultiple / kLeafKeys;
 
   /// Each of the `parts` has `slots`.
-  TERCEL_DEVICE LeafShares(Range keys, int parts, int slots, bool may_take_leaves)
+  TERCEL_DEVICE LeafShares(Range keys, int parts, int slots, bool may_take_leaves, bool has_no_order)
       : leaves{keys.begin / kLeafKeys, std::max(ceil_div(keys.end, kLeafKeys), keys.begin / kLeafKeys + 1)},
-        by_leaf(may_take_leaves && leaves.size() <= std::min(parts * slots, int{kMostLoneLeaves}) &&
+        by_part(has_no_order),
+        by_leaf(!by_part && may_take_leaves &&
+                leaves.size() <= std::min(parts * slots, int{kMostLoneLeaves}) &&
                 are_spans_uneven(leaves.size(), parts)),
-        first_grain(by_leaf ? leaves.begin : leaves.begin / kSpanLeaves),
-        grains((by_leaf ? leaves.end : ceil_div(leaves.end, kSpanLeaves)) - first_grain),
+        first_grain(takes_spans() ? leaves.begin / kSpanLeaves : leaves.begin),
+        grains((takes_spans() ? ceil_div(leaves.end, kSpanLeaves) : leaves.end) - first_grain),
         used_parts(std::min(parts, grains)),
         slots_(slots) {
-    slot_shift = uniform(first_grain + (by_leaf ? 0 : grains_before(1) - 1));
-    filled_slots = uniform(first_grain + grains - slot_shift);
+    slot_shift = uniform(first_grain + (takes_spans() ? grains_before(1) - 1 : 0));
+    filled_slots = uniform(by_part ? used_parts : first_grain + grains - slot_shift);
   }
 
+  TERCEL_DEVICE bool takes_spans() const { return !by_part && !by_leaf; }
+  /// Whether a part has a result to store once it has done this leaf, which is not its last.
+  TERCEL_DEVICE bool ends_grain(int leaf) const {
+    return by_leaf || (!by_part && (leaf + 1) % kSpanLeaves == 0);
+  }
+  TERCEL_DEVICE int slot_of(int part, int leaf) const {
+    return by_part ? part : (by_leaf ? leaf : leaf / kSpanLeaves) - slot_shift;
+  }
   TERCEL_DEVICE Range leaves_of(int part) const { return {first_leaf_of(part), first_leaf_of(part + 1)}; }
 
   Range leaves;  ///< at least one
+  bool by_part;
   bool by_leaf;
   int first_grain;
   int grains;
@@ -154,10 +168,10 @@ class LeafShares {
 
   TERCEL_DEVICE int grains_before(int part) const {
     const int even = part * grains / used_parts;
-    return part == 0 || by_leaf ? even : std::max(even, grains - (used_parts - part) * slots_);
+    return part == 0 || !takes_spans() ? even : std::max(even, grains - (used_parts - part) * slots_);
   }
   TERCEL_DEVICE int first_leaf_of(int part) const {
-    return std::clamp((first_grain + grains_before(part)) * (by_leaf ? 1 : kSpanLeaves), leaves.begin,
+    return std::clamp((first_grain + grains_before(part)) * (takes_spans() ? kSpanLeaves : 1), leaves.begin,
                       leaves.end);
   }
 

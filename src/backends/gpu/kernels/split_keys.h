@@ -44,7 +44,7 @@ class SplitKeys {
 
     const int shared = uniform(shared_keys(params, part.sequence));
     const Range keys{std::max(block.keys().begin, shared), block.keys().end};
-    const Shares shares(keys, part.count, params.keys.slots, shared == 0);
+    const Shares shares(keys, part.count, params.keys.slots, shared == 0, params.op.phase == Phase::any);
     if (block.rows() <= 0 || part.index >= shares.used_parts) return await_predecessor();
 
     SplitKeys self(given, block, shares, keys, part);
@@ -86,7 +86,7 @@ class SplitKeys {
         shares_(shares),
         keys_(keys),
         leaves_(shares.leaves_of(part.index)),
-        folds_spans_(part.index == 0 && !shares.by_leaf),
+        part_(part.index),
         slots_(params.split.partials + int64_t{part.first_result()} * params.keys.slots * slot_floats()),
         whole_(empty_result()) {}
 
@@ -131,19 +131,6 @@ class SplitKeys {
     if (lane == 0) places_ = block_.place_of(first + lane_index() * kLeafKeys, keys_);
     sync_warp();
     return {first, keys_, from_lane(places_, lane)};
-  }
-
-  /// EXPERIMENT
-  TERCEL_DEVICE void look_ahead(int leaf) {
-    if constexpr (Fetcher::kLooksAhead) {
-      const int ahead = leaf + params_.keys.ahead;
-      if (params_.keys.ahead == 0 || ahead >= leaves_.end ||
-          (leaf + 1 - leaves_.begin) / kLanes != (ahead - leaves_.begin) / kLanes)
-        return;
-      fetcher_.prefetch(
-          {ahead * kLeafKeys + warp_ * kTile, keys_, from_lane(places_, (ahead - leaves_.begin) % kLanes)},
-          params_.keys.ahead > 1);
-    }
   }
 
   /// A kernel that starts early can fetch all but the queries and their own keys before it waits.
@@ -215,7 +202,6 @@ class SplitKeys {
       }
       sync_warp();
       is_last ? fetcher_.fetch_nothing() : fetcher_.fetch_keys(next);
-      look_ahead(leaf);
 
       RowValues largest[kRowTiles];
       weigh(scores, leaf, largest);
@@ -230,9 +216,8 @@ class SplitKeys {
         fetcher_.fetch_values(next);
       }
 
-      if (!shares_.by_leaf && !is_last && (leaf + 1) % Shares::kSpanLeaves != 0) continue;
-      if (!folds_spans_)
-        store(span, (shares_.by_leaf ? leaf : leaf / Shares::kSpanLeaves) - shares_.slot_shift);
+      if (!is_last && !shares_.ends_grain(leaf)) continue;
+      if (part_ > 0 || shares_.by_leaf) store(span, shares_.slot_of(part_, leaf));
       TERCEL_UNROLL
       for (int r = 0; r < kRowTiles; ++r) {
         whole_[r].fold(span[r]);
@@ -428,7 +413,7 @@ class SplitKeys {
   const Shares& shares_;
   Range keys_;    ///< that any row sees
   Range leaves_;  ///< this block's
-  bool folds_spans_;
+  int part_;
   float* slots_;  ///< of all the sequence's blocks for these rows
 
   int warp_ = uniform(warp_index());

@@ -100,7 +100,7 @@ struct TokenScores {
     best = reduce_lanes(best, Better{});
     float mass = 0;
     TERCEL_UNROLL
-    for (int i = 0; i < kMine; ++i) mass += distribution.mass(scores.at[i], best.score);
+    for (const float score : scores.at) mass += distribution.mass(score, best.score);
     const Segment summary{best.score, best.token, reduce_lanes(mass, Add{}),
                           draws ? luckiest(segment, scores, best.score) : Sampled::kNoToken};
     if (lane_index() == 0) summaries[segment] = summary;
