@@ -86,17 +86,31 @@ class _Sections:
 
     def workloads(self) -> Iterator[str]:
         saved = read_serving_peers()
-        for step, weights, asides in ("work", "int4", ["fp8"]), ("work-bf16", "bfloat16", []):
-            rivals = [peer for peer in saved["peers"] if peer["weights"] == weights]
-            others = [peer for peer in saved["peers"] if peer["weights"] in asides]
+        for step, label, rivals in [
+            ("work", "int4", ["int4"]),
+            ("work-bf16", "bfloat16", ["bfloat16"]),
+            ("work-fp8", "FP8", ["fp8"]),
+            ("work-int4-fp8", "int4 with FP8 activations and cache", ["int4", "fp8"]),
+            ("work-gguf", "Q4_K_M", ["int4"]),
+        ]:
+            peers = [peer for peer in saved["peers"] if peer["weights"] in rivals]
             yield self._commands(step)
-            yield _table(_beside_peers(row, weights, rivals, others) for row in self._run[step].rows)
+            yield _table(_beside_peers(row, label, peers) for row in self._run[step].rows)
         versions = dict.fromkeys(
             f"{peer['name'].partition(',')[0]} {peer['version']}" for peer in saved["peers"]
         )
         yield (
             f"The peers are {' and '.join(versions)}. Their figures come from another run on the same kind "
             f"of card, {saved['device']}. {saved['notes']}"
+        )
+
+    def adapters(self) -> Iterator[str]:
+        adapted = self._run["work-lora"].rows[0]
+        plain = next(row["tokens/s"] for row in self._run["work"].rows if row["work"] == adapted["work"])
+        yield self._commands("work-lora")
+        yield (
+            f"Spread over the eight, 64 streams decode {adapted['tokens/s']:,.0f} tokens a second, which is "
+            f"{adapted['tokens/s'] / plain:.0%} of their speed with none."
         )
 
     def passes(self) -> Iterator[str]:
@@ -185,18 +199,13 @@ def _race(works: Mapping[str, Mapping[str, float]], best: Callable[..., str] = m
     return _table(rows)
 
 
-def _beside_peers(ours: Row, weights: str, rivals: Sequence[Row], others: Sequence[Row]) -> Row:
-    """The gain is over the best of the `rivals`, whose weights have as many bits as ours."""
-
-    def figures(peers: Sequence[Row]) -> Row:
-        return {peer["name"]: peer["tokens/s"].get(ours["work"]) for peer in peers}
-
-    best = max(filter(None, figures(rivals).values()), default=None)
+def _beside_peers(ours: Row, label: str, peers: Sequence[Row]) -> Row:
+    figures = {peer["name"]: peer["tokens/s"].get(ours["work"]) for peer in peers}
+    best = max(filter(None, figures.values()), default=None)
     return (
-        {"Work": f"`{ours['work']}`", f"Tercel, {weights}": ours["tokens/s"]}
-        | figures(rivals)
+        {"Work": f"`{ours['work']}`", f"Tercel, {label}": ours["tokens/s"]}
+        | figures
         | {"Gain": best and ours["tokens/s"] / best}
-        | figures(others)
     )
 
 

@@ -48,8 +48,8 @@ def test_workloads_stand_beside_the_saved_peers():
 
     added = {"work": result(decode_1=616.0, json_64=8732.0), "work-bf16": result(decode_1=330.0)}
     page = manual.rewritten({"cuda": results.read("cuda") | added})
-    assert "| `decode_1` | 616 | 247 | 305 | 308 | 2.00 | 251 |" in page
-    assert "| `json_64` | 8,732 | 4,366 |  |  | 2.00 |  |" in page
+    assert "| `decode_1` | 616 | 247 | 305 | 308 | 2.00 |" in page
+    assert "| `json_64` | 8,732 | 4,366 |  |  | 2.00 |" in page
     assert "| `decode_1` | 330 | 165 | 2.00 |" in page
     assert "vLLM 0.26 and llama.cpp f5e6915. Their figures come from another run" in page
 
