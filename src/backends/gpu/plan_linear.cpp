@@ -14,6 +14,9 @@ static int knob(const char* n, int u) {
 /// Beyond this many rows there are enough tiles to fill a device without split-K.
 constexpr int64_t kMostRowsToSplit = 256;
 
+/// Beyond this many, an MLP waits for the tensor cores, and not for its weights.
+constexpr int64_t kMostRowsToLookAhead = 128;
+
 /// A weight of this size takes longer to read than its launch does to start.
 constexpr int64_t kLargeBytes = 8 << 20;
 
@@ -144,8 +147,7 @@ int32_t choose_splits(const Device& device, const Product& product) {
 }  // namespace
 
 int32_t decode_splits(const Device& device, const PackedWeight& weight) {
-  const int32_t kChainsPerProcessor =
-      weight.chunks >= 64 ? knob("CHAINS", 6) : 6;  // enough that their latency hides behind the memory's
+  constexpr int32_t kChainsPerProcessor = 6;  // enough that their latency hides behind the memory's
   constexpr int32_t kLargestCluster = 8;
   constexpr int32_t kFewestChunks = 2;  // any fewer, and adding up the splits costs more than they save
   const int64_t fitting = max_split_blocks(device.multiprocessors) / column_tiles(weight);
@@ -180,8 +182,12 @@ Plan plan_linear(const Device& device, const Product& product, std::string_view 
     require(suits_dense, "{} cannot serve this weight, or what follows its product", forced);
     return plan_dense_tiles(device, product);
   }
-  if (kernel ? kernel == Kernel::product_warpgroups : device.is_hopper)
-    return plan_warpgroups(device, product, splits);
+  if (kernel ? kernel == Kernel::product_warpgroups : device.is_hopper) {
+    Plan plan = plan_warpgroups(device, product, splits);
+    if (product.rows <= kMostRowsToLookAhead && knob("WL", 1))
+      plan.warpgroups.lookahead = plan_lookahead(product, static_cast<int32_t>(plan.blocks));
+    return plan;
+  }
   if (kernel) return plan_tiles(device, product, splits, *kernel);
 
   const Plan short_tiles = plan_tiles(device, product, splits, Kernel::short_tiles);

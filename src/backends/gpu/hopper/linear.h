@@ -41,7 +41,8 @@ class WarpgroupProduct : Block {
       const int warp = uniform(warp_index());
       if (warp == 0 && is_elected()) block.feed_weights();
       if (warp == 1 && is_elected()) block.feed_inputs();
-      if (warp == 2 && params.product.lookahead.pages > 0) block.look_ahead();
+      if (warp == 2 && params.product.lookahead.pages > 0) block.prefetch_cache();
+      if (warp == 3 && block.tiling.lookahead.runs > 0) block.prefetch_next_weight();
     } else {
       if constexpr (kLendsRegisters) Registers<kMostGroups>::take();
       WarpgroupProduct(params).consume();

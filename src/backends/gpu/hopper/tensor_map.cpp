@@ -55,12 +55,12 @@ CUtensorMap describe(void* origin, std::optional<DType> dtype, int64_t width,
   const auto swizzle = box_width * value_bytes == kPanelBytes ? CU_TENSOR_MAP_SWIZZLE_128B
                        : box_width * value_bytes == 64        ? CU_TENSOR_MAP_SWIZZLE_64B
                                                               : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // The next box of a matrix continues the same rows, but what follows a head is seldom wanted.
+  const auto promotion = rank == 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
-  const CUresult result = encode(
-      &map, type, rank, origin, sizes.data(), strides.data(), box.data(), steps.data(),
-      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-      getenv("P256") && rank == 2 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, type, rank, origin, sizes.data(), strides.data(), box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<DeviceError>(result == CUDA_SUCCESS, "CUDA cannot describe a tensor whose strides are {} bytes",
                        fmt::join(strides.begin(), strides.begin() + rank - 1, ", "));
   return map;
