@@ -8,32 +8,45 @@
 namespace tercel {
 namespace {
 
-/// compressed-tensors puts it in the module, ModelOpt in its projection, and old files have one for both.
-float read_cache_scale(const Tensors& tensors, const std::string& module, char part) {
-  for (const std::string& name :
-       {fmt::format("{}.{}_scale", module, part), fmt::format("{0}.{1}_proj.{1}_scale", module, part),
-        module + ".kv_scale"}) {
-    if (!tensors.has(name)) continue;
-    const std::vector<float> scale = tensors.floats(name, tensors.at(name).shape);
-    require<CheckpointError>(scale.size() == 1,
-                             "the tensor {} has {} values, and an FP8 cache takes one scale", name,
-                             scale.size());
-    require<CheckpointError>(is_cache_scale(scale[0]), "the tensor {} is {}, expected 2^-20 to 128", name,
-                             scale[0]);
-    return scale[0];
+using Endings = std::initializer_list<std::string_view>;
+
+/// Quantizers put a scale in the attention module itself, or in any one of its children.
+std::vector<std::string> names_beside(const Tensors& tensors, const std::string& projection,
+                                      Endings endings) {
+  const std::string module = projection.substr(0, projection.rfind('.') + 1);
+  std::vector<std::string> names;
+  for (auto it = tensors.all().lower_bound(module);
+       it != tensors.all().end() && it->first.starts_with(module); ++it) {
+    if (std::ranges::any_of(endings, [&](std::string_view ending) { return it->first.ends_with(ending); }))
+      names.push_back(it->first);
   }
-  return 1;
+  return names;
+}
+
+float read_cache_scale(const Tensors& tensors, const std::string& projection, Endings endings) {
+  float largest = 0;
+  for (const std::string& name : names_beside(tensors, projection, endings)) {
+    for (const float scale : tensors.floats(name, tensors.at(name).shape)) {
+      require<CheckpointError>(is_cache_scale(scale), "the tensor {} has the scale {}, expected 2^-20 to 128",
+                               name, scale);
+      largest = std::max(largest, scale);
+    }
+  }
+  return largest > 0 ? largest : 1;
 }
 
 }  // namespace
 
-CacheScales CacheScales::read(const Tensors& tensors, const std::string& module) {
-  return {read_cache_scale(tensors, module, 'k'), read_cache_scale(tensors, module, 'v')};
+CacheScales CacheScales::read(const Tensors& tensors, const std::string& projection) {
+  return {read_cache_scale(tensors, projection, {".k_scale", ".kv_scale", ".k_proj.output_scale"}),
+          read_cache_scale(tensors, projection, {".v_scale", ".kv_scale", ".v_proj.output_scale"})};
 }
 
-bool CacheScales::is_among(std::string_view name) {
-  constexpr std::string_view kEndings[] = {".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale"};
-  return std::ranges::any_of(kEndings, [&](std::string_view ending) { return name.ends_with(ending); });
+std::vector<std::string> CacheScales::tensors_beside(const Tensors& tensors, const std::string& projection) {
+  return names_beside(
+      tensors, projection,
+      {".k_scale", ".v_scale", ".kv_scale", ".q_scale", ".prob_scale", ".k_proj.output_scale",
+       ".v_proj.output_scale", ".q_proj.output_scale", ".k_zero_point", ".v_zero_point", ".q_zero_point"});
 }
 
 }  // namespace tercel

@@ -2,16 +2,18 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "checkpoint/tensors.h"
 
 namespace tercel {
 
+/// These functions take the name of an attention module's output projection.
 struct CacheScales {
-  /// Those of an attention module, such as "model.layers.0.self_attn". Any that is not stored is 1.
-  static CacheScales read(const Tensors& tensors, const std::string& module);
-  /// Whether a tensor holds one, or a scale that only attention in FP8 would use.
-  static bool is_among(std::string_view name);
+  /// Any that is not stored is 1. Of scales for each head, the largest serves them all.
+  static CacheScales read(const Tensors& tensors, const std::string& projection);
+  /// The tensors that hold them, and those that only attention in FP8 would use.
+  static std::vector<std::string> tensors_beside(const Tensors& tensors, const std::string& projection);
 
   float keys = 1;
   float values = 1;

@@ -86,6 +86,7 @@ QuantizedMatrix QuantizationConfig::read_layer(const Tensors& tensors, const std
     const int version = version_of(*this, integers, std::span(stored.zeros.get(), groups * across));
     matrix = format == Format::awq ? from_awq(std::move(stored)) : from_gptq(std::move(stored), version);
   }
+  if (rounds_under_int4 && takes_fp8_inputs(matrix)) matrix.rounding = {InputRounding::Scale::token};
   if (tensors.has(order))
     sort_into_groups(matrix, std::span(tensors.words(order, {inputs}).get(), inputs), order);
   return matrix;

@@ -30,6 +30,7 @@ struct QuantizationConfig {
   int64_t block_outputs = 0;  ///< that share a group's scale, if more than one do
   /// Of the FP8 layers' inputs. A layer that lacks its fixed scale is not rounded.
   InputRounding::Scale rounding = InputRounding::Scale::none;
+  bool rounds_under_int4 = false;  ///< with a scale for each token
 };
 
 /// The tensor that holds a layer's codes in any format, or null if the layer is not quantized.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <map>
 
 #include "checkpoint/quantization.h"
 #include "core/check.h"
@@ -107,11 +108,16 @@ void check_layout(const Settings& format) {
     format.refuse(fmt::format("one of {}", fmt::join(kLayouts, ", ")));
 }
 
+/// Of one of compressed-tensors' sets of arguments.
+bool is_plain_fp8(const Settings& arguments) {
+  return arguments["type"].text("int") == "float" && arguments["num_bits"].integer(0, 64, 8) == 8 &&
+         arguments["symmetric"].flag(true);
+}
+
 /// Leaving activations in 16 bits is always valid, so any scheme but FP8's usual ones means that. A dynamic
 /// scale for a whole tensor becomes one for each token, which keeps an answer independent of its batch.
 Rounding read_rounding(const Settings& activations) {
-  if (activations["type"].text("int") != "float" || activations["num_bits"].integer(0, 64, 8) != 8)
-    return Rounding::none;
+  if (!is_plain_fp8(activations)) return Rounding::none;
   const std::string strategy = activations["strategy"].text("tensor");
   if (!activations["dynamic"].is_text() && !activations["dynamic"].flag(false))
     return strategy == "tensor" ? Rounding::fixed : Rounding::none;
@@ -123,8 +129,7 @@ Rounding read_rounding(const Settings& activations) {
 /// A checkpoint only offers scales for an FP8 cache, and the user decides whether to have one.
 void check_cache_scheme(const Settings& scheme) {
   if (!scheme || (scheme.is_text() && lower_case(scheme.text()) == "fp8")) return;
-  if (scheme.is_text() || scheme["type"].text("int") != "float" || scheme["num_bits"].integer(0, 64, 8) != 8)
-    scheme.refuse("FP8 or null");
+  if (scheme.is_text() || !is_plain_fp8(scheme)) scheme.refuse("symmetric FP8, or null");
 }
 
 /// One of compressed-tensors' `config_groups`.
@@ -147,8 +152,8 @@ QuantizationConfig read_scheme(const Settings& scheme) {
   } else {
     weights["type"].expect("int");
   }
-  if (found.code_type == CodeType::int4)
-    scheme["input_activations"].expect("null", "Tercel reads int4 only as W4A16");
+  if (found.code_type == CodeType::int4 && rounding == Rounding::none)
+    scheme["input_activations"].expect("null", "Tercel reads int4 only as W4A16 or W4AFP8");
   weights["dynamic"].expect("false");
   const std::string strategy = weights["strategy"].text("group");
   constexpr std::string_view kStrategies[] = {"tensor", "channel", "group", "tensor_group", "block"};
@@ -161,18 +166,18 @@ QuantizationConfig read_scheme(const Settings& scheme) {
   return found;
 }
 
-QuantizationConfig read_compressed_tensors(const Settings& settings) {
-  check_layout(settings["format"]);
+std::optional<QuantizationConfig> read_compressed_tensors(const Settings& settings) {
   // Sparse weights in the dense format are stored with their zeros, like any others.
   settings["sparsity_config"]["format"].expect("dense");
   check_cache_scheme(settings["kv_cache_scheme"]);
   std::optional<QuantizationConfig> found;
-  std::optional<bool> symmetric;     // of the integers, since floats always are
-  std::optional<Rounding> rounding;  // of the FP8 groups, if they agree
+  std::optional<bool> symmetric;           // of the integers, since floats always are
+  std::map<CodeType, Rounding> roundings;  // none, unless the type's groups agree
   for (const auto& [name, scheme] : settings["config_groups"].members()) {
+    if (!scheme["weights"] && !scheme["output_activations"]) continue;  // it only allows attention in FP8
     const QuantizationConfig group = read_scheme(scheme);
-    if (group.code_type == CodeType::fp8)
-      rounding = rounding.value_or(group.rounding) == group.rounding ? group.rounding : Rounding::none;
+    if (roundings.emplace(group.code_type, group.rounding).first->second != group.rounding)
+      roundings[group.code_type] = Rounding::none;
     if (is_integer(group.code_type)) {
       if (symmetric && group.symmetric != *symmetric)
         scheme["weights"]["symmetric"].refuse("the same in every group");
@@ -183,13 +188,17 @@ QuantizationConfig read_compressed_tensors(const Settings& settings) {
       scheme["weights"]["block_structure"].refuse("the same in every group");
     if (!found || found->block_outputs == 0) found = group;
     found->symmetric = symmetric.value_or(true);
-    found->rounding = rounding.value_or(Rounding::none);
   }
+  if (const Settings format = settings["format"]; found || format.text("") != "dense") check_layout(format);
   constexpr std::string_view kNotes[] = {
       "dequantize",     "global_compression_ratio", "ignore", "quantization_status",
       "run_compressed", "use_optimized_inference",  "version"};
   settings.refuse_unread(kNotes);
-  return found.value_or(QuantizationConfig{.format = Format::compressed_tensors});
+  if (settings["format"].text() == "dense") return std::nullopt;
+  QuantizationConfig config = found.value_or(QuantizationConfig{.format = Format::compressed_tensors});
+  config.rounding = roundings[CodeType::fp8];
+  config.rounds_under_int4 = roundings[CodeType::int4] == Rounding::token;
+  return config;
 }
 
 QuantizationConfig read_fp8(const Settings& settings) {
@@ -209,7 +218,7 @@ QuantizationConfig read_fp8(const Settings& settings) {
 }
 
 /// NVIDIA's Model Optimizer. Its AWQ and SmoothQuant variants scale the inputs too, and are refused.
-QuantizationConfig read_modelopt(const Settings& settings) {
+std::optional<QuantizationConfig> read_modelopt(const Settings& settings) {
   if (const Settings inner = settings["quantization"]) {
     constexpr std::string_view kNotes[] = {"producer"};
     settings.refuse_unread(kNotes);
@@ -223,7 +232,9 @@ QuantizationConfig read_modelopt(const Settings& settings) {
       name.refuse(fmt::format("one of {}", fmt::join(kAlgorithms, ", ")));
     return algorithm;
   };
-  const std::string algorithm = read_algorithm(settings["quant_algo"]);
+  const bool is_cache_only =
+      !settings["quant_algo"] && (settings["kv_cache_quant_algo"] || settings["kv_cache_scheme"]);
+  const std::string algorithm = is_cache_only ? "" : read_algorithm(settings["quant_algo"]);
   for (const auto& [layer, own] : settings["quantized_layers"].members()) read_algorithm(own["quant_algo"]);
   if (const Settings cache = settings["kv_cache_quant_algo"]; lower_case(cache.text("none")) != "none")
     check_cache_scheme(cache);
@@ -241,10 +252,11 @@ QuantizationConfig read_modelopt(const Settings& settings) {
   constexpr std::string_view kInTensors[] = {"config_groups", "exclude_modules", "group_size",  "ignore",
                                              "producer",      "quant_library",   "quant_method"};
   settings.refuse_unread(kInTensors);
-  return found;
+  return is_cache_only ? std::nullopt : std::optional(found);
 }
 
-QuantizationConfig read_method(const Settings& settings) {
+/// Empty if the settings are only for the KV cache.
+std::optional<QuantizationConfig> read_method(const Settings& settings) {
   const std::string method =
       (settings["quant_method"] | settings["method"]).text(settings["zero_point"] ? "awq" : "gptq");
   if (method == "compressed-tensors") return read_compressed_tensors(settings);
@@ -274,11 +286,11 @@ std::optional<QuantizationConfig> QuantizationConfig::read(const Settings& confi
         Settings::read_if_present(folder / "quantize_config.json"),
         Settings::read_if_present(folder / "quant_config.json"),
         Settings::read_if_present(folder / "hf_quant_config.json")["quantization"]}) {
-    if (!settings) continue;
-    const QuantizationConfig found = read_method(settings);
+    const auto found = settings ? read_method(settings) : std::nullopt;
+    if (!found) continue;
     if (!first) first = found;
-    if (found.format != first->format) settings["quant_method"].refuse("the same as in the other settings");
-    if (found.gptq_version != first->gptq_version && !(found.symmetric && first->symmetric))
+    if (found->format != first->format) settings["quant_method"].refuse("the same as in the other settings");
+    if (found->gptq_version != first->gptq_version && !(found->symmetric && first->symmetric))
       (settings["checkpoint_format"] | settings["format"]).refuse("the same as in the other settings");
   }
   return first;

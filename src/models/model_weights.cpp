@@ -241,11 +241,11 @@ class Loader {
     return biases;
   }
 
-  /// A GPU expands codes with a bfloat16 or float16 scale, so they are made with one that is exact in both.
+  /// A GPU multiplies by a scale in 16 bits, so it must be rounded before anything is divided by it.
   CacheScales cache_scales(const AttentionSpec& attention) const {
     if (!options_.has_fp8_cache) return {};
-    const std::string output = model_.naming.prefix + attention.output.parts[0].name;
-    const CacheScales stored = CacheScales::read(tensors_, output.substr(0, output.rfind('.')));
+    const CacheScales stored =
+        CacheScales::read(tensors_, model_.naming.prefix + attention.output.parts[0].name);
     return {static_cast<float>(BFloat16(stored.keys)), static_cast<float>(BFloat16(stored.values))};
   }
 

@@ -54,6 +54,11 @@ class UsedTensors {
       for (const auto& part : projection->parts)
         add_linear(model.naming.prefix + part.name, projection->has_bias);
     }
+    for (const LayerSpec& layer : model.layers) {
+      for (std::string& name : CacheScales::tensors_beside(
+               checkpoint.tensors(), model.naming.prefix + layer.attention.output.parts[0].name))
+        names_.insert(std::move(name));
+    }
     // A decoder's file may hold an LM head even if it is not loaded, as when the model embeds.
     if (!model.is_encoder || model.is_tied) add_linear(model.naming.head, false);
   }
@@ -111,8 +116,7 @@ ModelSpec as_stored(ModelSpec model, const Checkpoint& checkpoint, std::initiali
     }
   }
   tensors.refuse_unused([&](const std::string& name) {
-    return used.has(name) || is_buffer(name) || (checkpoint.is_quantized() && CacheScales::is_among(name)) ||
-           (is_in_spare_part(name, model) && !used.has_layer_of(name));
+    return used.has(name) || is_buffer(name) || (is_in_spare_part(name, model) && !used.has_layer_of(name));
   });
   return model;
 }

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import tercel
-from checkpoints import change_tensors
+from checkpoints import change_config, change_tensors
 from tercel import _native
 
 FP8 = {"quant_method": "fp8"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+EIGHT = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 ATTENTION = "model.layers.0.self_attn"
 IDS = [5, 17, 3, 101, 42, 7, 7, 190]
 
@@ -28,7 +29,14 @@ def test_an_fp8_cache_holds_twice_the_tokens(tiny, device):
 
 
 @pytest.mark.parametrize(
-    "names", [["k_scale", "v_scale"], ["k_proj.k_scale", "v_proj.v_scale"], ["kv_scale"]]
+    "names",
+    [
+        ["k_scale", "v_scale"],
+        ["k_proj.k_scale", "v_proj.v_scale"],
+        ["kv_scale"],
+        ["qkv_proj.k_scale", "attn.v_scale"],
+        ["k_proj.output_scale", "v_proj.output_scale"],
+    ],
 )
 def test_only_an_fp8_cache_uses_a_checkpoints_scales(make_tiny, names):
     folder = make_tiny(quantization_config=GPTQ)
@@ -38,7 +46,48 @@ def test_only_an_fp8_cache_uses_a_checkpoints_scales(make_tiny, names):
     assert abs(load(folder, cache_dtype="fp8").logits(IDS) - before["fp8"]).max() > 0.5  # nearly all clip
 
 
-@pytest.mark.parametrize("scale", [[0.0], [np.nan], [1e3], [1, 2]])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "quant_method": "compressed-tensors",
+            "format": "dense",
+            "kv_cache_scheme": EIGHT,
+            "config_groups": {"attention": {"format": "dense", "weights": None, "input_activations": EIGHT}},
+        },
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+)
+def test_dense_weights_may_come_with_a_scale_for_each_head(tiny, settings):
+    change_tensors(tiny, {f"{ATTENTION}.v_scale": np.float32([0.01])})
+    expected = load(tiny, cache_dtype="fp8").logits(IDS)
+    change_config(tiny, {"quantization_config": settings})
+    change_tensors(
+        tiny,
+        {f"{ATTENTION}.v_scale": np.float32([0.001, 0.01]), f"{ATTENTION}.v_zero_point": np.float32([0, 0])},
+    )
+    assert (load(tiny, cache_dtype="fp8").logits(IDS) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "rounds"),
+    [
+        (EIGHT, EIGHT, True),
+        (EIGHT, EIGHT | {"dynamic": True, "strategy": "token"}, True),
+        (EIGHT, EIGHT | {"symmetric": False}, False),
+        (EIGHT, None, False),
+        ({"num_bits": 4, "group_size": 128}, EIGHT | {"dynamic": True, "strategy": "token"}, True),
+        ({"num_bits": 4, "group_size": 128}, None, False),
+    ],
+)
+def test_hopper_rounds_only_as_a_scheme_asks(tiny, weights, activations, rounds):
+    groups = {"a": {"weights": weights, "input_activations": activations}}
+    settings = {"quant_method": "compressed-tensors", "format": "mixed-precision", "config_groups": groups}
+    change_config(tiny, {"quantization_config": settings})
+    assert any(kernel == "round-rows" for _, kernel in _native.explain(tiny, prompt=16)["launches"]) == rounds
+
+
+@pytest.mark.parametrize("scale", [[0.0], [np.nan], [1e3], [1, -2]])
 def test_an_unusable_cache_scale_is_named(make_tiny, scale):
     folder = make_tiny(quantization_config=GPTQ)
     change_tensors(folder, {f"{ATTENTION}.v_scale": np.float32(scale)})

@@ -305,7 +305,7 @@ def test_settings_that_disagree_about_the_zeros_are_refused(make_tiny):
         "model.norm.bias",
         "model.layers.0.self_attn.o_proj.bias",
         "model.layers.0.self_attn.q_norm.weight",
-        "model.layers.0.self_attn.k_scale",
+        "model.layers.0.mlp.k_scale",
         "model.layers.1.mlp.up_proj.lora_A.weight",
         "model.layers.1.mlp.up_proj.weight_scale",
         "model.layers.2.input_layernorm.weight",

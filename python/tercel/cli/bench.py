@@ -157,7 +157,8 @@ def serve(
     url: Annotated[str, Argument(help="Of any server with OpenAI's API.")] = "http://127.0.0.1:8000",
     *,
     model: Annotated[
-        list[str] | None, Option(help="Its name there. Several take turns.  [default: the first listed]")
+        list[str] | None,
+        Option(help="Its name there. If repeated, requests rotate.  [default: the first listed]"),
     ] = None,
     api_key: Annotated[str | None, Option(envvar="TERCEL_API_KEY", help="The bearer token.")] = None,
     work: Annotated[

@@ -36,7 +36,13 @@ ActivationDType = Annotated[
     str, Option(metavar="auto|fp8", help="On Hopper, fp8 speeds up a prefill under int4 weights.")
 ]
 CacheDType = Annotated[
-    str, Option("--cache-dtype", "--kv-cache-dtype", metavar="auto|fp8", help="fp8 halves the KV cache.")
+    str,
+    Option(
+        "--cache-dtype",
+        "--kv-cache-dtype",
+        metavar="auto|fp8",
+        help="With fp8, keys and values take a byte each.",
+    ),
 ]
 Threads = Annotated[int | None, Option(help="CPU threads.  [default: all]")]
 CacheSize = Annotated[str | None, Option(metavar="SIZE", help="Of the KV cache, such as 2GiB.")]

@@ -122,7 +122,6 @@ struct WarpgroupTiling {
   Columns narrow;  ///< these come last, so that a partly filled wave is spread over the whole device
   int32_t wide_tiles = 0;
   int32_t tiles = 0;
-  Lookahead lookahead;  ///< all at once, when the GEMM's own reads are under way
 
   // Shared memory.
   int32_t stages = 0;
@@ -135,6 +134,8 @@ struct WarpgroupTiling {
 /// The first pages of a decode step's KV cache, which its QKV GEMM brings into the L2 cache. That GEMM is too
 /// small to keep the memory busy, and attention does nothing but read.
 struct CacheLookahead {
+  static constexpr int kDelay = 2000;  ///< cycles, so that the GEMM's own reads go first
+
   int32_t pages = 0;  ///< of keys or of values, among all the sequences
 };
 

@@ -7,15 +7,8 @@
 namespace tercel::gpu {
 namespace {
 
-static int knob(const char* n, int u) {
-  const char* v = getenv(n);
-  return v && *v ? atoi(v) : u;
-}  // EXPERIMENT
 /// Beyond this many rows there are enough tiles to fill a device without split-K.
 constexpr int64_t kMostRowsToSplit = 256;
-
-/// Beyond this many, an MLP waits for the tensor cores, and not for its weights.
-constexpr int64_t kMostRowsToLookAhead = 128;
 
 /// A weight of this size takes longer to read than its launch does to start.
 constexpr int64_t kLargeBytes = 8 << 20;
@@ -182,12 +175,8 @@ Plan plan_linear(const Device& device, const Product& product, std::string_view 
     require(suits_dense, "{} cannot serve this weight, or what follows its product", forced);
     return plan_dense_tiles(device, product);
   }
-  if (kernel ? kernel == Kernel::product_warpgroups : device.is_hopper) {
-    Plan plan = plan_warpgroups(device, product, splits);
-    if (product.rows <= kMostRowsToLookAhead && knob("WL", 1))
-      plan.warpgroups.lookahead = plan_lookahead(product, static_cast<int32_t>(plan.blocks));
-    return plan;
-  }
+  if (kernel ? kernel == Kernel::product_warpgroups : device.is_hopper)
+    return plan_warpgroups(device, product, splits);
   if (kernel) return plan_tiles(device, product, splits, *kernel);
 
   const Plan short_tiles = plan_tiles(device, product, splits, Kernel::short_tiles);

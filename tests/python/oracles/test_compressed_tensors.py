@@ -27,6 +27,7 @@ SCHEMES = [
     "W8A16",
     "W4A16",
     "W4A16_ASYM",
+    "W4AFP8",
     "NVFP4",
     "NVFP4A16",
     "MXFP4A16",

@@ -41,8 +41,7 @@ class WarpgroupProduct : Block {
       const int warp = uniform(warp_index());
       if (warp == 0 && is_elected()) block.feed_weights();
       if (warp == 1 && is_elected()) block.feed_inputs();
-      if (warp == 2 && params.product.lookahead.pages > 0) block.prefetch_cache();
-      if (warp == 3 && block.tiling.lookahead.runs > 0) block.prefetch_next_weight();
+      if (warp == 2 && params.product.lookahead.pages > 0) block.look_ahead();
     } else {
       if constexpr (kLendsRegisters) Registers<kMostGroups>::take();
       WarpgroupProduct(params).consume();

@@ -98,20 +98,10 @@ class ProductBlock {
     });
   }
 
-  // These are for one whole warp. TMA works in order, so they let the GEMM's own first reads go ahead.
-
-  TERCEL_DEVICE void prefetch_next_weight() const {
-    const Lookahead& ahead = tiling.lookahead;
-    await_own_reads();
-    TERCEL_LOOP
-    for (int run = lane_in_grid(); run < ahead.runs; run += kLanes * static_cast<int>(gridDim.x))
-      prefetch(product.next_weight.data + ahead.offset + int64_t{run} * ahead.stride, ahead.bytes);
-  }
-
-  /// A lane takes a page of keys or of values, and the sequences take turns.
-  TERCEL_DEVICE void prefetch_cache() const {
+  /// For one whole warp. A lane takes a page of keys or of values, and the sequences take turns.
+  TERCEL_DEVICE void look_ahead() const {
     const RotaryAppend& op = product.append;
-    const int index = lane_in_grid();
+    const int index = lane_index() * static_cast<int>(gridDim.x) + block_index();
     const int sequence = index % op.next_batch;
     const int page = index / op.next_batch / 2;
     const Heads& cache = index / op.next_batch % 2 == 0 ? op.key_cache : op.value_cache;
@@ -119,7 +109,8 @@ class ProductBlock {
     const bool exists =
         index < product.lookahead.pages && page * op.pages.size < op.next_keys.lengths[sequence];
     const int32_t entry = exists ? op.pages.table[op.next_keys.starts[sequence] / op.pages.size + page] : 0;
-    await_own_reads();
+    await_predecessor_only();
+    Pace(CacheLookahead::kDelay).wait();
     if (exists) prefetch(static_cast<const std::byte*>(cache.data) + int64_t{entry} * bytes, bytes);
   }
 
@@ -144,16 +135,6 @@ class ProductBlock {
   const WarpgroupTiling& tiling;
 
  private:
-  TERCEL_DEVICE static int lane_in_grid() {
-    return lane_index() * static_cast<int>(gridDim.x) + block_index();
-  }
-
-  TERCEL_DEVICE static void await_own_reads() {
-    constexpr int kCycles = 2000;
-    await_predecessor_only();
-    Pace(kCycles).wait();
-  }
-
   /// Each of two blocks fetches half of the rows for both.
   TERCEL_DEVICE void fetch_panel(uint32_t to, const ProductTile& tile, int column, Barrier& full) const {
     if (!paired()) return copy_panel(to, params.input, tile.first_row, column, full);
