@@ -58,8 +58,8 @@ struct Float8 {
 
   Float8() = default;
 
-  /// Anything larger becomes the largest.
-  constexpr explicit Float8(float value) : bits(0) {
+  /// Anything larger becomes the largest. On a GPU, a call that was not inlined would need scratch memory.
+  [[gnu::always_inline]] constexpr explicit Float8(float value) : bits(0) {
     const auto word = std::bit_cast<uint32_t>(value);
     const uint32_t magnitude = word & 0x7fffffff;
     uint32_t narrow = 0;
