@@ -34,8 +34,9 @@ install: $(INSTALLED)
 
 test: test-cpp test-python
 
+# nproc would report OMP_NUM_THREADS, which is meant for each test's own threads.
 test-cpp: build-tests
-	ctest --test-dir build/test --parallel $$(nproc) --verbose
+	ctest --test-dir build/test --parallel $$(env -u OMP_NUM_THREADS nproc) --verbose
 
 test-python: test-packages
 	$(BIN)/pytest
