@@ -16,25 +16,37 @@
 namespace tercel::python {
 namespace {
 
-void explain_cache(const ModelSpec& model, int32_t context, nb::dict& facts) {
+/// The step that is shown.
+struct Work {
+  int32_t context;
+  int32_t streams;
+  std::optional<int32_t> prompt;
+  bool fp8_cache;
+};
+
+void explain_cache(const ModelSpec& model, int32_t context, DType dtype, nb::dict& facts) {
   const std::vector<LayerCacheShape> shapes = cache_shapes(model, context);
-  const CacheLayout layout(shapes, DType::float16, EngineOptions().page_size);
+  const CacheLayout layout(shapes, dtype, EngineOptions().page_size);
   facts["sliding_layers"] = std::ssize(shapes) - std::ranges::count(shapes, 0, &LayerCacheShape::window);
   facts["window"] = std::ranges::max(shapes, {}, &LayerCacheShape::window).window;
+  facts["cache_bits"] = 8 * size_of(dtype);
   facts["token_bytes"] = layout.page_bytes() * layout.bundles() / layout.page_size();
   facts["sequence_bytes"] = layout.page_bytes() * layout.peak_pages(context, gpu::kStepTokens);
 }
 
 /// Has `streams` sequences decode their second token, or prefill `prompt` tokens each.
-void run_step(Backend& backend, const ModelSpec& model, ModelWeights weights, DType dtype, int32_t context,
-              int32_t streams, std::optional<int32_t> prompt) {
+void run_step(Backend& backend, const ModelSpec& model, ModelWeights weights, DType dtype, const Work& work) {
+  const auto& [context, streams, prompt, fp8_cache] = work;
   const int32_t count = prompt.value_or(1);
-  const CacheLayout layout(cache_shapes(model, context), dtype, EngineOptions().page_size);
+  const CacheLayout layout(cache_shapes(model, context), fp8_cache ? DType::float8 : dtype,
+                           EngineOptions().page_size);
   const Decoder decoder(backend, model, std::move(weights), dtype,
                         {int64_t{streams} * count, streams, context});
   const KvCache cache(backend, layout, 1);
-  StepRunner runner(backend, decoder, cache,
-                    backend.allocate(backend.workspace_bytes(decoder.workspace_limits())), model.vocabulary);
+  WorkspaceLimits needs = decoder.workspace_limits();
+  if (fp8_cache) needs.fp8_keys = layout.page_stride() * ceil_div(context, layout.page_size());
+  StepRunner runner(backend, decoder, cache, backend.allocate(backend.workspace_bytes(needs)),
+                    model.vocabulary);
   Step step;
   for (int32_t i = 0; i < streams; ++i)
     step.push_back(blank_piece(layout, count, prompt ? Phase::prefill : Phase::decode));
@@ -61,28 +73,30 @@ void run_pass(Backend& backend, const ModelSpec& model, const ModelWeights& weig
 }
 
 nb::list explain_launches(ModelSpec model, bool generates, const StoredFormats& formats, int64_t weight_bytes,
-                          int32_t context, int32_t streams, std::optional<int32_t> prompt) {
-  model.limit_context(context);
+                          const Work& work) {
+  model.limit_context(work.context);
   const std::unique_ptr<Backend> backend = open_paper_gpu();
   const DType dtype = choose_dtype({}, model, backend->info());
   ModelWeights weights = outline_weights(*backend, model, formats, dtype);
   weights.bytes_per_step = weight_bytes;
   if (!generates) {
-    run_pass(*backend, model, weights, dtype, streams, *prompt);
+    run_pass(*backend, model, weights, dtype, work.streams, *work.prompt);
   } else {
-    run_step(*backend, model, std::move(weights), dtype, context, streams, prompt);
+    run_step(*backend, model, std::move(weights), dtype, work);
   }
   nb::list launches;
-  for (const auto& [work, kernel] : take_launches()) launches.append(nb::make_tuple(work, kernel));
+  for (const auto& [op, kernel] : take_launches()) launches.append(nb::make_tuple(op, kernel));
   return launches;
 }
 
 nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max_context, int32_t streams,
-                 std::optional<int32_t> prompt) {
+                 std::optional<int32_t> prompt, bool fp8_cache) {
   const ModelFiles files(folder);
   const Settings config = files.config();
   const CheckpointSpec checkpoint = CheckpointSpec::read(folder, config);
   const bool generates = !checkpoint.is_encoder();
+  require(generates || !fp8_cache,
+          "cache_dtype is fp8, and this model has no KV cache: it does not generate");
   const auto gguf = files.is_gguf() ? std::optional(files.weights(config)) : std::nullopt;
   const ModelSpec model = gguf ? as_stored(checkpoint.transformer(), *gguf) : checkpoint.transformer();
   const StoredFormats formats{QuantizationConfig::read(config, folder), gguf ? &gguf->tensors() : nullptr};
@@ -110,10 +124,11 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
   facts["quantization"] = weights.quantization.empty() ? std::nullopt : std::optional(weights.quantization);
   facts["parameters"] = weights.parameters;
   facts["weight_bytes"] = weights.bytes;
-  if (generates) explain_cache(model, context, facts);
+  if (generates) explain_cache(model, context, fp8_cache ? DType::float8 : DType::float16, facts);
   facts["streams"] = streams;
   facts["prompt"] = prompt;
-  facts["launches"] = explain_launches(model, generates, formats, weights.bytes, context, streams, prompt);
+  facts["launches"] =
+      explain_launches(model, generates, formats, weights.bytes, {context, streams, prompt, fp8_cache});
   return facts;
 }
 
@@ -121,7 +136,7 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
 
 void bind_explanation(nb::module_& module) {
   module.def("explain", explain, nb::arg("folder"), nb::arg("max_context") = nb::none(),
-             nb::arg("streams") = 1, nb::arg("prompt") = nb::none());
+             nb::arg("streams") = 1, nb::arg("prompt") = nb::none(), nb::arg("fp8_cache") = false);
 }
 
 }  // namespace tercel::python

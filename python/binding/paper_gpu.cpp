@@ -115,6 +115,9 @@ void launch_rotary_append(Stream*, const RotaryAppend& op) {
   describe(op, parts);
   write_down(fmt::format("{}", fmt::join(parts, ", ")), "rotary-append");
 }
+void launch_widen_cache(Stream*, const WidenParams&) {
+  write_down("keys and values to 16 bits", "widen-cache");
+}
 void launch_summarize(Stream*, const SampleParams&) {
   write_down("maxima and sums of the logits, by segment", "sample/summarize");
 }
@@ -125,7 +128,6 @@ void launch_choose(Stream*, const SampleParams&) { write_down("sampling", "sampl
 
 // These are no part of a forward pass that is explained.
 void launch_transfer(Stream*, const TransferParams&) {}
-void launch_widen_cache(Stream*, const WidenParams&) {}
 void launch_round_head(Stream*, const ScreenParams&) {}
 void launch_adapt(Stream*, const AdaptParams&) {}
 void launch_probe(Stream*, DType, ProbeTiles*) {}

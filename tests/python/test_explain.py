@@ -30,6 +30,22 @@ def test_an_int4_decoder():
     ]
 
 
+def test_an_fp8_cache_is_half_the_size():
+    result = tercel("explain", ROOT / "examples/qwen2-7b-gptq-int4", "--cache-dtype", "fp8")
+    assert result.stdout.splitlines()[3] == "KV cache  28.7 kB for a token in 8 bits, in 28 layers"
+
+
+def test_a_prefill_widens_an_fp8_cache_in_each_layer():
+    launches = _native.explain(ROOT / "examples/qwen2-7b-gptq-int4", prompt=2048, fp8_cache=True)["launches"]
+    assert sum("widen" in kernel for _, kernel in launches) == 28
+
+
+def test_an_encoder_refuses_an_fp8_cache(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["modernbert"]["config"]))
+    with pytest.raises(ValueError, match="no KV cache"):
+        _native.explain(tmp_path, fp8_cache=True)
+
+
 def test_a_layer_decodes_one_token_in_five_launches():
     lines = tercel("explain", ROOT / "examples/qwen2-7b-gptq-int4").stdout.splitlines()
     assert lines[6] == f"On an H100, a decode step of 1 sequence is {1 + 28 * 5 + 5} launches:"

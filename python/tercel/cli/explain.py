@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Option
 
 from tercel import _native
+from tercel.api.options import is_fp8
 from tercel.cli import models
 from tercel.cli.terminal import note, write
 from tercel.hub import folders
@@ -26,6 +27,7 @@ def explain(
         int | None,
         Option(min=1, max=1 << 16, help="Show a prefill of so many tokens each, not a decode step."),
     ] = None,
+    cache_dtype: models.CacheDType = "auto",
     as_json: Annotated[bool, Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
     """Show a model's fit, memory and kernels."""
@@ -33,7 +35,7 @@ def explain(
     folder = folders.base_of(found)
     if folders.has_adapter(found):
         note("These are the base model's figures. An adapter adds its weights, and two launches to each GEMM")
-    facts = _native.explain(folder, max_context, streams, prompt)
+    facts = _native.explain(folder, max_context, streams, prompt, is_fp8("cache_dtype", cache_dtype))
     Tokenizer(folder).source()  # which may refuse the model
     if not facts["generates"]:
         facts["context"] = min(stated_length(folder, SentenceSettings(folder)), facts["context"])
@@ -55,7 +57,8 @@ def _memory(facts: dict[str, Any]) -> Iterator[str]:
     yield f"Context   {facts['context']:,} tokens"
     if not facts["generates"]:
         return
-    yield f"KV cache  {_size(facts['token_bytes'])} for a token in 16 bits, in {facts['layers']} layers"
+    token = f"{_size(facts['token_bytes'])} for a token in {facts['cache_bits']} bits"
+    yield f"KV cache  {token}, in {facts['layers']} layers"
     if facts["sliding_layers"]:
         yield f"          {facts['sliding_layers']} layers keep only a window of {facts['window']:,} tokens"
     yield f"          {_size(facts['sequence_bytes'])} for a sequence that fills the context"
