@@ -46,11 +46,16 @@ def test_workloads_stand_beside_the_saved_peers():
             "", "", 1, {}, [{"work": work, "tokens/s": rate} for work, rate in rates.items()]
         )
 
-    added = {"work": result(decode_1=616.0, json_64=8732.0), "work-bf16": result(decode_1=330.0)}
+    added = {
+        "work": result(decode_1=616.0, decode_64=10000.0, json_64=8732.0),
+        "work-bf16": result(decode_1=330.0),
+        "work-lora": result(decode_64=9000.0),
+    }
     page = manual.rewritten({"cuda": results.read("cuda") | added})
     assert "| `decode_1` | 616 | 247 | 305 | 308 | 2.00 |" in page
     assert "| `json_64` | 8,732 | 4,366 |  |  | 2.00 |" in page
     assert "| `decode_1` | 330 | 165 | 2.00 |" in page
+    assert "9,000 tokens a second, which is 90% of their speed with none" in page
     assert "vLLM 0.26 and llama.cpp f5e6915. Their figures come from another run" in page
 
 
