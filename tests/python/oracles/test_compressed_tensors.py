@@ -45,6 +45,9 @@ def observe(layer):
     scales, zeros = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), arguments, whole)
     layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
     layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
+    for name in "input_scale", "input_global_scale":  # uninitialized memory until calibration
+        if hasattr(layer, name):
+            getattr(layer, name).data.fill_(1)
 
 
 @pytest.mark.parametrize(
