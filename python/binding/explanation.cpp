@@ -43,9 +43,7 @@ void run_step(Backend& backend, const ModelSpec& model, ModelWeights weights, DT
   const Decoder decoder(backend, model, std::move(weights), dtype,
                         {int64_t{streams} * count, streams, context});
   const KvCache cache(backend, layout, 1);
-  WorkspaceLimits needs = decoder.workspace_limits();
-  if (fp8_cache) needs.fp8_keys = layout.page_stride() * ceil_div(context, layout.page_size());
-  StepRunner runner(backend, decoder, cache, backend.allocate(backend.workspace_bytes(needs)),
+  StepRunner runner(backend, decoder, cache, allocate_workspace(backend, decoder, layout, context),
                     model.vocabulary);
   Step step;
   for (int32_t i = 0; i < streams; ++i)

@@ -108,6 +108,14 @@ Piece blank_piece(const CacheLayout& layout, int32_t tokens, Phase phase) {
   return {sequence, 0, tokens, 1, true};
 }
 
+Buffer allocate_workspace(Backend& backend, const Decoder& decoder, const CacheLayout& layout,
+                          int32_t context) {
+  WorkspaceLimits needs = decoder.workspace_limits();
+  if (layout.dtype() == DType::float8)
+    needs.fp8_keys = layout.page_stride() * ceil_div(context, layout.page_size());
+  return backend.allocate(backend.workspace_bytes(needs));
+}
+
 LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineOptions& options) {
   check(options);
   const auto folders = adapter_folders(folder, options);
@@ -160,9 +168,7 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   loaded.generation.settle(loaded.vocabulary, model.vocabulary);
 
   // The cache comes last, because it takes a share of what is left.
-  WorkspaceLimits needs = loaded.decoder->workspace_limits();
-  if (options.fp8_cache) needs.fp8_keys = layout.page_stride() * ceil_div(context, options.page_size);
-  Buffer workspace = backend.allocate(backend.workspace_bytes(needs));
+  Buffer workspace = allocate_workspace(backend, *loaded.decoder, layout, context);
   const int32_t pages = choose_pages(backend, options, layout, step_tokens, context);
   loaded.cache = std::make_unique<KvCache>(backend, layout, pages);
   loaded.limits = {.step_tokens = step_tokens,

@@ -14,6 +14,10 @@ namespace tercel {
 /// A sequence of zeros that no scheduler knows, all in the first page, for trying a step out.
 Piece blank_piece(const CacheLayout& layout, int32_t tokens, Phase phase);
 
+/// Enough for any of the decoder's steps over such a cache, with sequences of up to `context` tokens.
+Buffer allocate_workspace(Backend& backend, const Decoder& decoder, const CacheLayout& layout,
+                          int32_t context);
+
 /// A checkpoint on a device, ready to run steps, with every default in `EngineOptions` settled.
 struct LoadedModel {
   static LoadedModel load(const std::filesystem::path& folder, const EngineOptions& options);
