@@ -17,6 +17,7 @@
 namespace tercel {
 
 struct Adapt;
+struct Experts;
 struct LowRankMatrix;
 struct Pool;
 struct Sample;
@@ -71,6 +72,14 @@ struct Context {
   std::string_view kernel;         ///< optional: one of `Backend::kernels`, to overrule the usual choice
 };
 
+/// The sizes of a mixture of experts.
+struct MixtureShape {
+  int64_t experts = 0;
+  int64_t chosen = 0;  ///< by each token
+  int64_t width = 0;   ///< of a token
+  int64_t hidden = 0;  ///< of an expert
+};
+
 /// The largest ops that a workspace must serve.
 struct WorkspaceLimits {
   int64_t rows = 0;  ///< of a linear op's input
@@ -81,6 +90,7 @@ struct WorkspaceLimits {
   int64_t adapter_rank = 0;
   /// Of attention over a `float8` cache: the longest sequence's keys, times their heads and channels.
   int64_t fp8_keys = 0;
+  MixtureShape mixture;
 };
 
 /// What a device is, and what it can do. The defaults are a CPU's.
@@ -144,6 +154,7 @@ class Backend {
   void normalize(const Context& context, const Normalize& op);
   void linear(const Context& context, const Linear& op);
   void adapt(const Context& context, const Adapt& op);
+  void experts(const Context& context, const Experts& op);
   void combine(const Context& context, const Combine& op);
   void quantize(const Context& context, const Quantize& op);
   void dequantize(const Context& context, const Dequantize& op);
@@ -168,6 +179,7 @@ class Backend {
   virtual void run(const Context& context, const Normalize& op) = 0;
   virtual void run(const Context& context, const Linear& op) = 0;
   virtual void run(const Context& context, const Adapt& op) = 0;
+  virtual void run(const Context& context, const Experts& op) = 0;
   virtual void run(const Context& context, const Combine& op) = 0;
   virtual void run(const Context& context, const Quantize& op) = 0;
   virtual void run(const Context& context, const Dequantize& op) = 0;

@@ -59,7 +59,7 @@ void run_pass(Backend& backend, const ModelSpec& model, const ModelWeights& weig
   const Transformer transformer(backend, model, dtype, tokens, length);
   const Activations residual(backend, model.has_narrow_residual ? dtype : DType::float32, tokens,
                              model.width);
-  const Buffer workspace = backend.allocate(backend.workspace_bytes({tokens, model.widest_input()}));
+  const Buffer workspace = backend.allocate(backend.workspace_bytes(model.workspace_limits(tokens)));
   const int32_t* ids = workspace.data<int32_t>();
   const Batch batch{.size = tokens,
                     .tokens = ids,

@@ -37,6 +37,7 @@ class ForwardingBackend : public Backend {
   void run(const Context& context, const Normalize& op) override { inner_.normalize(context, op); }
   void run(const Context& context, const Linear& op) override { inner_.linear(context, op); }
   void run(const Context& context, const Adapt& op) override { inner_.adapt(context, op); }
+  void run(const Context& context, const Experts& op) override { inner_.experts(context, op); }
   void run(const Context& context, const Combine& op) override { inner_.combine(context, op); }
   void run(const Context& context, const Quantize& op) override { inner_.quantize(context, op); }
   void run(const Context& context, const Dequantize& op) override { inner_.dequantize(context, op); }

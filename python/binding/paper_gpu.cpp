@@ -53,6 +53,12 @@ void write_down(const Plan& plan, const ProductParams& params) {
   write_down(fmt::format("{}", fmt::join(parts, ", ")), to_string(plan));
 }
 
+std::string describe_experts(const ProductParams& params, int64_t pairs) {
+  const Linear& op = params.op;
+  return fmt::format("experts' GEMM of {} x {} to {}{}", pairs, op.weight->inputs(),
+                     op.output.columns * (op.gated ? 2 : 1), op.gated ? ", gate" : "");
+}
+
 void write_down(const Plan& plan, const AttentionParams& /*params*/) {
   write_down("attention", to_string(plan));
 }
@@ -80,7 +86,19 @@ std::unique_ptr<Stream> create_device_stream() { return std::make_unique<PaperSt
 std::unique_ptr<Stream> borrow_device_stream(void* /*handle*/) { return create_device_stream(); }
 
 void launch_few_rows(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
-void launch_tiled(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
+void launch_tiled(Stream*, const Plan& plan, const ProductParams& params, const ExpertProjection& experts) {
+  if (experts.strips == 0) return write_down(plan, params);
+  write_down(describe_experts(params, params.op.output.rows), to_string(plan));
+}
+void launch_few_experts(Stream*, const Plan& plan, const FewExpertsParams& params) {
+  const std::string work =
+      describe_experts(params.product, int64_t{params.route.tokens} * params.route.routing.chosen);
+  write_down(params.product.op.gated ? "top-k, norm, " + work : work + ", residual", to_string(plan));
+}
+void launch_route(Stream*, const RouteParams&) { write_down("top-k, sort by expert", "experts/route"); }
+void launch_add_results(Stream*, const AddResultsParams&) {
+  write_down("weighted sum of experts, residual", "experts/add-results");
+}
 void launch_warpgroups(Stream*, const Plan& plan, const ProductParams& params) { write_down(plan, params); }
 void launch_fp8_warpgroups(Stream*, const Plan& plan, const ProductParams& params) {
   write_down(plan, params);

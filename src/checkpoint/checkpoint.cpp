@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include "checkpoint/fused_experts.h"
 #include "checkpoint/quantize.h"
 #include "checkpoint/rearrange.h"
 #include "checkpoint/scaled_formats.h"
@@ -23,10 +24,10 @@ Settings named_weights(const std::filesystem::path& folder, const Settings& conf
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const Settings& config)
     : folder_(folder),
       quantization_(QuantizationConfig::read(config, folder)),
-      tensors_(folder, named_weights(folder, config, is_quantized())) {}
+      tensors_(split_experts(Tensors(folder, named_weights(folder, config, is_quantized())))) {}
 
 Checkpoint::Checkpoint(const GgufFile& file)
-    : tensors_(file.name(), file.tensors()),
+    : tensors_(split_experts({file.name(), file.tensors()})),
       gguf_architecture_(file.section("general")["architecture"].text()) {}
 
 bool Checkpoint::has_codes(const std::string& layer) const {
@@ -41,6 +42,8 @@ HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t
   require<CheckpointError>(!transposed || !find_byte_codes(tensors_, layer),
                            "{} is transposed, and Tercel reads such layers only as floats, GPTQ or AWQ",
                            layer);
+  if (has_codes(layer) && has_mxfp4_blocks(tensors_, layer))
+    return read_mxfp4_blocks(tensors_, layer, outputs, inputs);
   if (has_codes(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
   if (transposed) return transpose(tensors_.matrix(layer + ".weight", inputs, outputs));
   return tensors_.matrix_or_blocks(layer + ".weight", outputs, inputs);
@@ -49,7 +52,10 @@ HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t
 std::vector<float> Checkpoint::rows(const std::string& layer, int64_t outputs, int64_t inputs,
                                     std::span<const int32_t> chosen) const {
   // Most formats interleave the outputs, so all of a quantized layer's codes must be read.
-  const auto quantized = has_codes(layer) ? std::optional(matrix(layer, outputs, inputs)) : std::nullopt;
+  const auto quantized =
+      has_codes(layer)
+          ? std::optional<HostMatrix>(quantization_->read_layer(tensors_, layer, outputs, inputs))
+          : std::nullopt;
   std::vector<float> values(chosen.size() * inputs);
   for (size_t i = 0; i < chosen.size(); ++i) {
     const OutputSource source{0, chosen[i]};

@@ -13,7 +13,8 @@
 
 namespace tercel {
 
-/// The weights in a Hugging Face folder or a GGUF file, whatever they are quantized with.
+/// The weights in a Hugging Face folder or a GGUF file, whatever they are quantized with. Fused experts
+/// appear one by one: see fused_experts.h.
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, const Settings& config);

@@ -48,6 +48,7 @@ int version_of(const QuantizationConfig& settings, CodeType code_type, std::span
 
 std::vector<std::string> QuantizationConfig::tensors_of(const Tensors& tensors,
                                                         const std::string& layer) const {
+  if (has_mxfp4_blocks(tensors, layer)) return {layer + ".blocks", layer + ".scales"};
   if (find_byte_codes(tensors, layer)) return scaled_layer_tensors(tensors, layer);
   const auto [codes, scales, zeros, order] = names_in(format, layer);
   if (format != Format::compressed_tensors) return {codes, scales, zeros, order};
@@ -59,7 +60,7 @@ std::vector<std::string> QuantizationConfig::tensors_of(const Tensors& tensors,
 QuantizedMatrix QuantizationConfig::read_layer(const Tensors& tensors, const std::string& layer,
                                                int64_t outputs, int64_t inputs) const {
   if (find_byte_codes(tensors, layer)) return read_scaled_layer(tensors, layer, outputs, inputs, *this);
-  require<CheckpointError>(format != Format::fp8 && format != Format::modelopt,
+  require<CheckpointError>(format != Format::fp8 && format != Format::modelopt && format != Format::mxfp4,
                            "{} has packed integers, and the checkpoint's quant_method has none", layer);
   const bool is_compressed = format == Format::compressed_tensors;
   const auto [codes, scales, zeros, order] = names_in(format, layer);
@@ -93,7 +94,7 @@ QuantizedMatrix QuantizationConfig::read_layer(const Tensors& tensors, const std
 }
 
 const StoredTensor* find_codes(const Tensors& tensors, const std::string& layer) {
-  for (const char* name : {".qweight", ".weight_packed"}) {
+  for (const char* name : {".qweight", ".weight_packed", ".blocks"}) {
     if (tensors.has(layer + name)) return &tensors.at(layer + name);
   }
   const auto bytes = find_byte_codes(tensors, layer);

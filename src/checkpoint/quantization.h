@@ -12,7 +12,8 @@ namespace tercel {
 /// How a checkpoint's layers are quantized. If a layer's tensors imply another code type, group size or GPTQ
 /// version, they override these settings.
 struct QuantizationConfig {
-  enum class Format : uint8_t { gptq, awq, compressed_tensors, fp8, modelopt };
+  /// `mxfp4` quantizes only experts.
+  enum class Format : uint8_t { gptq, awq, compressed_tensors, fp8, modelopt, mxfp4 };
 
   /// Empty if the checkpoint is not quantized. Throws if it is, in a way that we do not read.
   static std::optional<QuantizationConfig> read(const Settings& config, const std::filesystem::path& folder);

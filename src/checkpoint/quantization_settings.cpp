@@ -255,18 +255,25 @@ std::optional<QuantizationConfig> read_modelopt(const Settings& settings) {
   return is_cache_only ? std::nullopt : std::optional(found);
 }
 
+QuantizationConfig read_mxfp4(const Settings& settings) {
+  constexpr std::string_view kInTensors[] = {"dequantize", "modules_to_not_convert"};
+  settings.refuse_unread(kInTensors);
+  return {.format = Format::mxfp4, .group_size = 32, .code_type = CodeType::fp4};
+}
+
 /// Empty if the settings are only for the KV cache.
 std::optional<QuantizationConfig> read_method(const Settings& settings) {
   const std::string method =
       (settings["quant_method"] | settings["method"]).text(settings["zero_point"] ? "awq" : "gptq");
   if (method == "compressed-tensors") return read_compressed_tensors(settings);
   if (method == "fp8") return read_fp8(settings);
+  if (method == "mxfp4") return read_mxfp4(settings);
   if (method == "modelopt" || (!settings["quant_method"] && settings.has("quant_algo")))
     return read_modelopt(settings);
-  require<CheckpointError>(
-      method == "gptq" || method == "awq",
-      "the quantization {} is not supported: Tercel reads gptq, awq, compressed-tensors, fp8 and modelopt",
-      quote(method));
+  require<CheckpointError>(method == "gptq" || method == "awq",
+                           "the quantization {} is not supported: Tercel reads gptq, awq, "
+                           "compressed-tensors, fp8, mxfp4 and modelopt",
+                           quote(method));
   QuantizationConfig found = method == "gptq" ? read_gptq(settings) : read_awq(settings);
   found.group_size = read_group_size(settings["group_size"] | settings["q_group_size"]);
   found.code_type = read_integers(settings["bits"] | settings["w_bit"]);

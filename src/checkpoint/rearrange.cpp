@@ -76,6 +76,8 @@ BlockMatrix select(const std::vector<const BlockMatrix*>& parts, std::span<const
   return {std::ssize(sources), parts[0]->inputs, parts[0]->type, blocks};
 }
 
+}  // namespace
+
 bool have_same_format(const HostMatrix& one, const HostMatrix& other) {
   if (one.index() != other.index() || quantization_of(one) != quantization_of(other)) return false;
   const auto* first = std::get_if<QuantizedMatrix>(&one);
@@ -83,8 +85,6 @@ bool have_same_format(const HostMatrix& one, const HostMatrix& other) {
   return !first || (first->group_size == second->group_size && first->order == second->order &&
                     first->rounding.scale == second->rounding.scale);
 }
-
-}  // namespace
 
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources) {
   if (std::ranges::all_of(parts, [&](const HostMatrix& part) { return have_same_format(part, parts[0]); })) {

@@ -16,6 +16,9 @@ struct OutputSource {
   int32_t output;
 };
 
+/// Whether one matrix could hold the outputs of both as they are.
+bool have_same_format(const HostMatrix& one, const HostMatrix& other);
+
 /// Gathers outputs of the `parts` into one matrix, in the order of `sources`. The parts must have the same
 /// inputs. The result is quantized if all of them have the same format, and is otherwise dense.
 HostMatrix select_outputs(std::span<const HostMatrix> parts, std::span<const OutputSource> sources);

@@ -9,6 +9,7 @@
 #include "checkpoint/packed_formats.h"
 #include "checkpoint/rearrange.h"
 #include "core/arithmetic.h"
+#include "core/blocks.h"
 #include "core/check.h"
 #include "core/codes.h"
 #include "core/host.h"
@@ -190,6 +191,36 @@ QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& lay
       std::ranges::all_of(matrix.scales, [](float scale) { return std::isfinite(scale); }),
       "{} has scales that are NaN or infinite", layer);
   return matrix;
+}
+
+BlockMatrix read_mxfp4_blocks(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                              int64_t inputs) {
+  constexpr BlockFormat kFormat = format_of(BlockType::mxfp4);
+  constexpr int64_t kCodeBytes = kFormat.weights / 2;
+  const int64_t across = ceil_div(inputs, kFormat.weights);
+  const StoredTensor& codes = tensors.at(layer + ".blocks", {outputs, across, kCodeBytes});
+  const StoredTensor& scales = tensors.at(layer + ".scales", {outputs, across});
+  require<CheckpointError>(codes.type == "U8" && are_exponents(scales),
+                           "{} has blocks of {} and scales of {}, expected U8", layer, quote(codes.type),
+                           quote(scales.type));
+  const auto stored = codes.bytes();
+  const auto exponents = scales.bytes();
+  require<CheckpointError>(std::ranges::count(bytes_in(exponents, scales.size), 255) == 0,
+                           "{} has scales that are NaN", layer);
+
+  // Here a byte has two neighbouring codes. In GGUF it has one from each half of the block.
+  const auto blocks = allocate_shared<std::byte>(scales.size * kFormat.bytes);
+  for (size_t block = 0; block < scales.size; ++block) {
+    const std::byte* from = stored.get() + block * kCodeBytes;
+    std::byte* to = blocks.get() + block * kFormat.bytes;
+    *to++ = exponents.get()[block];
+    for (int64_t i = 0; i < kCodeBytes / 2; ++i) {
+      const std::byte later = from[i + kCodeBytes / 2];
+      to[2 * i] = (from[i] & std::byte{0x0f}) | later << 4;
+      to[2 * i + 1] = from[i] >> 4 | (later & std::byte{0xf0});
+    }
+  }
+  return {outputs, inputs, BlockType::mxfp4, blocks};
 }
 
 std::vector<std::string> scaled_layer_tensors(const Tensors& tensors, const std::string& layer) {

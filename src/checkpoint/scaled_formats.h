@@ -6,6 +6,7 @@
 //   weight, I8                 likewise, perhaps with a zero point        compressed-tensors
 //   weight, U8                 by group, times `weight_scale_2`           ModelOpt's NVFP4
 //   weight_packed, U8          by group, over any `weight_global_scale`   compressed-tensors' NVFP4 and MXFP4
+//   blocks, U8                 `scales`, by group                         gpt-oss's MXFP4
 //
 // A weight is always its code's value times its scale, even where the scales are called `weight_scale_inv`.
 #pragma once
@@ -24,6 +25,13 @@ std::optional<std::string> find_byte_codes(const Tensors& tensors, const std::st
 
 QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
                                   int64_t inputs, const QuantizationConfig& settings);
+
+inline bool has_mxfp4_blocks(const Tensors& tensors, const std::string& layer) {
+  return tensors.has(layer + ".blocks");
+}
+/// As GGUF's blocks, which keep each scale in its one byte.
+BlockMatrix read_mxfp4_blocks(const Tensors& tensors, const std::string& layer, int64_t outputs,
+                              int64_t inputs);
 
 /// The names of the tensors that such a layer may have. Those that scale its activations go unused, since
 /// Tercel does not round activations to 8 or 4 bits for these formats.

@@ -19,8 +19,13 @@ class Tensors {
   /// `source` names them in messages.
   Tensors(std::string source, TensorMap tensors) : source_(std::move(source)), tensors_(std::move(tensors)) {}
 
+  const std::string& source() const { return source_; }
   const TensorMap& all() const { return tensors_; }
   bool has(std::string_view name) const { return tensors_.contains(name); }
+  bool has_names_from(std::string_view start) const {
+    const auto found = tensors_.lower_bound(start);
+    return found != tensors_.end() && found->first.starts_with(start);
+  }
   const StoredTensor& at(std::string_view name) const;
   const StoredTensor& at(std::string_view name, const Shape& shape) const;
 

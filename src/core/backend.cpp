@@ -9,6 +9,7 @@
 #include "core/blocks.h"
 #include "core/check.h"
 #include "core/codes.h"
+#include "core/experts.h"
 #include "core/model_ops.h"
 #include "core/stacked_weight.h"
 
@@ -98,6 +99,38 @@ void check(const Linear& op) {
           op.decode_rows, op.output.rows);
   require(op.rows != nullptr || op.input.rows == op.output.rows,
           "linear: the input has {} rows and the output {}", op.input.rows, op.output.rows);
+}
+
+void check(const Routing& routing) {
+  check_range("experts: the number of experts", routing.experts, Routing::kMostExperts);
+  check_range("experts: the number of groups", routing.groups, Routing::kMostGroups);
+  check_range("experts: the number of kept groups", routing.kept_groups, routing.groups);
+  const int32_t size = routing.experts / routing.groups;
+  require(routing.groups == 1 || (routing.score == Routing::Score::sigmoid && size >= 2 &&
+                                  size * routing.groups == routing.experts),
+          "experts: groups need sigmoid scores, and to be equal, with two experts or more");
+  check_range("experts: the number of chosen experts", routing.chosen,
+              std::min(size * routing.kept_groups, Routing::kMostChosen));
+}
+
+void check(const Experts& op) {
+  check(op.routing);
+  check("experts", op.norm);
+  require(op.router && op.up.weight && op.down.weight, "experts: a weight is null");
+  const int64_t experts = op.routing.experts;
+  const int64_t width = op.router->inputs();
+  require(op.router->outputs() == experts && op.up.weight->inputs() == width &&
+              op.up.weight->outputs() == experts * ExpertMatrices::stride_for(2 * op.down.weight->inputs()) &&
+              op.down.weight->outputs() == experts * ExpertMatrices::stride_for(width),
+          "experts: the weights are not those of {} experts of width {}", experts, width);
+  check("experts: the input", op.input, width);
+  check("experts: the output", op.output, width);
+  require(op.input.dtype == DType::float32 && op.output.dtype == DType::float32 &&
+              op.input.rows == op.output.rows,
+          "experts: the input and the output must be float32, with as many rows");
+  require(op.decode_rows >= 0 && op.decode_rows <= op.output.rows,
+          "experts: {} of {} rows are said to decode", op.decode_rows, op.output.rows);
+  require(op.output.rows * experts < kUnbounded, "experts: {} rows are too many", op.output.rows);
 }
 
 void check_padding(const Matrix& packed, const Matrix& padded, const int32_t* origins) {
@@ -191,6 +224,11 @@ void Backend::adapt(const Context& context, const Adapt& op) {
   if (op.tiles.count <= 0) return;
   require(op.tiles.data != nullptr, "adapt: the tiles are null");
   run(context, op);
+}
+
+void Backend::experts(const Context& context, const Experts& op) {
+  check(op);
+  if (op.output.rows > 0) run(context, op);
 }
 
 void Backend::combine(const Context& context, const Combine& op) {

@@ -89,9 +89,7 @@ int32_t choose_kept_pages(const EngineOptions& options, const DeviceInfo& device
 
 /// A token takes a multiplication for each weight, and two for each channel of each query and earlier token.
 int64_t costly_position(const ModelSpec& model) {
-  int64_t weights = 0;
-  for (const ProjectionSpec* each : model.layers[0].projections()) weights += each->outputs() * each->inputs;
-  return ceil_div(weights, 2 * model.layers[0].attention.query_width());
+  return ceil_div(model.layers.back().active_weights(), 2 * model.layers.back().attention.query_width());
 }
 
 }  // namespace

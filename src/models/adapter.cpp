@@ -39,8 +39,9 @@ Adapter::Adapter(const std::filesystem::path& folder, const ModelSpec& model) : 
     const std::string_view name = unwrapped(module);
     if (std::ranges::count(ModelSpec::kVisionParts, first_word(name)) > 0) continue;
     require<CheckpointError>(parts.contains(name) && modules_.emplace(name, module).second,
-                             "{} changes {}, which is not a projection in a layer of this {} model",
-                             lora_.name(), quote(module), model.family);
+                             "{} changes {}, which is not a projection in a layer of this {} model{}",
+                             lora_.name(), quote(module), model.family,
+                             model.layers.back().experts ? ", outside its routers and routed experts" : "");
   }
 }
 

@@ -29,12 +29,12 @@ Decoder::Decoder(Backend& backend, ModelSpec model, ModelWeights weights, DType 
       screened_states_(backend, dtype, Sample::kMostScreenedRows, model_.width) {}
 
 WorkspaceLimits Decoder::workspace_limits() const {
-  return {.rows = limits_.tokens,
-          .inputs = model_.widest_input(),
-          .sampled_rows = limits_.outputs,
-          .vocabulary = model_.vocabulary,
-          .adapter_tiles = AdapterTile::most_for(limits_.tokens, weights_.adapters),
-          .adapter_rank = weights_.adapter_rank};
+  WorkspaceLimits needs = model_.workspace_limits(limits_.tokens);
+  needs.sampled_rows = limits_.outputs;
+  needs.vocabulary = model_.vocabulary;
+  needs.adapter_tiles = AdapterTile::most_for(limits_.tokens, weights_.adapters);
+  needs.adapter_rank = weights_.adapter_rank;
+  return needs;
 }
 
 void Decoder::forward(const Context& context, const Batch& batch, const KvCache& cache) const {

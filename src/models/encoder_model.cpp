@@ -51,7 +51,9 @@ EncoderModel::EncoderModel(Backend& backend, const Checkpoint& checkpoint, const
               kMostSequences, tokens) {}
 
 WorkspaceLimits EncoderModel::workspace_limits() const {
-  return {tokens_, std::max({model_.widest_input(), embedding_.widest_input(), logits_.widest_input()})};
+  WorkspaceLimits needs = model_.workspace_limits(tokens_);
+  needs.inputs = std::max({needs.inputs, embedding_.widest_input(), logits_.widest_input()});
+  return needs;
 }
 
 Matrix EncoderModel::forward(const Context& context, const WholeBatch& batch, Encoding encoding) const {

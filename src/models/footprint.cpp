@@ -21,6 +21,12 @@ std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t contex
   return shapes;
 }
 
+bool is_quantized(const ProjectionSpec& projection, const std::optional<QuantizationConfig>& quantization) {
+  if (!quantization || projection.role == ProjectionSpec::Role::gate) return false;
+  return quantization->format != QuantizationConfig::Format::mxfp4 ||
+         projection.role == ProjectionSpec::Role::expert;
+}
+
 WeightFootprint WeightFootprint::of(const ModelSpec& model,
                                     const std::optional<QuantizationConfig>& quantization) {
   WeightFootprint total;
@@ -35,18 +41,20 @@ WeightFootprint WeightFootprint::of(const ModelSpec& model,
   for (const ModelSpec::Table& table : model.tables()) add_dense(table.rows * table.columns);
   if (model.has_head && !model.is_tied) add_dense(int64_t{model.vocabulary} * model.width);
   for (const NormSpec* norm : model.norms()) add_floats(norm->has_bias ? 2 * norm->width : norm->width);
-  for (const ProjectionSpec* projection : model.projections()) {
-    const int64_t outputs = projection->outputs();
-    const int64_t inputs = projection->inputs;
-    if (projection->has_bias) add_floats(outputs);
-    if (quantization) {
+  for (const ModelSpec::Vector& vector : model.vectors()) add_floats(vector.size);
+  model.for_each_projection([&](const ProjectionSpec& projection) {
+    const int64_t outputs = projection.outputs();
+    const int64_t inputs = projection.inputs;
+    if (projection.has_bias) add_floats(outputs);
+    if (quantization && is_quantized(projection, quantization)) {
+      const int64_t scale_bytes = quantization->format == QuantizationConfig::Format::mxfp4 ? 1 : 2;
       const int64_t groups = quantization->group_size > 0 ? ceil_div(inputs, quantization->group_size) : 1;
-      add(outputs * inputs, outputs * (ceil_div(inputs * code_bits(quantization->code_type), 8) +
-                                       2 * groups));  // with a 16-bit scale for each group
+      add(outputs * inputs,
+          outputs * (ceil_div(inputs * code_bits(quantization->code_type), 8) + scale_bytes * groups));
     } else {
       add_dense(outputs * inputs);
     }
-  }
+  });
   return total;
 }
 

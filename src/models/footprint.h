@@ -11,9 +11,12 @@ namespace tercel {
 /// full attention, which saves a cache group.
 std::vector<LayerCacheShape> cache_shapes(const ModelSpec& model, int32_t context);
 
+/// Whether a checkpoint with these settings is expected to have quantized the projection.
+bool is_quantized(const ProjectionSpec& projection, const std::optional<QuantizationConfig>& quantization);
+
 struct WeightFootprint {
-  /// Assumes that a quantized checkpoint has all its layers' matrices quantized alike, and that other
-  /// matrices have 16 bits.
+  /// Assumes that a quantized checkpoint has one format wherever `is_quantized`, and that other matrices have
+  /// 16 bits.
   static WeightFootprint of(const ModelSpec& model, const std::optional<QuantizationConfig>& quantization);
   /// Of a GGUF file's tensors, which take as much memory as they do there.
   static WeightFootprint of(const Tensors& tensors);

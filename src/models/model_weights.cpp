@@ -1,5 +1,6 @@
 #include "models/model_weights.h"
 
+#include <cmath>
 #include <deque>
 #include <future>
 
@@ -7,60 +8,17 @@
 #include "checkpoint/rearrange.h"
 #include "core/blocks.h"
 #include "core/check.h"
-#include "core/codes.h"
 #include "core/float16.h"
 #include "core/host.h"
+#include "models/arranger.h"
 #include "models/stored_model.h"
 
 namespace tercel {
 namespace {
 
-/// The group size for quantizing at load time. Rounding to nearest loses noticeably less at 64 than at the
-/// usual 128.
-constexpr int64_t kGroupSize = 64;
+// Threads arrange layers ahead of a GPU's loading, up to these limits.
 constexpr int kMostThreads = 8;
-
-/// A permutation of a projection's outputs: output i is stored output `order[i]`. An empty one is the
-/// identity.
-using Order = std::vector<int32_t>;
-
-/// Interleaves the two halves of the rotated channels, in the first `heads` heads among the `outputs`.
-Order rotary_order(const AttentionSpec& attention, const ModelSpec& model, int64_t heads, int64_t outputs) {
-  if (!attention.rotary) return {};
-  const int32_t size = attention.heads.head_size;
-  const int32_t rotated = model.rotaries[*attention.rotary].size();
-  Order order(outputs);
-  for (int32_t i = 0; i < outputs; ++i) {
-    const int32_t channel = i % size;
-    order[i] =
-        i / size < heads && channel < rotated ? i - channel + channel / 2 + channel % 2 * (rotated / 2) : i;
-  }
-  return order;
-}
-
-Order gate_order(const MlpSpec& mlp) {
-  Order order(mlp.is_gated && !mlp.has_separate_gate ? mlp.input.outputs() : 0);
-  const auto gates = static_cast<int32_t>(order.size() / 2);
-  for (int32_t i = 0; i < 2 * gates; ++i) order[i] = i / 2 + i % 2 * gates;
-  return order;
-}
-
-std::vector<OutputSource> sources_of(const ProjectionSpec& projection, const Order& order) {
-  std::vector<OutputSource> stored;
-  for (int32_t part = 0; part < std::ssize(projection.parts); ++part) {
-    for (int32_t i = 0; i < projection.parts[part].outputs; ++i) stored.push_back({part, i});
-  }
-  std::vector<OutputSource> sources = stored;
-  for (size_t i = 0; i < order.size(); ++i) sources[i] = stored[order[i]];
-  return sources;
-}
-
-/// A projection's parts, fused into as few matrices as their formats allow.
-struct Arranged {
-  std::vector<HostMatrix> stack;
-  std::vector<float> bias;             ///< empty if there is none
-  std::vector<LowRankMatrix> changes;  ///< one for each adapter
-};
+constexpr size_t kMostBytesAhead = size_t{8} << 30;
 
 class Loader {
  public:
@@ -70,7 +28,8 @@ class Loader {
         checkpoint_(checkpoint),
         tensors_(checkpoint.tensors()),
         model_(model),
-        options_(options) {
+        options_(options),
+        arranger_(checkpoint, model, options) {
     weights_.adapters = std::ssize(options.adapters);
   }
 
@@ -83,16 +42,18 @@ class Loader {
   }
 
   void load_all() {
-    require_memory();
+    const size_t layer_bytes = require_memory() / model_.layers.size() + 1;
     // Arranging a layer takes far longer than sending it to a GPU, so other threads work ahead.
     const size_t lead =
-        backend_.info().shares_host_memory ? 0 : std::min(available_processors(), kMostThreads);
-    std::deque<std::future<Matrices>> coming;
-    auto next = model_.layers.begin();
+        backend_.info().shares_host_memory
+            ? 0
+            : std::min<size_t>(std::min(available_processors(), kMostThreads), kMostBytesAhead / layer_bytes);
+    std::deque<std::future<ArrangedLayer>> coming;
+    size_t next = 0;
     const auto work_ahead = [&] {
-      for (; coming.size() <= lead && next != model_.layers.end(); ++next)
+      for (; coming.size() <= lead && next < model_.layers.size(); ++next)
         coming.push_back(std::async(lead > 0 ? std::launch::async : std::launch::deferred,
-                                    [this, next] { return arrange(*next); }));
+                                    [this, next] { return arranger_.layer(next); }));
     };
     work_ahead();
     load_ends();
@@ -122,36 +83,14 @@ class Loader {
     HostMatrix head =
         model_.is_tied ? tokens : checkpoint_.matrix(model_.naming.head, model_.vocabulary, model_.width);
     const bool rounds = rounds_head() && std::holds_alternative<DenseMatrix>(head);
-    if (rounds) head = quantize(std::get<DenseMatrix>(head), kGroupSize);
+    if (rounds) head = quantize(std::get<DenseMatrix>(head), LoadOptions::kGroupSize);
     weights_.head = model_.is_tied && !rounds ? weights_.token_embedding : keep(head);
     weights_.bytes_per_step += stored_bytes(head);
   }
 
-  /// A layer's fused and permuted matrices on the host, which are the slow part of loading it.
-  struct Matrices {
-    Arranged qkv, attention_output, mlp_input, mlp_output;
-  };
+  void load_layer(size_t index) { load_layer(model_.layers[index], arranger_.layer(index)); }
 
-  /// Writes no member, so any thread may call it.
-  Matrices arrange(const LayerSpec& layer) const {
-    const AttentionSpec& attention = layer.attention;
-    const int64_t rotated_heads = attention.heads.query_heads + attention.heads.kv_heads;
-    const Order qkv_order = rotary_order(attention, model_, rotated_heads, attention.qkv.outputs());
-    const Order mlp_order = gate_order(layer.mlp);
-    Matrices matrices{arrange(attention.qkv, model_.has_interleaved_rotary ? Order() : qkv_order),
-                      arrange(attention.output, {}), arrange(layer.mlp.input, mlp_order),
-                      arrange(layer.mlp.output, {})};
-    const auto index = static_cast<size_t>(&layer - model_.layers.data());
-    for (const Adapter& adapter : options_.adapters) {
-      matrices.qkv.changes.push_back(adapter.change_to(index, 0, qkv_order));
-      matrices.attention_output.changes.push_back(adapter.change_to(index, 1, {}));
-      matrices.mlp_input.changes.push_back(adapter.change_to(index, 2, mlp_order));
-      matrices.mlp_output.changes.push_back(adapter.change_to(index, 3, {}));
-    }
-    return matrices;
-  }
-
-  void load_layer(const LayerSpec& layer, const Matrices& matrices) {
+  void load_layer(const LayerSpec& layer, const ArrangedLayer& matrices) {
     const auto around = [&](const NormPlacement& norms) {
       return PlacedNorms{norm(norms.input), norm(norms.output), norm(norms.sum)};
     };
@@ -165,10 +104,14 @@ class Loader {
                       .key_norm = over_heads(layer.attention.key_norm),
                       .output = keep(matrices.attention_output),
                       .relative_bias = relative_bias_,
-                      .cache_scales = cache_scales(layer.attention)},
+                      .cache_scales = cache_scales(layer.attention),
+                      .sinks = floats(layer.attention.sinks, layer.attention.heads.query_heads)},
         .mlp_norms = around(layer.mlp_norms),
-        .mlp = {.input = keep(matrices.mlp_input), .output = keep(matrices.mlp_output)},
+        .mlp = {.input = keep(matrices.mlp_input),
+                .output = keep(matrices.mlp_output),
+                .output_gate = keep(matrices.mlp_gate)},
     });
+    if (layer.experts) weights_.layers.back().experts = keep(*layer.experts, matrices.experts);
   }
 
  private:
@@ -180,7 +123,8 @@ class Loader {
   }
 
   /// Checks up front that the weights fit. On the host, the OOM killer would end the process with no message.
-  void require_memory() const {
+  /// Returns their size.
+  size_t require_memory() const {
     const bool keeps_type = backend_.info().has_float32;
     const double rounded_bytes = options_.quantize == Quantization::fp8 ? 1 : 0.5;
     double needed = 0;
@@ -202,13 +146,14 @@ class Loader {
     count(model_.token_table(), false);
     if (model_.has_head && (!model_.is_tied || rounds_head()))
       count(model_.is_tied ? model_.token_table() : model_.naming.head, rounds_head());
-    for (const ProjectionSpec* projection : model_.projections()) {
-      for (const auto& part : projection->parts) count(model_.naming.prefix + part.name, rounds_layers());
-    }
+    model_.for_each_projection([&](const ProjectionSpec& projection) {
+      for (const auto& part : projection.parts) count(model_.naming.prefix + part.name, rounds_layers());
+    });
     const auto bytes = static_cast<size_t>(needed);
     const size_t free = backend_.free_memory();
     require<OutOfMemory>(bytes <= free, "out of memory: the weights need {}, and {} has {} free",
                          format_bytes(bytes), backend_.info().backend, format_bytes(free));
+    return bytes;
   }
 
   const Weight* keep(const HostMatrix& matrix) { return keep_stacked({&matrix, 1}); }
@@ -219,8 +164,16 @@ class Loader {
     throw CheckpointError(error.what());
   }
 
-  const float* keep(const std::vector<float>& values) {
-    return weights_.vectors.emplace_back(upload(backend_, *stream_, values)).data<float>();
+  /// Null if there are no values.
+  template <class T>
+  const T* keep(const std::vector<T>& values) {
+    if (values.empty()) return nullptr;
+    return weights_.vectors.emplace_back(upload(backend_, *stream_, std::as_bytes(std::span(values))))
+        .template data<T>();
+  }
+
+  const float* floats(const std::string& name, int64_t size) {
+    return name.empty() ? nullptr : keep(tensors_.floats(model_.naming.prefix + name, {size}));
   }
 
   const Weight* table(const std::string& name, int64_t rows) {
@@ -255,59 +208,31 @@ class Loader {
                      weights_.vectors, order, gain);
   }
 
-  HostMatrix read(const std::string& name, int64_t outputs, int64_t inputs) const {
-    if (options_.replacements) return options_.replacements->at(name);
-    HostMatrix matrix = checkpoint_.matrix(name, outputs, inputs, model_.transposed);
-    const bool wants_fp8 = options_.fp8_activations == Fp8Activations::all_quantized;
-    if (const auto* dense = std::get_if<DenseMatrix>(&matrix); dense && rounds_layers()) {
-      matrix = options_.quantize == Quantization::fp8
-                   ? quantize_fp8(*dense)
-                   : quantize(*dense, wants_fp8 ? InputRounding::kGroup : kGroupSize);
-    }
-    settle_rounding(name, matrix);
-    return matrix;
+  ExpertsWeights keep(const ExpertsSpec& spec, const ArrangedExperts& arranged) {
+    const double share = static_cast<double>(spec.routing.chosen) / spec.routing.experts;
+    const auto of_all = [&](const Arranged& matrices) {
+      const Projection kept = keep(matrices, share);
+      return ExpertMatrices{kept.weight, kept.bias};
+    };
+    return {.router = keep(arranged.router),
+            .choice_bias =
+                floats(spec.choice_bias.empty() ? "" : spec.prefix + spec.choice_bias, spec.routing.experts),
+            .up = of_all(arranged.up),
+            .orders = keep(arranged.orders),
+            .down = of_all(arranged.down)};
   }
 
-  void settle_rounding(const std::string& name, HostMatrix& matrix) const {
-    auto* quantized = std::get_if<QuantizedMatrix>(&matrix);
-    if (quantized && options_.fp8_activations == Fp8Activations::none) quantized->rounding = {};
-    if (options_.fp8_activations != Fp8Activations::all_quantized || quantization_of(matrix).empty()) return;
-    require(quantized && takes_fp8_inputs(*quantized),
-            "activation_dtype fp8 needs int4 or FP8 weights in groups of a multiple of 128, and {} is {}{}",
-            name, quantization_of(matrix),
-            quantized ? fmt::format(" in groups of {}", quantized->group_size) : "");
-    if (quantized->rounding.scale == InputRounding::Scale::none)
-      quantized->rounding = {InputRounding::Scale::token};
-  }
-
-  Arranged arrange(const ProjectionSpec& projection, const Order& order) const {
-    std::vector<HostMatrix> parts;
-    std::vector<std::vector<float>> biases;
-    for (const auto& [part, outputs] : projection.parts) {
-      const std::string name = model_.naming.prefix + part;
-      parts.push_back(read(name, outputs, projection.inputs));
-      biases.push_back(projection.has_bias ? tensors_.floats(name + ".bias", {outputs})
-                                           : std::vector<float>{});
-    }
-    if (parts.size() == 1 && order.empty()) return {std::move(parts), std::move(biases[0])};
-
-    const std::vector<OutputSource> sources = sources_of(projection, order);
-    Arranged joined{stack_outputs(parts, sources)};
-    if (!projection.has_bias) return joined;
-    for (const auto [part, output] : sources) joined.bias.push_back(biases[part][output]);
-    return joined;
-  }
-
-  Projection keep(const Arranged& arranged) {
+  /// A token reads only a `share` of it.
+  Projection keep(const Arranged& arranged, double share = 1) {
+    if (arranged.stack.empty()) return {};
     for (const HostMatrix& matrix : arranged.stack) {
-      weights_.bytes_per_step += stored_bytes(matrix);
+      weights_.bytes_per_step += std::llround(share * static_cast<double>(stored_bytes(matrix)));
       if (const auto* quantized = std::get_if<QuantizedMatrix>(&matrix))
         weights_.rounds_inputs |= quantized->rounding.scale != InputRounding::Scale::none;
       if (!quantization_of(matrix).empty())
         bytes_by_quantization_[quantization_of(matrix)] += stored_bytes(matrix);
     }
-    return {keep_stacked(arranged.stack), arranged.bias.empty() ? nullptr : keep(arranged.bias),
-            keep(arranged.changes)};
+    return {keep_stacked(arranged.stack), keep(arranged.bias), keep(arranged.changes)};
   }
 
   const Weight* keep(const std::vector<LowRankMatrix>& changes) {
@@ -323,6 +248,7 @@ class Loader {
   const Tensors& tensors_;
   const ModelSpec& model_;
   const LoadOptions& options_;
+  Arranger arranger_;
   ModelWeights weights_;
   std::map<std::string_view, int64_t> bytes_by_quantization_;  ///< of the layers
   const float* relative_bias_ = nullptr;
@@ -347,7 +273,7 @@ ModelWeights ModelWeights::load_ends(Backend& backend, const Checkpoint& checkpo
 ModelWeights ModelWeights::load_layer(Backend& backend, const Checkpoint& checkpoint, const ModelSpec& model,
                                       int64_t index, const LoadOptions& options) {
   Loader loader(backend, checkpoint, model, options);
-  loader.load_layer(model.layers[index], loader.arrange(model.layers[index]));
+  loader.load_layer(index);
   return loader.take();
 }
 
@@ -375,7 +301,7 @@ Norm load_norm(Backend& backend, Stream& stream, const Tensors& tensors, const N
   return {spec.kind, vector(weight, spec.offset), spec.has_bias ? vector(bias, 0) : nullptr, spec.epsilon};
 }
 
-Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {
+Buffer upload(Backend& backend, Stream& stream, std::span<const std::byte> values) {
   Buffer buffer = backend.allocate(values.size_bytes());
   stream.copy(buffer.data(), values.data(), values.size_bytes());
   stream.synchronize();

@@ -29,6 +29,7 @@ struct AttentionWeights {
   /// Optional: [heads, 2 * positions - 1], indexed by (key position - query position + positions - 1).
   const float* relative_bias = nullptr;
   CacheScales cache_scales;  ///< 1 unless the cache is FP8
+  const float* sinks = nullptr;
 };
 
 /// In a gated MLP, the rows of the gate and up projections are interleaved, as `Linear::gated` needs, unless
@@ -36,6 +37,16 @@ struct AttentionWeights {
 struct MlpWeights {
   Projection input;
   Projection output;
+  Projection output_gate;
+};
+
+/// As in `Experts`.
+struct ExpertsWeights {
+  Projection router;
+  const float* choice_bias = nullptr;
+  ExpertMatrices up;
+  const int32_t* orders = nullptr;
+  ExpertMatrices down;
 };
 
 /// As in `NormPlacement`.
@@ -50,12 +61,17 @@ struct LayerWeights {
   AttentionWeights attention;
   PlacedNorms mlp_norms;
   MlpWeights mlp;
+  ExpertsWeights experts;
 };
 
 /// Which layers keep or get an `InputRounding`.
 enum class Fp8Activations : uint8_t { none, as_stored, all_quantized };
 
 struct LoadOptions {
+  /// The group size for quantizing at load time. Rounding to nearest loses noticeably less at 64 than at the
+  /// usual 128.
+  static constexpr int64_t kGroupSize = 64;
+
   DType dtype = DType::float32;  ///< of the activations
   Quantization quantize = Quantization::none;
   std::function<void(double)> on_progress;
@@ -87,8 +103,8 @@ struct ModelWeights {
   Norm head_norm;                ///< the final norm, multiplied by logit_scale / logit_softcap
   const Weight* head = nullptr;  ///< if the model `has_head`
 
-  std::string quantization;  ///< as `EngineInfo::quantization`
-  int64_t bytes_per_step = 0;
+  std::string quantization;    ///< as `EngineInfo::quantization`
+  int64_t bytes_per_step = 0;  ///< of one token
   bool rounds_inputs = false;  ///< some layer has an `InputRounding`
   int64_t adapters = 0;
   int64_t adapter_rank = 0;  ///< the largest of any projection, with its parts together
@@ -107,7 +123,10 @@ DType choose_dtype(std::optional<DType> wanted, const ModelSpec& model, const De
 Norm load_norm(Backend& backend, Stream& stream, const Tensors& tensors, const NormSpec& spec,
                std::vector<Buffer>& owner, std::span<const int32_t> order = {}, double gain = 1);
 
-/// Copies floats to a back end's device, and waits for them to arrive.
-Buffer upload(Backend& backend, Stream& stream, std::span<const float> values);
+/// Copies values to a back end's device, and waits for them to arrive.
+Buffer upload(Backend& backend, Stream& stream, std::span<const std::byte> values);
+inline Buffer upload(Backend& backend, Stream& stream, std::span<const float> values) {
+  return upload(backend, stream, std::as_bytes(values));
+}
 
 }  // namespace tercel

@@ -5,6 +5,7 @@
 #include "core/blocks.h"
 #include "core/codes.h"
 #include "core/host.h"
+#include "models/footprint.h"
 
 namespace tercel {
 namespace {
@@ -51,13 +52,26 @@ class Outliner {
   }
 
   Projection projection(const ProjectionSpec& spec) {
+    if (!spec) return {};
     Stack stack;
     for (const auto& [name, outputs] : spec.parts) {
       if (stack.empty() || stack.back().second != block_type(name)) stack.emplace_back(0, block_type(name));
       stack.back().first += outputs;
     }
-    return {pack(stack, spec.inputs, formats_.quantization.has_value()),
+    return {pack(stack, spec.inputs, is_quantized(spec, formats_.quantization)),
             spec.has_bias ? kAnyValues : nullptr};
+  }
+
+  ExpertsWeights experts(const std::optional<ExpertsSpec>& spec) {
+    if (!spec) return {};
+    const auto of_all = [&](ProjectionSpec one) {
+      one.parts = {{one.parts[0].name, spec->routing.experts * ExpertMatrices::stride_for(one.outputs())}};
+      const Projection all = projection(one);
+      return ExpertMatrices{all.weight, all.bias};
+    };
+    return {.router = projection(spec->router()),
+            .up = of_all(spec->input_of(0)),
+            .down = of_all(spec->output_of(0))};
   }
 
  private:
@@ -115,9 +129,12 @@ ModelWeights outline_weights(Backend& backend, const ModelSpec& model, const Sto
                        .query_norm = outline_norm(layer.attention.query_norm),
                        .key_norm = outline_norm(layer.attention.key_norm),
                        .output = projection(layer.attention.output),
-                       .relative_bias = model.relative_bias.name.empty() ? nullptr : kAnyValues},
+                       .relative_bias = model.relative_bias.name.empty() ? nullptr : kAnyValues,
+                       .sinks = layer.attention.sinks.empty() ? nullptr : kAnyValues},
          .mlp_norms = outline_norms(layer.mlp_norms),
-         .mlp = {projection(layer.mlp.input), projection(layer.mlp.output)}});
+         .mlp = {projection(layer.mlp.input), projection(layer.mlp.output),
+                 projection(layer.mlp.output_gate)},
+         .experts = outliner.experts(layer.experts)});
   }
   weights.head_norm = weights.final_norm = outline_norm(model.final_norm);
   if (model.has_head)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numeric>
 
 #include "checkpoint/quantization.h"
 #include "core/arithmetic.h"
@@ -10,7 +11,7 @@
 #include "core/codes.h"
 #include "core/float16.h"
 #include "core/noise.h"
-#include "models/spec.h"
+#include "models/footprint.h"
 
 namespace tercel {
 namespace {
@@ -34,7 +35,8 @@ class RandomTensors {
         seed_(seed) {
     for (const auto& [name, rows, columns] : model.tables()) add_dense(name, {rows, columns}, columns);
     for (const NormSpec* norm : model.norms()) add_norm(*norm);
-    for (const ProjectionSpec* projection : model.projections()) add_projection(*projection);
+    for (const auto& [name, size] : model.vectors()) add_uniform(name, {size}, 0, 0.01);
+    model.for_each_projection([&](const ProjectionSpec& projection) { add_projection(projection); });
     if (model.has_head && !model.is_tied)
       add_dense(model.naming.head, {model.vocabulary, model.width}, model.width);
   }
@@ -105,16 +107,34 @@ class RandomTensors {
         scale, scale / 2);
   }
 
+  void add_mxfp4(const std::string& name, int64_t outputs, int64_t inputs) {
+    constexpr double kCodeDeviation = 2.9;
+    std::array<uint8_t, 256> pairs{};
+    std::iota(pairs.begin(), pairs.end(), 0);
+    const auto exponent =
+        static_cast<uint8_t>(127 - std::lround(std::log2(kCodeDeviation * std::sqrt(inputs))));
+    const int64_t blocks = ceil_div(inputs, quantization_->group_size);
+    tensors_.push_back(
+        {name + ".blocks",
+         "U8",
+         {outputs, blocks, quantization_->group_size / 2},
+         [pairs, key = next_key()](auto bytes) { fill_from(pairs, key, values_of<uint8_t>(bytes)); }});
+    tensors_.push_back({name + ".scales", "U8", {outputs, blocks}, [exponent](auto bytes) {
+                          std::ranges::fill(values_of<uint8_t>(bytes), exponent);
+                        }});
+  }
+
   void add_projection(const ProjectionSpec& names) {
     for (const auto& [part, outputs] : names.parts) {
       const std::string name = model_.naming.prefix + part;
-      if (is_gptq()) {
-        add_gptq(name, outputs, names.inputs);
-      } else if (quantization_) {
-        add_fp8(name, outputs, names.inputs);
-      } else {
-        add_dense(name, model_.transposed ? Shape{names.inputs, outputs} : Shape{outputs, names.inputs},
+      if (!is_quantized(names, quantization_)) {
+        add_dense(name, names.is_transposed ? Shape{names.inputs, outputs} : Shape{outputs, names.inputs},
                   names.inputs);
+      } else if (is_gptq()) {
+        add_gptq(name, outputs, names.inputs);
+      } else {
+        quantization_->code_type == CodeType::fp4 ? add_mxfp4(name, outputs, names.inputs)
+                                                  : add_fp8(name, outputs, names.inputs);
       }
       if (names.has_bias) add_uniform(name + ".bias", {outputs}, 0, 0.25);
     }
@@ -136,9 +156,9 @@ void write_random_weights(const std::filesystem::path& folder, uint64_t seed) {
   const ModelSpec model = ModelSpec::read(config);
   const auto quantization = QuantizationConfig::read(config, folder);
   using enum QuantizationConfig::Format;
-  require(!quantization || quantization->format == fp8 ||
+  require(!quantization || quantization->format == fp8 || quantization->format == mxfp4 ||
               (quantization->format == gptq && quantization->code_type == CodeType::int4),
-          "random weights can be dense, 4-bit GPTQ or fp8, but in no other format");
+          "random weights can be dense, 4-bit GPTQ, fp8 or mxfp4, but in no other format");
   write_safetensors(path, RandomTensors(model, quantization, seed).all());
 }
 

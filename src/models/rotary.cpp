@@ -91,7 +91,8 @@ RotaryFrequencies read_scaled(const Settings& config, const Settings& rope, cons
   if (!defaults.may_be_partial) share.expect("1");
   if (share.positive(1) > 1) share.refuse("at most 1");
   // An oversized head is refused later. The bound keeps it from costing time and memory before that.
-  const auto size = static_cast<int32_t>(std::min(head_size, Attention::kMaxHeadSize) * share.positive(1));
+  const auto size = static_cast<int32_t>(std::min(head_size, Attention::kMaxHeadSize) *
+                                         share.positive(defaults.rotated_share));
   if (size < head_size && size % 2 != 0) share.refuse("a share of the head that is a whole number of pairs");
 
   RotaryFrequencies rotary;

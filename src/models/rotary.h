@@ -12,6 +12,7 @@ namespace tercel {
 struct RotaryDefaults {
   double theta = 10000;
   bool may_be_partial = false;    ///< `partial_rotary_factor` may leave the end of each head unrotated
+  double rotated_share = 1;       ///< if that key is absent
   bool yarn_is_longrope = false;  ///< its early configs call LongRoPE "yarn" or "su"
   int32_t trained_positions =
       0;  ///< if `original_max_position_embeddings` is absent; 0 for all the positions

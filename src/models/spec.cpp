@@ -40,6 +40,54 @@ int64_t ProjectionSpec::outputs() const {
   return all;
 }
 
+ProjectionSpec ExpertsSpec::router() const {
+  return {{{prefix + namings[naming].router, routing.experts}},
+          width,
+          has_bias,
+          false,
+          ProjectionSpec::Role::gate};
+}
+
+ProjectionSpec ExpertsSpec::input_of(int32_t expert) const {
+  const Names& names = namings[naming];
+  ProjectionSpec input{{}, width, has_bias, is_transposed, ProjectionSpec::Role::expert};
+  for (const std::string& part : names.input) {
+    input.parts.push_back({fmt::format("{}{}.{}.{}", prefix, names.experts, expert, part),
+                           2 * hidden / std::ssize(names.input)});
+  }
+  return input;
+}
+
+ProjectionSpec ExpertsSpec::output_of(int32_t expert) const {
+  const std::string name =
+      fmt::format("{}{}.{}.{}", prefix, namings[naming].experts, expert, namings[naming].output);
+  return {{{name, width}}, hidden, has_bias, is_transposed, ProjectionSpec::Role::expert};
+}
+
+std::vector<const ProjectionSpec*> LayerSpec::projections() const {
+  if (!mlp) return {&attention.qkv, &attention.output};
+  return {&attention.qkv, &attention.output, &mlp.input, &mlp.output};
+}
+
+void LayerSpec::for_each_projection(const std::function<void(const ProjectionSpec&)>& visit) const {
+  for (const ProjectionSpec* projection : projections()) visit(*projection);
+  if (mlp.output_gate) visit(mlp.output_gate);
+  if (!experts) return;
+  visit(experts->router());
+  for (int32_t expert = 0; expert < experts->routing.experts; ++expert) {
+    visit(experts->input_of(expert));
+    visit(experts->output_of(expert));
+  }
+}
+
+int64_t LayerSpec::active_weights() const {
+  int64_t weights = 0;
+  for (const ProjectionSpec* each : projections()) weights += each->outputs() * each->inputs;
+  if (experts)
+    weights += experts->width * (experts->routing.experts + 3 * experts->hidden * experts->routing.chosen);
+  return weights;
+}
+
 ModelSpec ModelSpec::read(const Settings& config) {
   ModelSpec model = families::describe(config);
   const Settings text = config["text_config"];
@@ -101,14 +149,31 @@ std::vector<const NormSpec*> ModelSpec::norms() const {
   return all;
 }
 
-std::vector<const ProjectionSpec*> ModelSpec::projections() const {
-  std::vector<const ProjectionSpec*> all;
-  for (const LayerSpec& layer : layers) std::ranges::copy(layer.projections(), std::back_inserter(all));
+std::vector<ModelSpec::Vector> ModelSpec::vectors() const {
+  std::vector<Vector> all;
+  for (const LayerSpec& layer : layers) {
+    if (!layer.attention.sinks.empty())
+      all.push_back({naming.prefix + layer.attention.sinks, layer.attention.heads.query_heads});
+    if (layer.experts && !layer.experts->choice_bias.empty())
+      all.push_back({naming.prefix + layer.experts->prefix + layer.experts->choice_bias,
+                     layer.experts->routing.experts});
+  }
   return all;
 }
 
-int64_t ModelSpec::widest_input() const {
-  return std::ranges::max(projections(), {}, &ProjectionSpec::inputs)->inputs;
+void ModelSpec::for_each_projection(const std::function<void(const ProjectionSpec&)>& visit) const {
+  for (const LayerSpec& layer : layers) layer.for_each_projection(visit);
+}
+
+WorkspaceLimits ModelSpec::workspace_limits(int64_t tokens) const {
+  WorkspaceLimits limits{.rows = tokens};
+  for (const LayerSpec& layer : layers) {
+    for (const ProjectionSpec* each : layer.projections())
+      limits.inputs = std::max(limits.inputs, each->inputs);
+    if (const auto& experts = layer.experts)  // a model's mixtures are all alike
+      limits.mixture = {experts->routing.experts, experts->routing.chosen, experts->width, experts->hidden};
+  }
+  return limits;
 }
 
 }  // namespace tercel

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/settings.h"
+#include "core/experts.h"
 #include "core/model_ops.h"
 #include "models/reranker.h"
 #include "models/rotary.h"
@@ -47,10 +48,17 @@ struct ProjectionSpec {
     int64_t outputs;
   };
 
-  std::vector<Part> parts;
+  /// A gate steers a token rather than transforms it. It is small and sensitive, so Tercel never quantizes
+  /// it.
+  enum class Role : uint8_t { plain, expert, gate };
+
+  std::vector<Part> parts;  ///< none if there is no projection in this place
   int64_t inputs = 0;
   bool has_bias = false;
+  bool is_transposed = false;  ///< dense weights are stored as [inputs, outputs]
+  Role role = Role::plain;
 
+  explicit operator bool() const { return !parts.empty(); }
   int64_t outputs() const;
 };
 
@@ -65,6 +73,7 @@ struct AttentionSpec {
   float scale = 0;
   float softcap = 0;  ///< as in `ScoreChanges`
   ProjectionSpec output;
+  std::string sinks;  ///< optional: the tensor for `Attention::sinks`
 
   int64_t query_width() const { return int64_t{heads.query_heads} * heads.head_size; }
   int64_t kv_width() const { return int64_t{heads.kv_heads} * heads.head_size; }
@@ -76,8 +85,38 @@ struct MlpSpec {
   Activation activation = Activation::silu;
   bool is_gated = false;
   ProjectionSpec output;
-  bool has_separate_gate =
-      false;  ///< it is stored in another format than the up projection, so no GEMM has both
+  /// The gates are stored in another format than the up projection, so no GEMM has both.
+  bool has_separate_gate = false;
+  ProjectionSpec output_gate;  ///< optional: the sigmoid of its one output multiplies the MLP's
+
+  explicit operator bool() const { return static_cast<bool>(input); }
+};
+
+/// Gated MLPs of one shape, a few of which a router chooses for each token.
+struct ExpertsSpec {
+  /// One way in which checkpoints name the parts, after the `prefix`.
+  struct Names {
+    std::string router;
+    std::string experts;             ///< comes before an expert's number, which comes before these:
+    std::vector<std::string> input;  ///< the gates and the up projection, or both as one
+    std::string output;
+  };
+
+  Routing routing;
+  Gating gating;
+  int64_t width = 0;
+  int64_t hidden = 0;
+  bool has_bias = false;        ///< in the router too
+  bool is_transposed = false;   ///< as in `ProjectionSpec`
+  bool is_interleaved = false;  ///< one tensor has each gate before its partner, rather than all gates first
+  std::string prefix;
+  std::string choice_bias;     ///< optional: the tensor for `Experts::choice_bias`, without the `prefix`
+  std::vector<Names> namings;  ///< `as_stored` chooses one
+  size_t naming = 0;
+
+  ProjectionSpec router() const;
+  ProjectionSpec input_of(int32_t expert) const;
+  ProjectionSpec output_of(int32_t expert) const;
 };
 
 /// The norms around a block f, each optional. The residual stream x becomes sum(x + output(f(input(x)))).
@@ -91,12 +130,15 @@ struct LayerSpec {
   NormPlacement attention_norms;
   AttentionSpec attention;
   NormPlacement mlp_norms;
-  MlpSpec mlp;
+  MlpSpec mlp;  ///< optional beside experts, whose results are added to its own: it is then a *shared expert*
+  std::optional<ExpertsSpec> experts;
 
-  /// In the order in which they run.
-  std::vector<const ProjectionSpec*> projections() const {
-    return {&attention.qkv, &attention.output, &mlp.input, &mlp.output};
-  }
+  /// Those that every token goes through, in the order in which they run, but for any gates.
+  std::vector<const ProjectionSpec*> projections() const;
+  /// Visits those, then the gates, and then each expert's.
+  void for_each_projection(const std::function<void(const ProjectionSpec&)>& visit) const;
+  /// The multiplications that one token takes.
+  int64_t active_weights() const;
 };
 
 /// A learned bias on every layer's attention scores, which depends on how far the key is from the query.
@@ -136,6 +178,12 @@ struct ModelSpec {
     std::string name;  ///< with its prefix
     int64_t rows = 0;
     int64_t columns = 0;
+  };
+
+  /// A tensor of floats that belongs to no norm or projection.
+  struct Vector {
+    std::string name;  ///< whole
+    int64_t size = 0;
   };
 
   /// The modules of a multimodal model that text never passes through.
@@ -180,6 +228,7 @@ struct ModelSpec {
   QueryGrowthSpec query_growth;
   RelativeBiasSpec relative_bias;
   std::vector<LayerSpec> layers;
+  int32_t mtp_layers = 0;  ///< that a file may hold after those, unused, for multi-token prediction
   NormSpec final_norm;
 
   bool has_head = false;  ///< the LM head is loaded
@@ -193,7 +242,6 @@ struct ModelSpec {
 
   Naming naming;
   std::vector<Naming> other_namings;  ///< `as_stored` switches to one if the checkpoint uses it
-  bool transposed = false;            ///< the layers' dense weights are stored as [inputs, outputs]
   bool has_interleaved_rotary =
       false;                       ///< the stored query and key weights have each rotary pair side by side
   bool is_stored_as_head = false;  ///< the file has the tied matrix only under the head's name
@@ -205,11 +253,14 @@ struct ModelSpec {
   }
   int32_t first_position() const { return padding_token ? *padding_token + 1 : 0; }
 
-  // Every embedding table, norm and projection of the transformer.
+  // Every embedding table, norm, vector and projection of the transformer.
   std::vector<Table> tables() const;
   std::vector<const NormSpec*> norms() const;
-  std::vector<const ProjectionSpec*> projections() const;
-  int64_t widest_input() const;  ///< the largest input width of any projection
+  std::vector<Vector> vectors() const;
+  void for_each_projection(const std::function<void(const ProjectionSpec&)>& visit) const;
+
+  /// For a forward pass of so many tokens.
+  WorkspaceLimits workspace_limits(int64_t tokens) const;
 };
 
 }  // namespace tercel

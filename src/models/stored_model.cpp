@@ -20,15 +20,18 @@ constexpr std::string_view kBuffers[] = {".attn.bias",
 
 /// Takes the naming under which the checkpoint has the first layer. A bare model's names have no prefix.
 void settle_naming(ModelSpec& model, const Tensors& tensors) {
-  const auto has_names_from = [&](const std::string& start) {
-    const auto found = tensors.all().lower_bound(start);
-    return found != tensors.all().end() && found->first.starts_with(start);
-  };
   const std::string first_layer = model.layers[0].attention.output.parts[0].name;
   for (const Naming& naming : model.other_namings) {
-    if (has_names_from(naming.prefix + first_layer)) model.naming = naming;
+    if (tensors.has_names_from(naming.prefix + first_layer)) model.naming = naming;
   }
-  if (!has_names_from(model.naming.prefix)) model.naming.prefix.clear();
+  if (!tensors.has_names_from(model.naming.prefix)) model.naming.prefix.clear();
+}
+
+/// Takes a naming under which the checkpoint has an expert, or else the usual one.
+void settle_experts(ExpertsSpec& experts, const std::string& prefix, const Tensors& tensors) {
+  for (experts.naming = experts.namings.size() - 1; experts.naming > 0; --experts.naming) {
+    if (tensors.has_names_from(prefix + experts.input_of(0).parts[0].name + ".")) return;
+  }
 }
 
 /// As in transformers, a tied matrix may be stored under either name, and two that differ are not tied.
@@ -50,10 +53,11 @@ class UsedTensors {
   UsedTensors(const ModelSpec& model, const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
     for (const ModelSpec::Table& table : model.tables()) add_dense(table.name, false);
     for (const NormSpec* norm : model.norms()) add_norm(model.naming.prefix + norm->name, norm->has_bias);
-    for (const ProjectionSpec* projection : model.projections()) {
-      for (const auto& part : projection->parts)
-        add_linear(model.naming.prefix + part.name, projection->has_bias);
-    }
+    for (const ModelSpec::Vector& vector : model.vectors()) names_.insert(vector.name);
+    model.for_each_projection([&](const ProjectionSpec& projection) {
+      for (const auto& part : projection.parts)
+        add_linear(model.naming.prefix + part.name, projection.has_bias);
+    });
     for (const LayerSpec& layer : model.layers) {
       for (std::string& name : CacheScales::tensors_beside(
                checkpoint.tensors(), model.naming.prefix + layer.attention.output.parts[0].name))
@@ -106,6 +110,9 @@ ModelSpec as_stored(ModelSpec model, const Checkpoint& checkpoint, std::initiali
   const Tensors& tensors = checkpoint.tensors();
   checkpoint.gguf_architecture().empty() ? settle_naming(model, tensors) : lay_out_as_gguf(model, checkpoint);
   settle_head(model, tensors);
+  for (LayerSpec& layer : model.layers) {
+    if (layer.experts) settle_experts(*layer.experts, model.naming.prefix, tensors);
+  }
 
   UsedTensors used(model, checkpoint);
   for (const Readout& readout : readouts) {

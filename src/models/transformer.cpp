@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/float16.h"
+#include "models/blocks/experts.h"
 
 namespace tercel {
 namespace {
@@ -10,9 +11,9 @@ namespace {
 int64_t scratch_bytes(const ModelSpec& model, DType dtype, int64_t tokens, bool has_adapters) {
   const auto around = [&](const ProjectionSpec& input, const NormPlacement& norms) {
     return (has_adapters ? adapter_scratch_bytes(input, dtype, tokens) : 0) +
-           (norms.output ? Scratch::bytes_for(DType::float32, tokens, model.width) : 0);
+           (norms.output ? Carver::bytes_for(DType::float32, tokens, model.width) : 0);
   };
-  int64_t most = Scratch::bytes_for(dtype, tokens, model.width);
+  int64_t most = Carver::bytes_for(dtype, tokens, model.width);
   for (const LayerSpec& layer : model.layers) {
     most = std::max(
         {most,
@@ -92,7 +93,7 @@ void Transformer::run_layer(const Pass& pass, int64_t layer, const LayerWeights&
 
 Transformer::Mixed Transformer::attend(const Pass& pass, int64_t layer, const LayerWeights& weights,
                                        const Matrix& residual) const {
-  Scratch scratch(scratch_.data());
+  Carver scratch(scratch_.data());
   const Matrix values =
       attention_.run(pass, layer, weights.attention, residual, weights.attention_norms.input, scratch);
   return {values, scratch};
@@ -100,10 +101,14 @@ Transformer::Mixed Transformer::attend(const Pass& pass, int64_t layer, const La
 
 void Transformer::finish_layer(const Pass& pass, int64_t layer, const LayerWeights& weights,
                                const Mixed& attended, const Matrix& residual, const Weight* next) const {
+  const LayerSpec& spec = model_.layers[layer];
+  const Norm& norm = weights.mlp_norms.input;
   join(pass, attended, weights.attention.output, weights.attention_norms, residual, weights.mlp.input.weight);
-  Scratch scratch(scratch_.data());
-  const Matrix values = mlp_.run(pass, layer, weights.mlp, residual, weights.mlp_norms.input, scratch);
-  join(pass, {values, scratch}, weights.mlp.output, weights.mlp_norms, residual, next);
+  // A shared expert reads the residual stream before the others add to it, and adds to it last.
+  Carver scratch(scratch_.data());
+  const Matrix values = spec.mlp ? mlp_.run(pass, layer, weights.mlp, residual, norm, scratch) : Matrix();
+  if (spec.experts) add_experts(pass, *spec.experts, weights.experts, residual, norm);
+  if (spec.mlp) join(pass, {values, scratch}, weights.mlp.output, weights.mlp_norms, residual, next);
 }
 
 /// Queues a block's output projection, and adds its result to the residual stream. The GEMM does the addition
@@ -117,7 +122,7 @@ void Transformer::join(const Pass& pass, Mixed mixed, const Projection& projecti
       .weight = projection.weight,
       .bias = projection.bias,
       .accumulate = !is_normed,
-      .output = is_normed ? mixed.scratch.take(DType::float32, residual.rows, model_.width) : residual,
+      .output = is_normed ? mixed.scratch.matrix(DType::float32, residual.rows, model_.width) : residual,
       .ends_block = true};
   pass.backend.linear(pass.context, pass.prepare(op, next));
   add_adapters(pass, op, projection);

@@ -32,14 +32,14 @@ class Transformer {
 
   /// Scratch memory for a row of hidden states for each token. The caller may use it until the next pass.
   Matrix spare_states(int64_t rows) const {
-    return Scratch(scratch_.data()).take(dtype_, rows, model_.width);
+    return Carver(scratch_.data()).matrix(dtype_, rows, model_.width);
   }
 
  private:
   /// What a block leaves for its output projection.
   struct Mixed {
     Matrix values;
-    Scratch scratch;                ///< what is left of it
+    Carver scratch;                 ///< what is left of it
     const int32_t* rows = nullptr;  ///< optional: of `values`, for each of the residual stream's
   };
 
@@ -54,7 +54,7 @@ class Transformer {
   DType dtype_;
   AttentionBlock attention_;
   MlpBlock mlp_;
-  Buffer scratch_;
+  Buffer scratch_;  ///< each block uses it in turn, so that more of a batch stays in a GPU's L2
 };
 
 }  // namespace tercel

@@ -32,13 +32,15 @@ Calibration::Calibration(const Checkpoint& checkpoint, const ModelSpec& model,
       longest_(longest_of(windows, model)),
       backend_(open_backend("cpu", {threads})),
       stream_(backend_->create_stream()),
-      workspace_(backend_->allocate(backend_->workspace_bytes({longest_, model.widest_input()}))),
+      workspace_(backend_->allocate(backend_->workspace_bytes(model.workspace_limits(longest_)))),
       products_(*backend_),
       transformer_(*backend_, model, DType::float32, longest_, longest_),
       positions_(longest_) {
-  // The text's residual stream, and two copies of the largest matrix of moments.
-  int64_t floats = 2 * model.widest_input() * model.widest_input();
-  for (const auto& tokens : windows) floats += std::ssize(tokens) * model.width;
+  // Two copies of the largest matrix of moments, and the text's residual stream, which experts keep too.
+  const WorkspaceLimits sizes = model.workspace_limits(longest_);
+  const int64_t widest = std::max(sizes.inputs, sizes.mixture.hidden);
+  int64_t floats = 2 * widest * widest;
+  for (const auto& tokens : windows) floats += std::ssize(tokens) * (model.width + sizes.mixture.width);
   require<OutOfMemory>(static_cast<size_t>(floats) * 4 <= backend_->free_memory(),
                        "out of memory: this calibration needs {}, and {} is free", format_bytes(floats * 4),
                        format_bytes(backend_->free_memory()));
@@ -65,22 +67,29 @@ void Calibration::run_layer(int64_t layer, const LayerWeights& weights, Window& 
   transformer_.run_layer(pass, layer, weights, window.residual());
 }
 
-void Calibration::observe_normed(const Matrix& input, const Norm& norm, Compensator& compensator) {
-  if (norm.kind == Norm::Kind::none) return compensator.observe(input);
-  Window normed{static_cast<int32_t>(input.rows), std::vector<float>(input.rows * input.columns)};
-  backend_->normalize(context(), {.input = input, .norm = norm, .output = normed.residual()});
-  compensator.observe(normed.residual());
+Calibration::Window Calibration::normed(const Matrix& input, const Norm& norm) const {
+  Window result{static_cast<int32_t>(input.rows), std::vector<float>(input.rows * input.columns)};
+  backend_->normalize(context(), {.input = input, .norm = norm, .output = result.residual()});
+  return result;
 }
 
-std::vector<Compensator> Calibration::observe(int64_t layer) {
+Calibration::LayerInputs Calibration::observe(int64_t layer) {
   const auto loaded = ModelWeights::load_layer(*backend_, checkpoint_, model_, layer, {});
-  std::vector<Compensator> seen;
-  for (const ProjectionSpec* each : model_.layers[layer].projections())
-    seen.emplace_back(products_, each->inputs);
+  const LayerSpec& spec = model_.layers[layer];
+  const LayerWeights& weights = loaded.layers[0];
+  LayerInputs seen;
+  for (const ProjectionSpec* each : spec.projections())
+    seen.projections.emplace_back(products_, each->inputs);
+  if (spec.experts) seen.experts.emplace(*spec.experts, products_, weights.experts.choice_bias);
   for (Window copy : windows_) {
-    auto next = seen.begin();
-    run_layer(layer, loaded.layers[0], copy,
-              [&](const Linear& op) { observe_normed(op.input, op.norm, *next++); });
+    auto next = seen.projections.begin();
+    run_layer(layer, weights, copy, [&](const Linear& op) {
+      if (seen.experts && op.weight == weights.experts.router.weight) {
+        seen.experts->observe(normed(op.input, op.norm).residual(), op);
+      } else if (op.weight != weights.mlp.output_gate.weight) {
+        next++->observe(normed(op.input, op.norm).residual());
+      }
+    });
   }
   return seen;
 }
@@ -94,7 +103,7 @@ void Calibration::advance(int64_t layer, const std::map<std::string, Int4Matrix>
 Compensator Calibration::observe_head() {
   const auto ends = ModelWeights::load_ends(*backend_, checkpoint_, model_, {});
   Compensator seen(products_, model_.width);
-  for (Window& window : windows_) observe_normed(window.residual(), ends.final_norm, seen);
+  for (Window& window : windows_) seen.observe(normed(window.residual(), ends.final_norm).residual());
   return seen;
 }
 

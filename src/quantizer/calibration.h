@@ -4,7 +4,7 @@
 #include <map>
 
 #include "models/transformer.h"
-#include "quantizer/compensation.h"
+#include "quantizer/expert_inputs.h"
 
 namespace tercel {
 
@@ -15,8 +15,13 @@ class Calibration {
   Calibration(const Checkpoint& checkpoint, const ModelSpec& model,
               const std::vector<std::vector<int32_t>>& windows, int threads, std::function<void()> heartbeat);
 
-  /// What the inputs of a layer's `projections()` are, with its weights as they were.
-  std::vector<Compensator> observe(int64_t layer);
+  struct LayerInputs {
+    std::vector<Compensator> projections;  ///< as `LayerSpec::projections`
+    std::optional<ExpertInputs> experts;
+  };
+
+  /// What a layer's inputs are, with its weights as they were.
+  LayerInputs observe(int64_t layer);
   /// Takes the text through a layer with its new weights, so that later layers make up for their errors too.
   void advance(int64_t layer, const std::map<std::string, Int4Matrix>& matrices);
   /// After the last layer.
@@ -34,7 +39,7 @@ class Calibration {
   Context context() const { return {stream_.get(), workspace_.bytes()}; }
   void run_layer(int64_t layer, const LayerWeights& weights, Window& window,
                  std::function<void(const Linear&)> observe = {});
-  void observe_normed(const Matrix& input, const Norm& norm, Compensator& compensator);
+  Window normed(const Matrix& input, const Norm& norm) const;
 
   const Checkpoint& checkpoint_;
   const ModelSpec& model_;

@@ -24,10 +24,10 @@ void add_scaled(float factor, const float* from, int64_t count, float* to) {
 
 }  // namespace
 
-Context HostProducts::context(int64_t rows, int64_t inputs) {
-  const size_t bytes = backend_.workspace_bytes({rows, inputs});
+void HostProducts::run(const Linear& op) {
+  const size_t bytes = backend_.workspace_bytes({op.input.rows, op.input.columns});
   if (bytes > workspace_.size()) workspace_ = backend_.allocate(bytes);
-  return {stream_.get(), workspace_.bytes()};
+  backend_.linear({stream_.get(), workspace_.bytes()}, op);
 }
 
 void HostProducts::add(const Matrix& sums, const Matrix& x, const float* y) {
@@ -36,8 +36,7 @@ void HostProducts::add(const Matrix& sums, const Matrix& x, const float* y) {
                                                   reinterpret_cast<const std::byte*>(y));
   const auto weight =
       backend_.pack(DenseMatrix{sums.columns, x.columns, DType::float32, borrowed}, DType::float32);
-  backend_.linear(context(x.rows, x.columns),
-                  {.input = x, .weight = weight.get(), .accumulate = true, .output = sums});
+  run({.input = x, .weight = weight.get(), .accumulate = true, .output = sums});
 }
 
 Compensator::Compensator(HostProducts& products, int64_t inputs)

@@ -17,13 +17,13 @@ class HostProducts {
  public:
   explicit HostProducts(Backend& backend) : backend_(backend), stream_(backend.create_stream()) {}
 
-  /// A context whose workspace serves so many rows.
+  Backend& backend() const { return backend_; }
+
+  void run(const Linear& op);
   /// sums += x y^T, where y is contiguous, with a row for each column of the sums.
   void add(const Matrix& sums, const Matrix& x, const float* y);
 
  private:
-  Context context(int64_t rows, int64_t inputs);
-
   Backend& backend_;
   std::unique_ptr<Stream> stream_;
   Buffer workspace_;

@@ -1,11 +1,13 @@
 #include "quantizer/quantizer.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
 #include "checkpoint/lora.h"
 #include "checkpoint/packed_formats.h"
 #include "checkpoint/quantize.h"
+#include "checkpoint/rearrange.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/float16.h"
@@ -21,11 +23,19 @@ int64_t choose_group_size(const ModelSpec& model, std::optional<int64_t> wanted)
   require(!wanted || size == 32 || size == 64 || size == 128 || size == -1,
           "the group size is {}, expected 32, 64, 128 or -1", size);
   if (wanted) return size;
-  for (const int64_t usual : {128, 64, 32}) {
-    if (std::ranges::all_of(model.projections(), [&](const auto* each) { return each->inputs % usual == 0; }))
-      return usual;
+  int64_t common = 128;
+  model.for_each_projection([&](const ProjectionSpec& each) { common = std::gcd(common, each.inputs); });
+  return common >= 32 ? common : 128;
+}
+
+/// Other engines expect a quantized expert's gates and up projection apart, even if its source fused them.
+LayerSpec as_written(LayerSpec layer) {
+  if (auto& experts = layer.experts) {
+    const std::string& router = experts->namings[experts->naming].router;
+    experts->naming =
+        std::ranges::find(experts->namings, router, &ExpertsSpec::Names::router) - experts->namings.begin();
   }
-  return 128;
+  return layer;
 }
 
 /// Lists the tensors to write. A *stage*, which is a layer or the head, is quantized when its first is
@@ -38,12 +48,18 @@ class GptqTensors {
         options_(options),
         group_size_(choose_group_size(model, options.group_size)) {
     for (int64_t stage = 0; stage < layers(); ++stage) {
-      for (const ProjectionSpec* names : model.layers[stage].projections()) {
-        for (const auto& [name, outputs] : names->parts)
-          add_int4(stage, model_.naming.prefix + name, outputs, names->inputs);
-      }
+      for_each_quantized(model.layers[stage], [&](const std::string& name, int64_t, int64_t) {
+        replaced_.insert(name + ".weight");
+      });
+      for_each_quantized(as_written(model.layers[stage]),
+                         [&](const std::string& name, int64_t outputs, int64_t inputs) {
+                           add_int4(stage, name, outputs, inputs);
+                         });
     }
-    if (options.quantizes_head) add_int4(layers(), model_.naming.head, model.vocabulary, model.width);
+    if (options.quantizes_head) {
+      add_int4(layers(), model_.naming.head, model.vocabulary, model.width);
+      replaced_.insert(model_.naming.head + ".weight");
+    }
     for (const auto& [name, tensor] : checkpoint.tensors().all()) {
       // A tied matrix takes the embedding's name, since the head's may now be that of its quantized copy.
       const bool is_tied = model.is_stored_as_head && name == model.token_table() + ".weight";
@@ -69,6 +85,16 @@ class GptqTensors {
       options_.on_progress(static_cast<double>(stage_) / static_cast<double>(layers() + 1));
   }
 
+  /// Calls `f(name, outputs, inputs)` for each of a layer's matrices but its gates.
+  template <class F>
+  void for_each_quantized(const LayerSpec& layer, const F& f) const {
+    layer.for_each_projection([&](const ProjectionSpec& projection) {
+      if (projection.role == ProjectionSpec::Role::gate) return;
+      for (const auto& [name, outputs] : projection.parts)
+        f(model_.naming.prefix + name, outputs, projection.inputs);
+    });
+  }
+
   void add_int4(int64_t stage, const std::string& name, int64_t outputs, int64_t inputs) {
     const Int4Matrix sizes{outputs, inputs, group_size_for(inputs)};
     const auto add = [&](const char* part, const char* type, Shape shape, auto fill) {
@@ -88,7 +114,6 @@ class GptqTensors {
       for (int32_t k = 0; k < m.inputs; ++k)
         values_of<int32_t>(bytes)[k] = static_cast<int32_t>(k / m.group_size);
     });
-    replaced_.insert(name + ".weight");
   }
 
   const Int4Matrix& matrix(int64_t stage, const std::string& name) {
@@ -103,15 +128,34 @@ class GptqTensors {
   }
 
   void quantize_layer() {
-    std::vector<Compensator> seen;
-    if (calibration_) seen = calibration_->observe(stage_);
-    const auto projections = model_.layers[stage_].projections();
-    for (size_t i = 0; i < projections.size(); ++i) {
-      for (const auto& [name, outputs] : projections[i]->parts) {
-        round(model_.naming.prefix + name,
-              checkpoint_.matrix(model_.naming.prefix + name, outputs, projections[i]->inputs,
-                                 model_.transposed),
-              calibration_ ? &seen[i] : nullptr);
+    const LayerSpec& layer = model_.layers[stage_];
+    auto seen = calibration_ ? calibration_->observe(stage_) : Calibration::LayerInputs();
+    for (size_t i = 0; const ProjectionSpec* projection : layer.projections())
+      round(*projection, calibration_ ? &seen.projections[i++] : nullptr);
+    if (layer.experts) quantize_experts(*layer.experts, seen.experts);
+    if (const auto written = as_written(layer).experts; written && layer.experts)
+      unfuse(*layer.experts, *written);
+  }
+
+  void quantize_experts(const ExpertsSpec& experts, const std::optional<ExpertInputs>& seen) {
+    const LoadOptions as_stored;
+    const Arranger arranger(checkpoint_, model_, as_stored);
+    for (int32_t expert = 0; expert < experts.routing.experts; ++expert) {
+      auto moments =
+          seen ? std::optional(seen->moments_of(expert, arranger.input_of(experts, expert))) : std::nullopt;
+      round(experts.input_of(expert), moments ? &moments->input : nullptr);
+      round(experts.output_of(expert), moments ? &moments->hidden : nullptr);
+    }
+  }
+
+  void unfuse(const ExpertsSpec& stored, const ExpertsSpec& written) {
+    for (int32_t expert = 0; stored.naming != written.naming && expert < stored.routing.experts; ++expert) {
+      const HostMatrix fused = matrices_.at(model_.naming.prefix + stored.input_of(expert).parts[0].name);
+      int32_t next = 0;
+      for (const auto& [name, outputs] : written.input_of(expert).parts) {
+        std::vector<OutputSource> half(outputs);
+        for (OutputSource& source : half) source = {0, next++};
+        matrices_[model_.naming.prefix + name] = std::get<Int4Matrix>(select_outputs({&fused, 1}, half));
       }
     }
   }
@@ -122,6 +166,14 @@ class GptqTensors {
     if (!calibration_) return round(model_.naming.head, weights, nullptr);
     Compensator seen = calibration_->observe_head();
     round(model_.naming.head, weights, &seen);
+  }
+
+  void round(const ProjectionSpec& projection, Compensator* compensator) {
+    for (const auto& [part, outputs] : projection.parts) {
+      const std::string name = model_.naming.prefix + part;
+      round(name, checkpoint_.matrix(name, outputs, projection.inputs, projection.is_transposed),
+            compensator);
+    }
   }
 
   void round(const std::string& name, const HostMatrix& weights, Compensator* compensator) {

@@ -28,10 +28,10 @@ void fuzz(std::string_view input) {
     const Settings config = files.config();
     const Checkpoint checkpoint = files.weights(config);
     const ModelSpec model = as_stored(ModelSpec::read(config), checkpoint);
-    for (const ProjectionSpec* projection : model.projections()) {
-      for (const auto& [name, outputs] : projection->parts)
-        checkpoint.matrix(name, outputs, projection->inputs);
-    }
+    model.for_each_projection([&](const ProjectionSpec& projection) {
+      for (const auto& [name, outputs] : projection.parts)
+        checkpoint.matrix(name, outputs, projection.inputs);
+    });
   });
 }
 

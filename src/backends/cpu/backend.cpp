@@ -32,6 +32,8 @@ bool is_a(const Weight* weight) {
   return dynamic_cast<const Kind*>(weight) != nullptr;
 }
 
+bool is_panels(const Weight* weight) { return is_a<DensePanels>(weight) || is_a<CodePanels>(weight); }
+
 class CpuBackend final : public HostBackend {
  public:
   explicit CpuBackend(const BackendOptions& options)
@@ -48,7 +50,8 @@ class CpuBackend final : public HostBackend {
     const int64_t shrunk =
         limits.adapter_tiles * AdapterTile::kRows * round_up(limits.adapter_rank, AdapterPanels::kRankStep);
     return sizeof(float) * std::max({linear_scratch(pool_, limits.rows, limits.inputs),
-                                     limits.sampled_rows * 2 * limits.vocabulary, shrunk});
+                                     limits.sampled_rows * 2 * limits.vocabulary, shrunk,
+                                     experts_scratch(pool_, limits.rows, limits.mixture)});
   }
 
   std::unique_ptr<Weight> pack_matrix(const DenseMatrix& matrix, DType) override {
@@ -87,8 +90,7 @@ class CpuBackend final : public HostBackend {
   }
 
   void run(const Context& context, const Linear& op) override {
-    require(is_a<DensePanels>(op.weight) || is_a<CodePanels>(op.weight),
-            "linear: the weight was packed by another back end");
+    require(is_panels(op.weight), "linear: the weight was packed by another back end");
     const int64_t floats = linear_scratch(pool_, op.output.rows, op.input.columns);
     cpu::linear(pool_, op, options_, std::span(row_of(scratch(context, 1, floats, floats), 0), floats));
   }
@@ -98,6 +100,13 @@ class CpuBackend final : public HostBackend {
     const int64_t rank = static_cast<const AdapterPanels*>(op.adapters)->largest_rank;
     cpu::adapt(pool_, op,
                row_of(scratch(context, int64_t{op.tiles.count} * AdapterTile::kRows, rank, rank), 0));
+  }
+
+  void run(const Context& context, const Experts& op) override {
+    require(is_panels(op.router) && is_panels(op.up.weight) && is_panels(op.down.weight),
+            "experts: a weight was packed by another back end");
+    const int64_t floats = experts_scratch(pool_, op.input.rows, op.shape());
+    cpu::experts(pool_, op, options_, row_of(scratch(context, 1, floats, floats), 0));
   }
 
   void run(const Context&, const Quantize& op) override { for_each_group(op, quantize_on_host); }

@@ -110,6 +110,7 @@ class GpuBackend final : public Backend, public LaneProbe {
   void run(const Context& context, const Quantize& op) override { launch_quantize(context.stream, op); }
   void run(const Context& context, const Dequantize& op) override { launch_dequantize(context.stream, op); }
   void run(const Context& context, const Linear& op) override { queue_linear(device_, context, op); }
+  void run(const Context& context, const Experts& op) override { queue_experts(device_, context, op); }
 
   void run(const Context& context, const Adapt& op) override {
     const auto* adapters = dynamic_cast<const DeviceAdapters*>(op.adapters);

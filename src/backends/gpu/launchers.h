@@ -4,6 +4,7 @@
 #include "backends/gpu/layouts.h"
 #include "backends/gpu/plan.h"
 #include "core/adapter_ops.h"
+#include "core/experts.h"
 #include "core/model_ops.h"
 #include "tercel/backend.h"
 
@@ -34,6 +35,45 @@ struct ProductParams {
   bool appends_simply = false;  ///< all is whole, in the weight's type or FP8, and both caches are alike
   SplitSpace split;
   RoundedRows rounded;  ///< takes the place of the input, if the tiling `is_fp8`
+};
+
+/// Makes a GEMM one projection of all the experts. Its output has a row for each pair, padded to whole
+/// vectors.
+struct ExpertProjection {
+  int32_t strips = 0;  ///< of one expert; 0 for a plain GEMM
+  Divisor sharers;     ///< the neighbouring pairs that read one row of the input
+  Gating gating;       ///< if the GEMM is gated
+  SortedPairs sorted;  ///< for the kernel by tiles
+};
+
+struct RouteParams {
+  Routing routing;
+  const float* logits = nullptr;  ///< [tokens, experts]
+  const float* choice_bias = nullptr;
+  int32_t tokens = 0;
+
+  // These are for `launch_route` only.
+  int32_t tile_rows = 0;
+  int32_t most_tiles = 0;
+  SortedPairs sorted;
+  int32_t* counts = nullptr;        ///< one for each expert, and one for the blocks; zero between launches
+  const int32_t* orders = nullptr;  ///< optional: with them, each pair gets a `reordered` row of `normed`
+  Matrix normed;
+  Matrix reordered;
+};
+
+/// One projection of a few tokens' experts. Unless it is gated, its results are weighed and accumulated.
+struct FewExpertsParams {
+  ProductParams product;
+  ExpertProjection projection;
+  RouteParams route;
+};
+
+struct AddResultsParams {
+  Matrix results;  ///< float32, with a row for each pair
+  const float* weights = nullptr;
+  int32_t chosen = 0;
+  Matrix output;
 };
 
 struct AdaptParams {
@@ -173,7 +213,11 @@ struct ProbeTiles {
 
 void launch_probe(Stream* stream, DType dtype, ProbeTiles* tiles);
 void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& params);
-void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params);
+void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params,
+                  const ExpertProjection& experts = {});
+void launch_few_experts(Stream* stream, const Plan& plan, const FewExpertsParams& params);
+void launch_route(Stream* stream, const RouteParams& params);
+void launch_add_results(Stream* stream, const AddResultsParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
 void launch_round_rows(Stream* stream, const RoundParams& params);
 void launch_fp8_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);

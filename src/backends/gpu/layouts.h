@@ -196,6 +196,25 @@ constexpr TiledShape tiled_shape(bool is_tall, Family family) {
                  : TiledShape{16, 8, stages, family};
 }
 
+/// Some of the pairs of a token and an expert, all of one expert, which make the rows of a tile.
+struct alignas(16) ExpertTile {
+  /// Enough for any routing.
+  static constexpr int64_t most_for(int64_t pairs, int64_t experts, int64_t tile_rows) {
+    return std::min(pairs, pairs / tile_rows + experts);
+  }
+
+  int32_t expert;
+  int32_t first;  ///< of `SortedPairs::members`
+  int32_t rows;   ///< 0 in the tiles that a routing leaves over
+};
+
+/// The result of routing a batch. Pair `token * chosen + rank` is a token and its expert of that rank.
+struct SortedPairs {
+  float* weights = nullptr;    ///< by pair
+  int32_t* members = nullptr;  ///< [experts, tokens]: each expert's pairs come first in its row, in any order
+  ExpertTile* tiles = nullptr;
+};
+
 /// LoRA's two products. See kernels/adapt.cu.
 struct AdaptShape {
   static constexpr int kChunk = 512;      ///< the inputs that a block of the first holds at once

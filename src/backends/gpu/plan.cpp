@@ -9,13 +9,15 @@ namespace tercel::gpu {
 namespace {
 
 constexpr std::string_view kKernelNames[] = {
-    "linear/few-rows",          "linear/short-tiles",     "linear/tall-tiles",  "attention/query-tiles",
-    "attention/split-keys",     "linear/warpgroups",      "linear/dense-tiles", "attention/warpgroups",
-    "attention/split-keys-tma", "attention/shared-prefix"};
+    "linear/few-rows",          "linear/short-tiles",      "linear/tall-tiles",  "attention/query-tiles",
+    "attention/split-keys",     "linear/warpgroups",       "linear/dense-tiles", "attention/warpgroups",
+    "attention/split-keys-tma", "attention/shared-prefix", "experts/few-tokens", "experts/short-tiles",
+    "experts/tall-tiles"};
 
 std::string describe_tiles(const Plan& plan) {
   switch (plan.kernel) {
-    case Kernel::few_rows: return fmt::format(" of {} outputs", plan.few_rows.strips * kTile);
+    case Kernel::few_rows:
+    case Kernel::few_experts: return fmt::format(" of {} outputs", plan.few_rows.strips * kTile);
     case Kernel::product_warpgroups:
       return fmt::format(", tiles of {} by {}{}{}", plan.warpgroups.rows, plan.warpgroups.groups * kGroupRows,
                          plan.warpgroups.sharers > 1 ? ", multicast" : "",

@@ -13,6 +13,7 @@
 #include "backends/gpu/device.h"
 #include "backends/gpu/layouts.h"
 #include "tercel/attention.h"
+#include "tercel/backend.h"
 
 namespace tercel::gpu {
 
@@ -26,7 +27,11 @@ enum class Kernel : uint8_t {
   dense_tiles,
   attention_warpgroups,
   mapped_split_keys,
-  shared_prefix  ///< comes before another, so it cannot be asked for by name
+  // These cannot be asked for by name.
+  shared_prefix,
+  few_experts,
+  short_expert_tiles,
+  tall_expert_tiles
 };
 
 /// The names of a device's kernels, in the order of `Kernel`.
@@ -222,6 +227,32 @@ int32_t decode_splits(const Device& device, const PackedWeight& weight);
 /// `forced` is `Context::kernel`. It is ignored if it names another op's kernel, and refused if it cannot
 /// serve.
 Plan plan_linear(const Device& device, const Product& product, std::string_view forced = {});
+/// What the kernels for a few rows keep in shared memory beside their rings.
+struct FewRowsNeeds {
+  int32_t crew = 1;  ///< the warps that take a strip together, each of which leaves its own sums
+  int64_t input_rows = 0;
+  int64_t summed_rows = 0;
+  int32_t extra_bytes = 0;  ///< after the sums
+  /// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly,
+  /// and the slowest sets the time.
+  int32_t bytes_in_flight = 32 << 10;
+};
+
+/// Empty if all that does not fit.
+std::optional<Plan> lay_out_few_rows(const Device& device, const PackedWeight& weight,
+                                     const FewRowsNeeds& needs);
+
+/// The plans of a mixture's two projections. Experts have no split-K, so all plans give the same bits.
+struct ExpertsPlan {
+  Plan up;
+  Plan down;
+  int32_t tile_rows = 0;  ///< 0 if the tokens are so few that they are not sorted
+  int32_t most_tiles = 0;
+};
+
+/// Each weight has the strips of one expert. `reorders` says that the op has `orders`.
+ExpertsPlan plan_experts(const Device& device, const PackedWeight& up, const PackedWeight& down,
+                         const MixtureShape& shape, int64_t tokens, bool reorders);
 CacheLookahead plan_cache_lookahead(const RotaryAppend& op);
 Plan plan_dense_tiles(const Device& device, const Product& product);
 Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits);

@@ -50,49 +50,24 @@ Lookahead plan_lookahead(const Product& product, int32_t blocks) {
           .cycles = static_cast<int32_t>(int64_t{run} * blocks / kBytesPerCycle)};
 }
 
-/// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly, and
-/// the slowest sets the time.
-int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, int32_t splits) {
+int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, const FewRowsNeeds& needs) {
   constexpr int32_t kMostStages = 6;
-  constexpr int32_t kBytesInFlight = 32 << 10;
   const int32_t stage_bytes = RingShape::records_in_stage(weight.format) * weight.record_bytes;
-  return std::min(ceil_div(kBytesInFlight, tiling.crews * splits * stage_bytes), kMostStages);
+  return std::min(ceil_div(needs.bytes_in_flight, tiling.crews * needs.crew * stage_bytes), kMostStages);
 }
 
 std::optional<Plan> plan_few_rows(const Device& device, const Product& product, int32_t splits) {
-  const PackedWeight& weight = product.weight;
   if (product.rows > FewRowsShape::kMaxRows) return std::nullopt;
-  const bool is_bulk = device.is_hopper && weight.format != Format::dense;
-  const bool is_held = device.family != Family::nvidia;  // the next stage waits in registers
-  const int64_t room =
-      device.is_hopper ? kLoneBlockBytes - 2 * kBlockOverheadBytes : portable_shared_bytes(device.family);
-
-  FewRowsTiling tiling = deal_strips(device, weight, splits);
-  if (device.is_hopper) tiling.lookahead = plan_lookahead(product, tiling.blocks);
-  RingShape& ring = tiling.ring;
-  ring.offset = static_cast<int32_t>(product.rows * shared_stride(weight.padded_inputs(), device.family) * 2);
-  const int32_t least = is_held ? 1 : is_bulk ? 2 : RingShape::kLeastStages;
-  const int32_t best = is_bulk   ? std::max(best_stages(weight, tiling, splits), least)
-                       : is_held ? least
-                                 : least + 1;
-
-  for (ring.stages = best; ring.stages >= least; --ring.stages) {
-    ring.copies_offset = ring.offset + ring.bytes(weight, tiling.crews * splits);
-    tiling.sums_offset = round_up(ring.copies_offset + ring.copies_bytes(tiling.crews * splits), 16);
-    // The room for the sums first serves the norm, which needs two tiles of it.
-    const int64_t bytes =
-        tiling.sums_offset + std::max<int64_t>(product.rows * tiling.strips * splits, 2) * kTile * 4;
-    if (bytes > room) continue;
-    // A small GEMM gains more from starting beside the previous kernel than it loses by landing unevenly.
-    const bool is_lone = device.is_hopper && weight.bytes() > kLargeBytes;
-    return Plan{.kernel = Kernel::few_rows,
-                .blocks = tiling.blocks,
-                .shared_bytes = is_lone ? std::max(bytes, kLoneBlockBytes) : bytes,
-                .splits = splits,
-                .rows = product.rows,
-                .few_rows = tiling};
-  }
-  return std::nullopt;
+  auto plan = lay_out_few_rows(device, product.weight, {splits, product.rows, product.rows});
+  if (!plan) return plan;
+  plan->splits = splits;
+  plan->rows = product.rows;
+  if (!device.is_hopper) return plan;
+  plan->few_rows.lookahead = plan_lookahead(product, plan->few_rows.blocks);
+  // A small GEMM gains more from starting beside the previous kernel than it loses by landing unevenly.
+  if (product.weight.bytes() > kLargeBytes)
+    plan->shared_bytes = std::max(plan->shared_bytes, kLoneBlockBytes);
+  return plan;
 }
 
 int64_t column_tiles(const PackedWeight& weight) { return ceil_div(weight.strips, TiledShape::kStrips); }
@@ -138,6 +113,36 @@ int32_t choose_splits(const Device& device, const Product& product) {
 }
 
 }  // namespace
+
+std::optional<Plan> lay_out_few_rows(const Device& device, const PackedWeight& weight,
+                                     const FewRowsNeeds& needs) {
+  if (needs.crew >= FewRowsShape::kMostWarps) return std::nullopt;
+  const bool is_bulk = device.is_hopper && weight.format != Format::dense;
+  const bool is_held = device.family != Family::nvidia;  // the next stage waits in registers
+  const int64_t room =
+      device.is_hopper ? kLoneBlockBytes - 2 * kBlockOverheadBytes : portable_shared_bytes(device.family);
+
+  FewRowsTiling tiling = deal_strips(device, weight, needs.crew);
+  RingShape& ring = tiling.ring;
+  ring.offset =
+      static_cast<int32_t>(needs.input_rows * shared_stride(weight.padded_inputs(), device.family) * 2);
+  const int32_t least = is_held ? 1 : is_bulk ? 2 : RingShape::kLeastStages;
+  const int32_t best = is_bulk   ? std::max(best_stages(weight, tiling, needs), least)
+                       : is_held ? least
+                                 : least + 1;
+
+  for (ring.stages = best; ring.stages >= least; --ring.stages) {
+    ring.copies_offset = ring.offset + ring.bytes(weight, tiling.crews * needs.crew);
+    tiling.sums_offset = round_up(ring.copies_offset + ring.copies_bytes(tiling.crews * needs.crew), 16);
+    // The room for the sums first serves the norm, which needs two tiles of it.
+    const int64_t sums = std::max<int64_t>(needs.summed_rows * tiling.strips * needs.crew, 2) * kTile * 4;
+    const int64_t bytes = tiling.sums_offset + sums + needs.extra_bytes;
+    if (bytes <= room)
+      return Plan{
+          .kernel = Kernel::few_rows, .blocks = tiling.blocks, .shared_bytes = bytes, .few_rows = tiling};
+  }
+  return std::nullopt;
+}
 
 int32_t decode_splits(const Device& device, const PackedWeight& weight) {
   constexpr int32_t kChainsPerProcessor = 6;  // enough that their latency hides behind the memory's

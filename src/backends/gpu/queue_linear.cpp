@@ -30,10 +30,6 @@ bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
          is_aligned(norm.weight, {}) && is_aligned(norm.bias, {});
 }
 
-bool is_plain(const Matrix& input, const Norm& norm) {
-  return input.dtype == DType::float32 && norms_aligned_rows(input, norm);
-}
-
 NormalizeParams params_of(const Device& device, const Normalize& op, const int32_t* order) {
   const auto& [input, rows, norm, output, accumulate] = op;
   if (accumulate) return {op, nullptr, is_plain(input, norm) && is_aligned(output.data, {output.stride})};
@@ -199,6 +195,10 @@ class ProductQueue {
 };
 
 }  // namespace
+
+bool is_plain(const Matrix& input, const Norm& norm) {
+  return input.dtype == DType::float32 && norms_aligned_rows(input, norm);
+}
 
 void queue_normalize(const Device& device, Stream* stream, const Normalize& op, const int32_t* order) {
   launch_normalize(stream, params_of(device, op, order));

@@ -7,7 +7,8 @@ namespace tercel::gpu {
 namespace {
 
 int64_t counter_bytes(const Device& device) {
-  return round_up(max_split_blocks(device.multiprocessors) * 4, 256);
+  return round_up(std::max<int64_t>(max_split_blocks(device.multiprocessors), Routing::kMostExperts + 1) * 4,
+                  256);
 }
 int64_t split_bytes(const Device& device) {
   return counter_bytes(device) + partial_floats(device.multiprocessors) * 4;
@@ -20,8 +21,9 @@ int64_t Workspace::bytes_for(const Device& device, const WorkspaceLimits& limits
       std::max(limits.rows * round_up(limits.inputs, kVector) * 2,
                RoundedRows::bytes_for(limits.rows, limits.inputs)) +
       AdaptShape::partial_bytes(limits.adapter_tiles, limits.inputs, limits.adapter_rank);
-  return split_bytes(device) + std::max({for_inputs, widening_bytes(limits.fp8_keys),
-                                         sampling_bytes(limits.sampled_rows, limits.vocabulary)});
+  return split_bytes(device) +
+         std::max({for_inputs, widening_bytes(limits.fp8_keys), experts_bytes(limits.rows, limits.mixture),
+                   sampling_bytes(limits.sampled_rows, limits.vocabulary)});
 }
 
 SplitSpace Workspace::split_space() const {

@@ -8,6 +8,7 @@
 #include "backends/host_backend.h"
 #include "backends/reference/attention.h"
 #include "backends/reference/quantize.h"
+#include "backends/reference/routing.h"
 #include "backends/reference/sample.h"
 #include "backends/reference/vectors.h"
 #include "core/adapter_ops.h"
@@ -66,10 +67,35 @@ struct PlainAdapters final : Weight {
   std::vector<std::pair<std::unique_ptr<Weight>, std::unique_ptr<Weight>>> downs_and_ups;
 };
 
-Vector times(const Weight& matrix, const Vector& x) {
-  Vector y(matrix.outputs());
-  for (int64_t n = 0; n < matrix.outputs(); ++n) y[n] = dot(x, row_of(&matrix, n));
+/// Some of a matrix's outputs. The bias is optional.
+Vector times(const Weight* matrix, const float* bias, int64_t first, int64_t count, const Vector& x) {
+  Vector y(count);
+  for (int64_t n = first; n < first + count; ++n)
+    y[n - first] = dot(x, row_of(matrix, n)) + (bias ? bias[n] : 0);
   return y;
+}
+
+Vector times(const Weight& matrix, const Vector& x, const float* bias = nullptr) {
+  return times(&matrix, bias, 0, matrix.outputs(), x);
+}
+
+double gated(const Gating& gating, double gate, double up) {
+  if (gating.limit <= 0) return activated(gate, gating.activation) * up;
+  const double limit = gating.limit;
+  return activated(gating.sharpness * std::min(gate, limit), gating.activation) / gating.sharpness *
+         (std::clamp(up, -limit, limit) + 1);
+}
+
+Vector through_expert(const Experts& op, int64_t expert, const Vector& x) {
+  const auto project = [&](const ExpertMatrices& all, int64_t outputs, const Vector& input) {
+    return times(all.weight, all.bias, expert * ExpertMatrices::stride_for(outputs), outputs, input);
+  };
+  Vector ordered = x;
+  for (size_t k = 0; op.orders && k < x.size(); ++k) ordered[k] = x[op.orders[expert * x.size() + k]];
+  Vector hidden(op.down.weight->inputs());
+  const Vector pairs = project(op.up, 2 * std::ssize(hidden), ordered);
+  for (size_t j = 0; j < hidden.size(); ++j) hidden[j] = gated(op.gating, pairs[2 * j], pairs[2 * j + 1]);
+  return project(op.down, std::ssize(x), hidden);
 }
 
 class ReferenceBackend final : public HostBackend {
@@ -142,8 +168,7 @@ class ReferenceBackend final : public HostBackend {
   void run(const Context&, const Linear& op) override {
     for (int64_t i = 0; i < op.output.rows; ++i) {
       const Vector x = normed(read_row(op.input, op.rows ? op.rows[i] : i), op.norm);
-      Vector product = times(*op.weight, x);
-      for (size_t n = 0; op.bias && n < product.size(); ++n) product[n] += op.bias[n];
+      Vector product = times(*op.weight, x, op.bias);
       if (op.addend.data) add(product, read_row(op.addend, i));
       Vector y = op.accumulate ? read_row(op.output, i) : Vector(op.output.columns);
       for (int64_t j = 0; j < op.output.columns; ++j) {
@@ -165,6 +190,16 @@ class ReferenceBackend final : public HostBackend {
         }
         write_row(y, op.output, i);
       }
+    }
+  }
+
+  void run(const Context&, const Experts& op) override {
+    for (int64_t i = 0; i < op.output.rows; ++i) {
+      const Vector x = normed(read_row(op.input, i), op.norm);
+      Vector y = read_row(op.output, i);
+      for (const auto [expert, weight] : route(op, times(*op.router, x, op.router_bias)))
+        add(y, through_expert(op, expert, x), weight);
+      write_row(y, op.output, i);
     }
   }
 

@@ -9,19 +9,19 @@ namespace tercel {
 
 /// What `with_adapters` takes from its scratch.
 inline int64_t adapter_scratch_bytes(const ProjectionSpec& spec, DType dtype, int64_t tokens) {
-  return Scratch::bytes_for(dtype, tokens, spec.inputs) + Scratch::bytes_for(dtype, tokens, spec.outputs());
+  return Carver::bytes_for(dtype, tokens, spec.inputs) + Carver::bytes_for(dtype, tokens, spec.outputs());
 }
 
 /// For a GEMM that goes on to rotate or gate its product. Queues the adapters' changes to that product, and
 /// returns the GEMM with them as its addend. The input is normed once, for both.
-inline Linear with_adapters(const Pass& pass, Linear op, const Projection& projection, Scratch& scratch) {
+inline Linear with_adapters(const Pass& pass, Linear op, const Projection& projection, Carver& scratch) {
   if (!projection.adapters || pass.batch.adapted.count == 0) return op;
   const DType dtype = op.output.dtype;
-  const Matrix normed = scratch.take(dtype, op.input.rows, op.input.columns);
+  const Matrix normed = scratch.matrix(dtype, op.input.rows, op.input.columns);
   pass.backend.normalize(pass.context, {.input = op.input, .norm = op.norm, .output = normed});
   op.input = normed;
   op.norm = {};
-  op.addend = scratch.take(dtype, normed.rows, op.weight->outputs());
+  op.addend = scratch.matrix(dtype, normed.rows, op.weight->outputs());
   pass.backend.adapt(
       pass.context,
       {.input = normed, .adapters = projection.adapters, .tiles = pass.batch.adapted, .output = op.addend});

@@ -51,8 +51,8 @@ AttentionBlock::AttentionBlock(Backend& backend, const ModelSpec& model, DType d
 }
 
 int64_t AttentionBlock::scratch_bytes(const AttentionSpec& spec, DType dtype, int64_t tokens) {
-  return Scratch::bytes_for(dtype, tokens, spec.query_width()) +
-         Scratch::bytes_for(dtype, tokens, spec.qkv.outputs());
+  return Carver::bytes_for(dtype, tokens, spec.query_width()) +
+         Carver::bytes_for(dtype, tokens, spec.qkv.outputs());
 }
 
 void AttentionBlock::begin(const Pass& pass) const {
@@ -64,12 +64,12 @@ void AttentionBlock::begin(const Pass& pass) const {
 }
 
 Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeights& weights,
-                           const Matrix& input, const Norm& norm, Scratch& scratch) const {
+                           const Matrix& input, const Norm& norm, Carver& scratch) const {
   const AttentionSpec& spec = model_.layers[layer].attention;
   const Batch& batch = pass.batch;
   const int32_t head_size = spec.heads.head_size;
-  const Matrix attended = scratch.take(dtype_, batch.size, spec.query_width());
-  const Matrix all = scratch.take(dtype_, batch.size, spec.qkv.outputs());
+  const Matrix attended = scratch.matrix(dtype_, batch.size, spec.query_width());
+  const Matrix all = scratch.matrix(dtype_, batch.size, spec.qkv.outputs());
   const Projected qkv(all, spec);
   LayerCache cache = pass.cache ? pass.cache->layer(layer, batch.tables) : in_place(qkv, head_size, batch);
   cache.keys.scale = weights.cache_scales.keys;
@@ -101,6 +101,7 @@ Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeigh
                  .window = spec.window,
                  .scale = spec.scale,
                  .changes = changes_of(spec, weights),
+                 .sinks = weights.sinks,
                  .phase = i == 0 ? Phase::decode : Phase::prefill,
                  .follows_append = pass.cache && i == 0 && !scales_queries};
     if (i == 0 && cache.shared_keys.starts) {

@@ -19,7 +19,7 @@ class AttentionBlock {
 
   /// Queues the block up to its output projection, and returns that projection's input.
   Matrix run(const Pass& pass, int64_t layer, const AttentionWeights& weights, const Matrix& input,
-             const Norm& norm, Scratch& scratch) const;
+             const Norm& norm, Carver& scratch) const;
 
  private:
   void project(const Pass& pass, const AttentionSpec& spec, const AttentionWeights& weights,

@@ -12,16 +12,17 @@ class MlpBlock {
 
   /// What `run` takes from its scratch.
   static int64_t scratch_bytes(const MlpSpec& spec, DType dtype, int64_t tokens) {
-    return Scratch::bytes_for(dtype, tokens, spec.output.inputs) +
-           (spec.has_separate_gate ? Scratch::bytes_for(dtype, tokens, spec.input.outputs()) : 0);
+    return Carver::bytes_for(dtype, tokens, spec.output.inputs) +
+           (spec.has_separate_gate ? Carver::bytes_for(dtype, tokens, spec.input.outputs()) : 0) +
+           (spec.output_gate ? Carver::bytes_for(DType::float32, tokens, 1) : 0);
   }
 
   /// Queues the block up to its output projection, and returns that projection's input.
   Matrix run(const Pass& pass, int64_t layer, const MlpWeights& weights, const Matrix& input,
-             const Norm& norm, Scratch& scratch) const {
+             const Norm& norm, Carver& scratch) const {
     const MlpSpec& spec = model_.layers[layer].mlp;
     const int64_t hidden = spec.output.inputs;
-    const Matrix result = scratch.take(dtype_, input.rows, hidden);
+    const Matrix result = scratch.matrix(dtype_, input.rows, hidden);
     const bool is_fused = !spec.has_separate_gate;
     const Linear op{.input = input,
                     .norm = norm,
@@ -29,22 +30,33 @@ class MlpBlock {
                     .bias = weights.input.bias,
                     .activation = is_fused ? spec.activation : Activation::none,
                     .gated = is_fused && spec.is_gated,
-                    .output = is_fused ? result : scratch.take(dtype_, input.rows, 2 * hidden)};
+                    .output = is_fused ? result : scratch.matrix(dtype_, input.rows, 2 * hidden)};
     pass.backend.linear(pass.context,
                         pass.prepare(with_adapters(pass, op, weights.input, scratch), weights.output.weight));
-    if (is_fused) return result;
-
-    pass.backend.combine(
-        pass.context,
-        {.left = columns_of(op.output, 0, hidden), .activation = spec.activation, .output = result});
-    pass.backend.combine(pass.context, {.left = result,
-                                        .right = columns_of(op.output, hidden, hidden),
-                                        .multiplies = true,
-                                        .output = result});
+    if (!is_fused) {
+      pass.backend.combine(
+          pass.context,
+          {.left = columns_of(op.output, 0, hidden), .activation = spec.activation, .output = result});
+      multiply(pass, result, columns_of(op.output, hidden, hidden));
+    }
+    if (spec.output_gate) {  // the output projection is linear, so the gate can scale its input
+      const Linear gate{.input = input,
+                        .norm = norm,
+                        .weight = weights.output_gate.weight,
+                        .activation = Activation::sigmoid,
+                        .output = scratch.matrix(DType::float32, input.rows, 1)};
+      pass.backend.linear(pass.context, pass.prepare(gate, weights.output.weight));
+      multiply(pass, result, gate.output);
+    }
     return result;
   }
 
  private:
+  static void multiply(const Pass& pass, const Matrix& values, const Matrix& factors) {
+    pass.backend.combine(pass.context,
+                         {.left = values, .right = factors, .multiplies = true, .output = values});
+  }
+
   const ModelSpec& model_;
   DType dtype_;
 };

@@ -7,7 +7,7 @@
 
 #include "cache/kv_cache.h"
 #include "core/adapter_ops.h"
-#include "core/arithmetic.h"
+#include "core/carver.h"
 #include "core/model_ops.h"
 #include "tercel/backend.h"
 
@@ -38,34 +38,13 @@ struct Batch {
   AdapterTiles adapted_outputs;          ///< likewise, counting only the `output_rows`
 };
 
-/// Hands out matrices from memory that each block uses in turn, so that more of a batch stays in a GPU's L2.
-class Scratch {
- public:
-  static int64_t bytes_for(DType dtype, int64_t rows, int64_t columns) {
-    return round_up(rows * columns * size_of(dtype), kAlignment);
-  }
-
-  explicit Scratch(std::byte* memory) : next_(memory) {}
-
-  Matrix take(DType dtype, int64_t rows, int64_t columns) {
-    const Matrix matrix{next_, dtype, rows, columns, columns};
-    next_ += bytes_for(dtype, rows, columns);
-    return matrix;
-  }
-
- private:
-  static constexpr int64_t kAlignment = 256;
-
-  std::byte* next_;
-};
-
 struct Pass {
   Backend& backend;
   const Context& context;
   const Batch& batch;
   /// Optional. Without it, the batch holds whole sequences, whose keys and values are not kept.
   const KvCache* cache = nullptr;
-  /// Optional: sees each of the layers' GEMMs before it is queued, in the order of `LayerSpec::projections`.
+  /// Optional: sees each of the layers' GEMMs before it is queued. Of a mixture's, it sees only the router's.
   std::function<void(const Linear&)> observe;
 
   /// A GEMM as this pass queues it.

@@ -36,8 +36,6 @@ struct ConfigBuilder {
     keys["attention.value_length"].integer(head_size, head_size, head_size);
     keys["attention.causal"].expect("true", "Tercel reads only decoders from GGUF");
     keys["pooling_type"].expect("0", "Tercel reads only models that generate text from GGUF");
-    for (const char* key : {"expert_count", "expert_used_count"})
-      keys[key].expect("0", "Tercel does not run mixtures of experts");
 
     const std::string& type = tensors.at("token_embd.weight").type;
     config = {{"num_hidden_layers", layers},
@@ -61,6 +59,20 @@ struct ConfigBuilder {
                    {"mlp_bias", tensors.has("blk.0.ffn_up.bias")},
                    {"sliding_window", nullptr},
                    {"rope_parameters", read_rope()}});
+  }
+
+  /// `count_key` is the family's name for the number of experts.
+  void read_experts(const char* count_key, Routing::Score score = Routing::Score::softmax) {
+    const int64_t gating = score == Routing::Score::softmax ? 1 : 2;
+    keys["expert_gating_func"].integer(gating, gating, gating);
+    config.update({{count_key, read_size(keys["expert_count"], {}, Routing::kMostExperts)},
+                   {"num_experts_per_tok", read_size(keys["expert_used_count"], {}, Routing::kMostChosen)}});
+  }
+
+  /// Of an expert. Old files leave it to their tensors' shapes.
+  int32_t expert_width() const {
+    const Shape shape = tensors.at(fmt::format("blk.{}.ffn_down_exps.weight", layers - 1)).shape;
+    return read_size(keys["expert_feed_forward_length"], shape.back());
   }
 
   int32_t trained_length() const {
@@ -184,6 +196,36 @@ void gemma3_from_gguf(ConfigBuilder& model) {
   model.rotate_sliding_layers(10000);
 }
 
+/// The file counts the layers for multi-token prediction among its blocks.
+void glm4_moe_from_gguf(ConfigBuilder& model) {
+  const Settings& keys = model.keys;
+  const auto mtp_layers = static_cast<int32_t>(keys["nextn_predict_layers"].integer(0, model.layers - 1, 0));
+  model.layers -= mtp_layers;
+  model.read_like_llama("glm4_moe");
+  model.read_experts("n_routed_experts", Routing::Score::sigmoid);
+  model.config.update({{"num_hidden_layers", model.layers},
+                       {"num_nextn_predict_layers", mtp_layers},
+                       {"partial_rotary_factor", 1},  // unless the RoPE settings have another
+                       {"use_qk_norm", model.tensors.has("blk.0.attn_q_norm.weight")},
+                       {"moe_intermediate_size", model.expert_width()},
+                       {"n_shared_experts", keys["expert_shared_count"].integer(0, Routing::kMostChosen)},
+                       {"first_k_dense_replace", keys["leading_dense_block_count"].integer(0, kMaxLayers, 0)},
+                       {"routed_scaling_factor", keys["expert_weights_scale"].positive(1)},
+                       {"norm_topk_prob", keys["expert_weights_norm"].flag(false)},
+                       {"n_group", read_size(keys["expert_group_count"], 1)},
+                       {"topk_group", read_size(keys["expert_group_used_count"], 1)}});
+}
+
+void gpt_oss_from_gguf(ConfigBuilder& model) {
+  model.read_like_llama("gpt_oss");
+  model.read_experts("num_local_experts");
+  model.config["intermediate_size"] = model.expert_width();
+  model.slide(model.window(), 2);
+  // The model was trained without YaRN's rounding, and files from before that key existed do not say so.
+  if (Json& rope = model.config["rope_parameters"]; rope.contains("truncate"))
+    rope["truncate"] = model.keys["rope.scaling.yarn_truncate"].flag(false);
+}
+
 void gpt2_from_gguf(ConfigBuilder& model) {
   model.config.update({{"model_type", "gpt2"},
                        {"n_inner", read_size(model.keys["feed_forward_length"])},
@@ -201,7 +243,11 @@ void granite_from_gguf(ConfigBuilder& model) {
        {"logits_scaling", keys["logit_scale"].positive()}});
 }
 
-void llama_from_gguf(ConfigBuilder& model) { model.read_like_llama("llama"); }
+void llama_from_gguf(ConfigBuilder& model) {
+  const bool has_experts = model.keys["expert_count"].integer(0, Routing::kMostExperts, 0) > 0;
+  model.read_like_llama(has_experts ? "mixtral" : "llama");
+  if (has_experts) model.read_experts("num_local_experts");
+}
 
 void mistral3_from_gguf(ConfigBuilder& model) {
   const double growth = model.keys["attention.temperature_scale"].number(0);
@@ -227,6 +273,23 @@ void phi3_from_gguf(ConfigBuilder& model) {
 void qwen2_from_gguf(ConfigBuilder& model) { model.read_like_llama("qwen2"); }
 void qwen3_from_gguf(ConfigBuilder& model) { model.read_like_llama("qwen3"); }
 
+void qwen_moe_from_gguf(ConfigBuilder& model, const char* model_type, bool normalizes) {
+  model.read_like_llama(model_type);
+  model.read_experts("num_experts");
+  model.config.update({{"moe_intermediate_size", model.expert_width()}, {"norm_topk_prob", normalizes}});
+}
+
+void qwen2_moe_from_gguf(ConfigBuilder& model) {
+  qwen_moe_from_gguf(model, "qwen2_moe", /*normalizes=*/false);
+  const Settings shared = model.keys["expert_shared_feed_forward_length"] | model.keys["feed_forward_length"];
+  model.config.update(
+      {{"qkv_bias", model.config["attention_bias"]}, {"shared_expert_intermediate_size", read_size(shared)}});
+}
+
+void qwen3_moe_from_gguf(ConfigBuilder& model) {
+  qwen_moe_from_gguf(model, "qwen3_moe", /*normalizes=*/true);
+}
+
 void smollm3_from_gguf(ConfigBuilder& model) {
   model.read_like_llama("smollm3");
   const Settings pattern = model.keys["attention.rope_pattern"];
@@ -244,6 +307,8 @@ struct GgufArchitecture {
 constexpr GgufArchitecture kGgufArchitectures[] = {
     {"gemma2", gemma2_from_gguf},
     {"gemma3", gemma3_from_gguf},
+    {"glm4moe", glm4_moe_from_gguf},
+    {"gpt-oss", gpt_oss_from_gguf},
     {"gpt2", gpt2_from_gguf},
     {"granite", granite_from_gguf, true},
     {"llama", llama_from_gguf, true},
@@ -251,8 +316,10 @@ constexpr GgufArchitecture kGgufArchitectures[] = {
     {"olmo2", olmo_from_gguf},
     {"phi3", phi3_from_gguf},
     {"qwen2", qwen2_from_gguf},
+    {"qwen2moe", qwen2_moe_from_gguf},
     {"qwen2vl", qwen2_from_gguf},
     {"qwen3", qwen3_from_gguf},
+    {"qwen3moe", qwen3_moe_from_gguf},
     {"qwen3vl", qwen3_from_gguf},
     {"smollm3", smollm3_from_gguf, true},
 };
@@ -274,6 +341,10 @@ std::string gguf_config(const GgufFile& file) {
   const GgufArchitecture& architecture = gguf_architecture(file.section("general")["architecture"].text());
   ConfigBuilder model(file, file.section(architecture.name));
   architecture.read(model);
+  if (!model.config.contains("num_experts_per_tok")) {
+    for (const char* key : {"expert_count", "expert_used_count"})
+      model.keys[key].expect("0", "Tercel runs this architecture only without experts");
+  }
   model.keys.refuse_unread(kHarmlessGgufKeys);
   return model.config.dump();
 }

@@ -52,6 +52,7 @@ constexpr WordRules kWordRules[] = {
     {" smollm refact starcoder ", nullptr, true},
     {" llama-bpe llama3 llama-v3 falcon3 ", runs_of_letters<3>, false, true, true},
     {" dbrx smaug-bpe ", runs_of_letters<3>},
+    {" glm4 ", runs_of_letters<3>, false, true},
     {" qwen2 deepseek-r1-qwen stablelm2 ", runs_of_letters<1>},
     {" gpt-4o ", cased_words<3, true>},
     {" tekken pixtral ", cased_words<1, false>, false, true, true},
@@ -68,8 +69,8 @@ const WordRules& word_rules(const Settings& stated) {
 
 /// The spellings that end a turn in the chat formats of our families. A file has no list of its end tokens.
 constexpr std::string_view kEndsOfTurns[] = {
-    "</s>",    "<end_of_turn>", "<eos>",      "<|end_of_text|>", "<|endoftext|>",
-    "<|end|>", "<|eom_id|>",    "<|eot_id|>", "<|im_end|>"};
+    "</s>",       "<end_of_turn>", "<eos>",      "<|end_of_text|>", "<|endoftext|>", "<|end|>",
+    "<|eom_id|>", "<|eot_id|>",    "<|im_end|>", "<|call|>",        "<|return|>"};
 /// Those at which a model of code has finished a file or a gap in one.
 constexpr std::string_view kEndsOfFiles[] = {"<EOT>",        "▁<EOT>",      "<fim_pad>",    "<reponame>",
                                              "<|file_sep|>", "<|fim_pad|>", "<|repo_name|>"};
@@ -140,8 +141,10 @@ class GgufVocabulary {
     for (const char* role : {"eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"}) {
       if (const auto id = id_of(role)) ends.push_back(*id);
     }
+    // In Harmony, <|end|> closes one message of several in a reply.
+    const bool is_harmony = std::ranges::count(tokens_, "<|return|>") > 0;
     for (int64_t id = 0; id < std::ssize(tokens_); ++id) {
-      if (is_end(id)) ends.push_back(id);
+      if (is_end(id) && !(is_harmony && tokens_[id] == "<|end|>")) ends.push_back(id);
     }
     return ends;
   }

@@ -19,7 +19,6 @@ void describe_gpt2(const Settings& config, ModelSpec& model) {
   refuse_stray_window(config, model);
 
   model.naming = {"transformer."};
-  model.transposed = true;
   model.token_embedding = "wte";
   model.position_embedding = "wpe";
   model.final_norm = {"ln_f", width, Norm::Kind::layer, config["layer_norm_epsilon"].positive(1e-5),
@@ -34,19 +33,20 @@ void describe_gpt2(const Settings& config, ModelSpec& model) {
   const float scale = config["scale_attn_weights"].flag(true) ? usual_scale(heads) : 1;
   const Activation activation = read_activation(config["activation_function"], "gelu_new");
   const bool scales_by_layer = config["scale_attn_by_inverse_layer_idx"].flag(false);
+  constexpr bool kIsTransposed = true;
   for (int32_t i = 0; i < layers; ++i) {
     const std::string layer = fmt::format("h.{}.", i);
     model.layers.push_back({
         .attention_norms = {.input = model.final_norm.named(layer + "ln_1")},
         .attention = {.heads = heads,
-                      .qkv = {{{layer + "attn.c_attn", int64_t{3} * width}}, width, true},
+                      .qkv = {{{layer + "attn.c_attn", int64_t{3} * width}}, width, true, kIsTransposed},
                       .window = causal(0),
                       .scale = scales_by_layer ? scale / static_cast<float>(i + 1) : scale,
-                      .output = {{{layer + "attn.c_proj", width}}, width, true}},
+                      .output = {{{layer + "attn.c_proj", width}}, width, true, kIsTransposed}},
         .mlp_norms = {.input = model.final_norm.named(layer + "ln_2")},
-        .mlp = {.input = {{{layer + "mlp.c_fc", hidden}}, width, true},
+        .mlp = {.input = {{{layer + "mlp.c_fc", hidden}}, width, true, kIsTransposed},
                 .activation = activation,
-                .output = {{{layer + "mlp.c_proj", width}}, hidden, true}},
+                .output = {{{layer + "mlp.c_proj", width}}, hidden, true, kIsTransposed}},
     });
   }
 }

@@ -34,16 +34,20 @@ AttentionSpec attention_in(size_t layer, const HeadShape& heads, const LlamaVari
 }
 
 MlpSpec mlp_in(size_t layer, const Settings& config, const LlamaVariant& variant, int32_t width) {
-  const std::string name = in_layer(layer, "mlp.");
   const int32_t hidden = read_size(config["intermediate_size"]);
   const Activation activation = read_activation(config[variant.activation_key], variant.activation);
-  return {.input = {{{name + "gate_proj", hidden}, {name + "up_proj", hidden}}, width, variant.mlp_bias},
-          .activation = activation,
-          .is_gated = true,
-          .output = {{{name + "down_proj", width}}, hidden, variant.mlp_bias}};
+  return gated_mlp(in_layer(layer, "mlp."), width, hidden, activation, variant.mlp_bias);
 }
 
 }  // namespace
+
+MlpSpec gated_mlp(const std::string& prefix, int64_t width, int64_t hidden, Activation activation,
+                  bool has_bias) {
+  return {.input = {{{prefix + "gate_proj", hidden}, {prefix + "up_proj", hidden}}, width, has_bias},
+          .activation = activation,
+          .is_gated = true,
+          .output = {{{prefix + "down_proj", width}}, hidden, has_bias}};
+}
 
 std::string in_layer(size_t index, std::string_view name) { return fmt::format("layers.{}.{}", index, name); }
 

@@ -40,6 +40,10 @@ struct LlamaVariant {
 
 void describe_like_llama(const Settings& config, const LlamaVariant& variant, ModelSpec& model);
 
+/// An MLP whose projections have Llama's names after the `prefix`.
+MlpSpec gated_mlp(const std::string& prefix, int64_t width, int64_t hidden, Activation activation,
+                  bool has_bias = false);
+
 /// The name of something within a layer, such as "layers.3.input_layernorm".
 std::string in_layer(size_t index, std::string_view name);
 

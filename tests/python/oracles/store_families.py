@@ -40,6 +40,7 @@ MINISTRAL3 = WIDE | {
     "rope_parameters": YARN | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0}
 }
 MODERNBERT = SIZES | {"local_attention": 10, "cls_token_id": 0, "sep_token_id": 2}
+MIXTURE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
 TOWER = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -79,6 +80,20 @@ MODELS = {
         "Gemma3ForConditionalGeneration",
         {"text_config": GEMMA3, "vision_config": TOWER, "mm_tokens_per_image": 1},
     ),
+    "glm4-moe": (
+        "Glm4MoeForCausalLM",
+        WIDE
+        | {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3}
+        | {"moe_intermediate_size": 20, "n_shared_experts": 2, "routed_scaling_factor": 2.5}
+        | {"attention_bias": True, "use_qk_norm": True},
+    ),
+    "gpt-oss": (
+        "GptOssForCausalLM",
+        WIDE
+        | MIXED
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64, "swiglu_limit": 1.5}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
     "gpt2": ("GPT2LMHeadModel", SIZES),
     "granite": (
         "GraniteForCausalLM",
@@ -104,16 +119,19 @@ MODELS = {
             "tie_word_embeddings": False,
         },
     ),
+    "mixtral": ("MixtralForCausalLM", GQA | {"num_local_experts": 3, "sliding_window": 9}),
     "olmo2": ("Olmo2ForCausalLM", GQA),
     "olmo3": ("Olmo3ForCausalLM", GQA | MIXED | {"rope_scaling": YARN}),
     "phi3-long": ("Phi3ForCausalLM", PHI | {"original_max_position_embeddings": 16}),
     "phi3-short": ("Phi3ForCausalLM", PHI | {"original_max_position_embeddings": 48}),
     "qwen2": ("Qwen2ForCausalLM", GQA | MIXED | {"use_sliding_window": True}),
+    "qwen2-moe": ("Qwen2MoeForCausalLM", GQA | MIXTURE | {"shared_expert_intermediate_size": 28}),
     "qwen2.5-vl": (
         "Qwen2_5_VLForConditionalGeneration",
         {"text_config": GQA | sectioned(2, 3, 3), "vision_config": QWEN_TOWER},
     ),
     "qwen3": ("Qwen3ForCausalLM", WIDE | {"tie_word_embeddings": True}),
+    "qwen3-moe": ("Qwen3MoeForCausalLM", WIDE | MIXTURE | {"norm_topk_prob": True}),
     "qwen3-vl": (
         "Qwen3VLForConditionalGeneration",
         {

@@ -28,6 +28,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_p
 LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1, 1, 1], "long_factor": [1, 2, 3, 4]}
 TOKENS = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
 MIXED = LLAMA | TOKENS | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+MIXTURE = {"num_experts_per_tok": 2, "moe_intermediate_size": 8}
 DECODERS = {
     "gemma2": MIXED,
     "gemma3_text": MIXED,
@@ -53,6 +54,11 @@ DECODERS = {
     "qwen2": QWEN,
     "qwen3": QWEN,
     "gpt2": SHAPE,
+    "glm4_moe": LLAMA | MIXTURE | {"n_routed_experts": 8, "n_group": 2},
+    "gpt_oss": MIXED | {"num_local_experts": 3, "num_experts_per_tok": 2, "rope_parameters": YARN},
+    "mixtral": LLAMA | {"num_local_experts": 3},
+    "qwen2_moe": QWEN | MIXTURE | {"num_experts": 3, "shared_expert_intermediate_size": 8},
+    "qwen3_moe": QWEN | MIXTURE | {"num_experts": 3, "mlp_only_layers": [0]},
 }
 ENCODERS = {
     "bert": ENCODER,

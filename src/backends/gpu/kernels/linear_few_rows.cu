@@ -5,7 +5,7 @@
 // runs. The block norms a single row for itself, and adds up the splits at the end.
 #include "backends/gpu/kernels/epilogue.h"
 #include "backends/gpu/kernels/norm.h"
-#include "backends/gpu/kernels/record_ring.h"
+#include "backends/gpu/kernels/strip_stream.h"
 
 namespace tercel::gpu {
 namespace {
@@ -20,7 +20,7 @@ class FewRows {
 
   TERCEL_DEVICE static void run(const Params& params) {
     FewRows block(params);
-    const Sums opening = first_sums(params, block.walk_.strips.begin, block.split_);
+    const Sums opening = first_sums(params, block.stream_.first_strip(), block.split_);
     const Team team{norm_warps(params.op.input.columns, kLanes), block.sums(0, 0)};
     const NormRow::Held<kHeld> norm_weights(
         params.op.norm.weight,
@@ -34,8 +34,7 @@ class FewRows {
     block.prepare(ending);
     release_successor();
 
-    Weights::with_reader(params.weight,
-                         [&]<class Reader>(Reader) { block.template multiply<Reader>(opening); });
+    block.multiply(opening);
     sync_block();
     while (ending.row < block.rows_) {
       block.finish(ending);
@@ -46,7 +45,6 @@ class FewRows {
 
  private:
   using T = typename Weights::Value;
-  static constexpr int kRecords = RecordRing<Weights>::kRecords;
   static constexpr int kHeld = 4;
 
   /// Four outputs of one row, for a thread to finish.
@@ -62,15 +60,9 @@ class FewRows {
         weight_(params.weight),
         tiling_(params.few_rows),
         rows_(static_cast<int>(params.op.output.rows)),
-        strips_{first_strip_of(block_index()), first_strip_of(block_index() + 1)},
+        strips_(strips_of_block(tiling_, block_index())),
         split_(uniform(warp_index()) % params.splits),
-        walk_(walk_of(uniform(warp_index()) / params.splits)),
-        ring_(weight_, tiling_.ring, walk_),
-        operands_{input(), input_stride(), rows_} {}
-
-  TERCEL_DEVICE int first_strip_of(int block) const {
-    return block * (tiling_.strips - 1) + std::min(block, tiling_.full_blocks);
-  }
+        stream_(weight_, tiling_.ring, walk_of(uniform(warp_index()) / params.splits), input(), rows_) {}
 
   /// A *crew* has a warp for each split.
   TERCEL_DEVICE RecordWalk walk_of(int crew) const {
@@ -82,7 +74,6 @@ class FewRows {
 
   TERCEL_DEVICE int threads() const { return tiling_.warps * kLanes; }
   TERCEL_DEVICE static T* input() { return reinterpret_cast<T*>(shared_memory()); }
-  TERCEL_DEVICE int input_stride() const { return shared_stride(weight_.padded_inputs(), kFamily); }
 
   /// The sums of one split of one of the block's strips, as [rows, 16].
   TERCEL_DEVICE float* sums(int strip, int split) const {
@@ -107,14 +98,7 @@ class FewRows {
     const int width = weight_.padded_inputs();
     if (params_.input_is_ready) {
       TERCEL_LOOP
-      for (int row = 0; row < rows_; ++row) {
-        const T* from = static_cast<const T*>(op.input.data) + row * op.input.stride;
-        TERCEL_LOOP
-        for (int k = thread_index() * kVector; k < width; k += threads() * kVector) {
-          Copies<1, 0>().start(0, input() + shared_offset(row, k, input_stride()), from + k,
-                               k < op.input.columns);
-        }
-      }
+      for (int row = 0; row < rows_; ++row) fetch_row(params_, row, input(), row);
       commit_copies();
       await_copies<0>();
     } else {
@@ -126,48 +110,15 @@ class FewRows {
     sync_block();
   }
 
-  /// A chain's products cannot overlap each other, so the ring's upkeep goes between them.
-  template <class Reader>
-  TERCEL_DEVICE void multiply(Sums total) {
-    if (walk_.strips.size() <= 0) return;
-    Reader readers[kRecords];
-    read_stage(readers);
-    TERCEL_LOOP
-    for (int strip = walk_.strips.begin; strip < walk_.strips.end; strip += walk_.step) {
-      TERCEL_LOOP
-      for (int chunk = walk_.chunks.begin; chunk < walk_.chunks.end; chunk += kRecords) {
-        multiply_record</*kReleases=*/true>(readers[0], chunk, total);
-        const Reader last = readers[kRecords - 1];
-        if (chunk + kRecords < walk_.chunks.end || strip + walk_.step < walk_.strips.end) read_stage(readers);
-        if (kRecords > 1 && chunk + 1 < walk_.chunks.end) multiply_record<false>(last, chunk + 1, total);
-      }
-      float* to = sums(strip - strips_.begin, split_);
-      for_each_sum(total, [&](int output, int row, float sum) {
-        if (row < FewRowsShape::kMaxRows && row < rows_) to[row * kTile + output] = sum;
-      });
-      if (strip + walk_.step < walk_.strips.end) total = first_sums(params_, strip + walk_.step, split_);
-    }
-  }
-
-  template <class Reader>
-  TERCEL_DEVICE void read_stage(Reader (&readers)[kRecords]) {
-    static_assert(kRecords == (Reader::kHoldsRecord ? 2 : 1));
-    const std::byte* stage = ring_.await();
-    TERCEL_UNROLL
-    for (int i = 0; i < kRecords; ++i) readers[i] = {weight_, stage + i * weight_.record_bytes};
-  }
-
-  template <bool kReleases, class Reader>
-  TERCEL_DEVICE void multiply_record(const Reader& reader, int chunk, Sums& total) {
-    constexpr int kSteps = Weights::kDepth / kTile;
-    TERCEL_UNROLL
-    for (int step = 0; step < kSteps; step += 2) {
-      OperandY<T> rows[2];
-      operands_.load(chunk * Weights::kDepth, step * kTile, rows);
-      TERCEL_UNROLL
-      for (int j = 0; j < 2; ++j) multiply_few(total, reader.step(step + j), rows[j]);
-      if (kReleases && step == (Reader::kHoldsRecord ? 0 : kSteps - 2)) ring_.release();
-    }
+  TERCEL_DEVICE void multiply(const Sums& opening) {
+    stream_.multiply(
+        opening, [&](int strip) { return first_sums(params_, strip, split_); },
+        [&](int strip, const Sums& total) {
+          float* to = sums(strip - strips_.begin, split_);
+          for_each_sum(total, [&](int output, int row, float sum) {
+            if (row < FewRowsShape::kMaxRows && row < rows_) to[row * kTile + output] = sum;
+          });
+        });
   }
 
   /// The block's endings are numbered row by row.
@@ -195,9 +146,7 @@ class FewRows {
   int rows_;
   Range strips_;  ///< the block's
   int split_;     ///< this warp's
-  RecordWalk walk_;
-  RecordRing<Weights> ring_;
-  FewOperands<T> operands_;
+  StripStream<Weights> stream_;
 };
 
 }  // namespace

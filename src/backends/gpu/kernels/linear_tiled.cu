@@ -1,11 +1,45 @@
 // The product for batches and prompts. A block takes a tile of rows by 128 outputs, and streams the records
 // and the rows' inputs through one ring. Under split-K each split is a block, and the last of a
 // tile's blocks to finish adds up their parts.
-#include "backends/gpu/kernels/epilogue.h"
+//
+// For experts, a tile's rows are pairs of one expert, which are gathered on their way in and scattered on
+// their way out.
+#include "backends/gpu/kernels/expert_epilogue.h"
 #include "backends/gpu/kernels/formats.h"
 
 namespace tercel::gpu {
 namespace {
+
+struct TiledParams {
+  ProductParams product;
+  ExpertProjection experts;
+};
+
+/// A block's share of a product.
+struct TilePlace {
+  /// Neighbouring blocks share their weights.
+  TERCEL_DEVICE static TilePlace in_matrix(const ProductParams& params, int tile_rows) {
+    const auto rows = static_cast<int>(params.op.output.rows);
+    const int row_tiles = ceil_div(rows, tile_rows);
+    const int tile = block_in_order() / params.splits;
+    const int first_row = tile % row_tiles * tile_rows;
+    const int first_output = tile / row_tiles * TiledShape::kOutputs;
+    return {first_row, std::min(rows - first_row, tile_rows), first_output, first_output / kTile};
+  }
+
+  /// Neighbouring blocks share their inputs. Any tiles that are left over come last.
+  TERCEL_DEVICE static TilePlace among_experts(const ExpertProjection& experts) {
+    const int across = ceil_div(experts.strips, TiledShape::kStrips);
+    const ExpertTile tile = experts.sorted.tiles[block_in_order() / across];
+    const int strip = block_in_order() % across * TiledShape::kStrips;
+    return {tile.first, tile.rows, strip * kTile, tile.expert * experts.strips + strip};
+  }
+
+  int first_row;  ///< for experts, among the sorted members
+  int rows;
+  int first_output;  ///< for experts, within one
+  int first_strip;
+};
 
 template <class Weights, bool kTall>
 class Tiled {
@@ -15,14 +49,20 @@ class Tiled {
   static constexpr int kStages = shape().stages;
 
  public:
-  using Params = ProductParams;
+  using Params = TiledParams;
   static constexpr int kThreads = kWarps * kLanes;
   static constexpr int kBlocksPerProcessor = kTall ? 2 : 4;
   static constexpr int kSharedBytes =
       shape().shared_bytes(PackedWeight::layout(Weights::kFormat, {}, 1, 1, 4, true));
 
-  TERCEL_DEVICE static void run(const Params& params) {
-    Tiled block(params);
+  TERCEL_DEVICE static void run(const Params& both) {
+    const ProductParams& params = both.product;
+    const bool has_experts = both.experts.strips > 0;
+    if (has_experts) await_predecessor_only();  // for the routing
+    const TilePlace place =
+        has_experts ? TilePlace::among_experts(both.experts) : TilePlace::in_matrix(params, kRows);
+    if (place.rows == 0) return;
+    Tiled block(both, place);
     for (int i = 0; i < kStages - 1; ++i) block.fetch_weights(i);
     await_predecessor();
     for (int i = 0; i < kStages - 1; ++i) block.fetch_input(i);
@@ -30,7 +70,7 @@ class Tiled {
     WarpSums sums;
     TERCEL_UNROLL
     for (int s = 0; s < kWarpStrips; ++s) {
-      const Sums first = first_sums(params, block.first_output_ / kTile + strip(s), block.split_);
+      const Sums first = first_sums(params, place.first_strip + strip(s), block.split_);
       TERCEL_UNROLL
       for (Sums& tile : sums[s]) tile = first;
     }
@@ -45,7 +85,7 @@ class Tiled {
       }
     });
     sync_block();
-    block.finish(sums);
+    has_experts ? block.finish_pairs(sums) : block.finish(sums);
   }
 
  private:
@@ -57,19 +97,22 @@ class Tiled {
   static constexpr int kRowsAtOnce = kThreads / kVectors;
   static constexpr int kOutputs = TiledShape::kOutputs;
 
-  TERCEL_DEVICE explicit Tiled(const Params& params) : params_(params), weight_(params.weight) {
-    const Divisor& splits = params.splits;
+  static constexpr int kInputCopies = ceil_div(kRows, kRowsAtOnce);
+
+  TERCEL_DEVICE Tiled(const Params& both, const TilePlace& place)
+      : params_(both.product), experts_(both.experts), weight_(params_.weight), place_(place) {
+    const Divisor& splits = params_.splits;
     split_ = block_in_order() % splits;
-    const int row_tiles = ceil_div(static_cast<int>(params.op.output.rows), kRows);
-    tile_ = block_in_order() / splits;
-    first_row_ = tile_ % row_tiles * kRows;  // neighbouring blocks share their weights
-    first_output_ = tile_ / row_tiles * kOutputs;
-    rows_ = std::min(static_cast<int>(params.op.output.rows) - first_row_, int{kRows});
     first_chunk_ = first_chunk_of(split_, splits, weight_);
     chunks_ = first_chunk_of(split_ + 1, splits, weight_) - first_chunk_;
     TERCEL_UNROLL
     for (int s = 0; s < kWarpStrips; ++s) {
-      streams_[s] = {weight_, std::min(first_output_ / kTile + strip(s), weight_.strips - 1), first_chunk_};
+      streams_[s] = {weight_, std::min(place.first_strip + strip(s), weight_.strips - 1), first_chunk_};
+    }
+    TERCEL_UNROLL
+    for (int i = 0; i < kInputCopies; ++i) {
+      const int row = place.first_row + std::min(i * kRowsAtOnce + thread_index() / kVectors, place.rows - 1);
+      input_rows_[i] = experts_.strips > 0 ? experts_.sorted.members[row] / experts_.sharers : row;
     }
   }
 
@@ -97,9 +140,9 @@ class Tiled {
     for (int i = 0; i < kRows; i += kRowsAtOnce) {
       const int row = i + thread_index() / kVectors;
       if (chunk >= chunks_ || (kRowsAtOnce > kRows && row >= kRows)) continue;
-      const T* from = static_cast<const T*>(matrix.data) + (first_row_ + row) * matrix.stride + k;
+      const T* from = static_cast<const T*>(matrix.data) + input_rows_[i / kRowsAtOnce] * matrix.stride + k;
       input_copies_.start(i / kRowsAtOnce, input(chunk) + shared_offset(row, column, kInputStride), from,
-                          row < rows_ && k < matrix.columns);
+                          row < place_.rows && k < matrix.columns);
     }
     commit_copies();
   }
@@ -130,7 +173,7 @@ class Tiled {
       TERCEL_UNROLL
       for (int r = 0; r < kRows / kTile; ++r) {
         for_each_sum(sums[s][r], [&](int output, int row, float sum) {
-          if (r * kTile + row < rows_) to[(r * kTile + row) * stride + strip(s) * kTile + output] = sum;
+          if (r * kTile + row < place_.rows) to[(r * kTile + row) * stride + strip(s) * kTile + output] = sum;
         });
       }
     }
@@ -140,44 +183,64 @@ class Tiled {
     constexpr int kPart = kRows * kOutputs;
     const SplitSpace& split = params_.split;
     const int splits = params_.splits.value();
+    const int tile = block_in_order() / params_.splits;
     const bool is_whole = splits == 1;
     float* parts =
-        is_whole ? reinterpret_cast<float*>(shared_memory()) : split.partials + tile_ * splits * kPart;
+        is_whole ? reinterpret_cast<float*>(shared_memory()) : split.partials + tile * splits * kPart;
     const int stride = is_whole ? TiledShape::kSumStride : kOutputs;
     store(sums, parts + split_ * kPart, stride);
     sync_block();
     if (!is_whole &&
-        !is_last_to_arrive(split.arrivals + tile_, splits, reinterpret_cast<int32_t*>(shared_memory())))
+        !is_last_to_arrive(split.arrivals + tile, splits, reinterpret_cast<int32_t*>(shared_memory())))
       return;
 
-    OutputTile<kOutputs, kThreads>{first_row_, first_output_, thread_index()}.template finish<kTall ? 2 : 1>(
-        params_, EpilogueForm::of(params_), {0, rows_}, [&](int row, int output) {
-          return add_parts(splits, [&](int part) { return parts + part * kPart + row * stride + output; });
-        });
+    OutputTile<kOutputs, kThreads>{place_.first_row, place_.first_output, thread_index()}
+        .template finish<kTall ? 2 : 1>(
+            params_, EpilogueForm::of(params_), {0, place_.rows}, [&](int row, int output) {
+              return add_parts(splits,
+                               [&](int part) { return parts + part * kPart + row * stride + output; });
+            });
   }
 
-  const Params& params_;
+  TERCEL_DEVICE void finish_pairs(const WarpSums& sums) const {
+    using Results = OutputTile<kOutputs, kThreads>;
+    auto* stash = reinterpret_cast<float*>(shared_memory());
+    store(sums, stash, TiledShape::kSumStride);
+    sync_block();
+    const Results results{.thread = thread_index()};
+    const int output = results.my_output();
+    TERCEL_LOOP
+    for (int row = results.my_row(); row < place_.rows; row += Results::kDown) {
+      finish_pair(params_, experts_, experts_.sorted.members[place_.first_row + row],
+                  place_.first_output + output,
+                  read_vector<Epilogue::kWidth>(stash + row * TiledShape::kSumStride + output, DType::float32,
+                                                kWhole));
+    }
+  }
+
+  const ProductParams& params_;
+  const ExpertProjection& experts_;
   const PackedWeight& weight_;
-  int tile_;
+  TilePlace place_;
   int split_;
-  int first_row_;
-  int rows_;
-  int first_output_;
   int first_chunk_;
   int chunks_;
   typename Weights::Stream streams_[kWarpStrips];
   Copies<kWarpStrips * Weights::kCopies> weight_copies_;
-  Copies<ceil_div(kRows, kRowsAtOnce)> input_copies_;
+  int input_rows_[kInputCopies];  ///< that this thread copies from
+  Copies<kInputCopies> input_copies_;
 };
 
 }  // namespace
 
-void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params) {
+void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params,
+                  const ExpertProjection& experts) {
+  const bool is_tall = plan.kernel == Kernel::tall_tiles || plan.kernel == Kernel::tall_expert_tiles;
   const Grid grid{stream, plan.blocks, plan.shared_bytes};
   with_format(params.weight, [&](auto format) {
     using Weights = decltype(format);
-    plan.kernel == Kernel::tall_tiles ? launch<Tiled<Weights, true>>(grid, params)
-                                      : launch<Tiled<Weights, false>>(grid, params);
+    is_tall ? launch<Tiled<Weights, true>>(grid, {params, experts})
+            : launch<Tiled<Weights, false>>(grid, {params, experts});
   });
 }
 

@@ -1,0 +1,94 @@
+// Routes one token, for the CPU's and the GPU's kernels alike. The reference states the rules again.
+#pragma once
+
+#include <cmath>
+
+#include "core/experts.h"
+#include "core/portable.h"
+
+namespace tercel {
+
+/// `choose` takes `for_each(count, f)`, which calls `f` with each index, perhaps in parallel, and returns
+/// once all the calls are done. It has no constructor, so that it can lie in a GPU's shared memory.
+class TokenRouter {
+ public:
+  /// Fills `experts`, from the best to the worst. The logits are volatile so that a GPU kernel which starts
+  /// early cannot find an earlier layer's in its first-level cache.
+  template <class ForEach>
+  TERCEL_PORTABLE void choose(const Routing& routing, const volatile float* logits, const float* choice_bias,
+                              const ForEach& for_each) {
+    for_each(routing.experts, [&](int expert) {
+      const float logit = logits_[expert] = logits[expert];
+      keys_[expert] = key_of(routing.score == Routing::Score::softmax
+                                 ? logit
+                                 : sigmoid(logit) + (choice_bias ? choice_bias[expert] : 0));
+    });
+    if (routing.kept_groups < routing.groups) drop_groups(routing, for_each);
+    for_each(routing.experts, [&](int expert) {
+      if (const int rank = rank_of(expert, keys_, routing.experts); rank < routing.chosen)
+        experts[rank] = expert;
+    });
+  }
+
+  /// Then this fills one of the `weights`.
+  TERCEL_PORTABLE void weigh(const Routing& routing, int rank) {
+    const bool is_softmax = routing.score == Routing::Score::softmax;
+    const auto score = [&](int expert) {
+      return is_softmax ? expf(logits_[expert] - logits_[experts[0]]) : sigmoid(logits_[expert]);
+    };
+    const int terms = routing.normalizes ? routing.chosen : is_softmax ? routing.experts : 0;
+    float total = terms > 0 ? kLeastTotal : 1;
+    for (int i = 0; i < terms; ++i) total += score(routing.normalizes ? experts[i] : i);
+    weights[rank] = score(experts[rank]) / total * routing.scale;
+  }
+
+  int32_t experts[Routing::kMostChosen];
+  float weights[Routing::kMostChosen];
+
+ private:
+  static constexpr float kLeastTotal = 1e-20F;
+
+  TERCEL_PORTABLE static float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
+  /// NaN comes first, so that it reaches the output, and so that no two experts can share a rank.
+  TERCEL_PORTABLE static float key_of(float score) { return std::isnan(score) ? INFINITY : score; }
+
+  TERCEL_PORTABLE static int rank_of(int index, const float* keys, int count) {
+    const float own = keys[index];
+    int rank = 0;
+    for (int i = 0; i < count; ++i) rank += static_cast<int>(i < index ? keys[i] >= own : keys[i] > own);
+    return rank;
+  }
+
+  template <class ForEach>
+  TERCEL_PORTABLE void drop_groups(const Routing& routing, const ForEach& for_each) {
+    const int size = routing.experts / routing.groups;
+    for_each(routing.groups, [&](int group) {
+      float best = -INFINITY;
+      float second = -INFINITY;
+      for (int expert = group * size; expert < (group + 1) * size; ++expert) {
+        second = fmaxf(second, fminf(best, keys_[expert]));
+        best = fmaxf(best, keys_[expert]);
+      }
+      group_keys_[group] = key_of(best + second);
+    });
+    for_each(routing.experts, [&](int expert) {
+      if (rank_of(expert / size, group_keys_, routing.groups) >= routing.kept_groups)
+        keys_[expert] = -INFINITY;
+    });
+  }
+
+  float logits_[Routing::kMostExperts];
+  float keys_[Routing::kMostExperts];
+  float group_keys_[Routing::kMostGroups];
+};
+
+/// A `for_each` for one thread.
+struct InTurn {
+  template <class F>
+  void operator()(int count, const F& f) const {
+    for (int i = 0; i < count; ++i) f(i);
+  }
+};
+
+}  // namespace tercel

@@ -1,0 +1,58 @@
+// The host's half of loading: it reads a layer's matrices, quantizes them if asked to, and fuses and permutes
+// them as the ops expect.
+#pragma once
+
+#include "models/model_weights.h"
+
+namespace tercel {
+
+/// A permutation of a projection's outputs: output i is stored output `order[i]`. An empty one is the
+/// identity.
+using Order = std::vector<int32_t>;
+
+/// Interleaves the two halves of the rotated channels, in the first `heads` heads among the `outputs`.
+Order rotary_order(const AttentionSpec& attention, const ModelSpec& model, int64_t heads, int64_t outputs);
+
+/// A projection's parts, fused into as few matrices as their formats allow.
+struct Arranged {
+  std::vector<HostMatrix> stack;       ///< empty if there is no such projection
+  std::vector<float> bias;             ///< empty if there is none
+  std::vector<LowRankMatrix> changes;  ///< one for each adapter
+};
+
+/// As in `Experts`.
+struct ArrangedExperts {
+  Arranged router, up, down;
+  std::vector<int32_t> orders;  ///< empty if no expert has one
+};
+
+struct ArrangedLayer {
+  Arranged qkv, attention_output, mlp_input, mlp_output, mlp_gate;
+  ArrangedExperts experts;
+};
+
+/// Any thread may call it. Its arguments must outlive it.
+class Arranger {
+ public:
+  Arranger(const Checkpoint& checkpoint, const ModelSpec& model, const LoadOptions& options)
+      : checkpoint_(checkpoint), model_(model), options_(options) {}
+
+  ArrangedLayer layer(size_t index) const;
+  /// One expert's gates and up projection, interleaved.
+  Arranged input_of(const ExpertsSpec& experts, int32_t expert) const;
+
+ private:
+  struct Parts;
+
+  HostMatrix read(const std::string& name, int64_t outputs, const ProjectionSpec& projection) const;
+  void settle_rounding(const std::string& name, const ProjectionSpec& projection, HostMatrix& matrix) const;
+  void read(const ProjectionSpec& projection, Parts& parts) const;
+  Arranged arrange(const ProjectionSpec& projection, const Order& order = {}) const;
+  ArrangedExperts arrange(const ExpertsSpec& experts) const;
+
+  const Checkpoint& checkpoint_;
+  const ModelSpec& model_;
+  const LoadOptions& options_;
+};
+
+}  // namespace tercel
