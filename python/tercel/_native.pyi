@@ -294,6 +294,20 @@ class CallBody(enum.Enum):
     list = 3
     named = 4
     pythonic = 5
+    keyed = 6
+
+class JsonType(enum.Enum):
+    null = 0
+    boolean = 1
+    number = 2
+    string = 3
+    array = 4
+    object = 5
+
+class HarmonyStart(enum.Enum):
+    header = 0
+    thought = 1
+    answer = 2
 
 class PartKind(enum.Enum):
     content = 0
@@ -304,16 +318,34 @@ class PartKind(enum.Enum):
 class ThoughtSyntax:
     def __init__(self, start: ThoughtStart, open: str, close: str, /) -> None: ...
 
+class KeyedSyntax:
+    def __init__(
+        self,
+        name_open: str,
+        name_close: str,
+        key_open: str,
+        key_close: str,
+        value_open: str,
+        value_close: str,
+        end: str,
+        /,
+    ) -> None: ...
+
 class CallSyntax:
+    keys: KeyedSyntax
     def __init__(
         self, body: CallBody, open: str, close: str, id_mark: str, arguments_mark: str, /
     ) -> None: ...
+
+class ArgumentTypes:
+    def __init__(self, by_tool: dict[str, dict[str, list[JsonType]]], /) -> None: ...
 
 class ReplyFormat:
     thoughts: ThoughtSyntax
     calls: CallSyntax
     tools: list[str]
     name_comes_first: bool
+    argument_types: ArgumentTypes
 
 class ReplyPart:
     kind: PartKind
@@ -321,6 +353,14 @@ class ReplyPart:
 
 class ReplyParser:
     def __init__(self, format: ReplyFormat, /) -> None: ...
+    def push(self, text: str, /) -> list[ReplyPart]: ...
+    def finish(self) -> list[ReplyPart]: ...
+
+class HarmonyFormat:
+    def __init__(self, start: HarmonyStart, may_call: bool, tools: list[str], /) -> None: ...
+
+class HarmonyParser:
+    def __init__(self, format: HarmonyFormat, /) -> None: ...
     def push(self, text: str, /) -> list[ReplyPart]: ...
     def finish(self) -> list[ReplyPart]: ...
 

@@ -19,21 +19,16 @@ void append_code_point(uint32_t code, std::string& json) {
   json += fmt::format("\\u{:04x}", code);
 }
 
-void append_byte(char c, std::string& json) {
-  if (const auto byte = static_cast<unsigned char>(c); byte < 0x20) return append_code_point(byte, json);
-  if (c == '"' || c == '\\') json += '\\';
-  json += c;
-}
-
 /// Translates a backslash and the one character after it.
 void append_short_escape(char c, std::string& json) {
   if (std::string_view("\"\\/bfnrt").find(c) != std::string_view::npos) {
     json += {'\\', c};
   } else if (c == 'a' || c == 'v') {
-    append_byte(c == 'a' ? '\a' : '\v', json);
-  } else if (c != '\n') {                    // a backslash before a line break joins the lines
-    if (c != '\'') append_byte('\\', json);  // Python keeps the backslash of an unknown escape, such as \d
-    append_byte(c, json);
+    append_to_json_string(c == 'a' ? '\a' : '\v', json);
+  } else if (c != '\n') {  // a backslash before a line break joins the lines
+    if (c != '\'')
+      append_to_json_string('\\', json);  // Python keeps the backslash of an unknown escape, such as \d
+    append_to_json_string(c, json);
   }
 }
 
@@ -46,6 +41,16 @@ uint32_t number_in(std::string_view digits, int base) {
 }
 
 }  // namespace
+
+void append_to_json_string(char c, std::string& json) {
+  if (const size_t at = std::string_view("\"\\\n\r\t").find(c); at != std::string_view::npos) {
+    json += {'\\', R"("\nrt)"[at]};
+  } else if (const auto byte = static_cast<unsigned char>(c); byte < 0x20) {
+    append_code_point(byte, json);
+  } else {
+    json += c;
+  }
+}
 
 PythonString::Status PythonString::push(char c, std::string& json) {
   if (delimiter_ > 0) return escape_.empty() ? push_content(c, json) : push_escape(c, json);
@@ -65,11 +70,11 @@ PythonString::Status PythonString::push_content(char c, std::string& json) {
     json += '"';
     return Status::complete;
   }
-  for (; quotes_ > 0; --quotes_) append_byte(quote_, json);
+  for (; quotes_ > 0; --quotes_) append_to_json_string(quote_, json);
   if (c == '\\') {
     escape_ = c;
   } else {
-    append_byte(c, json);
+    append_to_json_string(c, json);
   }
   return Status::reading;
 }

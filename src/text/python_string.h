@@ -5,6 +5,9 @@
 
 namespace tercel {
 
+/// Appends a byte of a string's content, with an escape if JSON needs one.
+void append_to_json_string(char c, std::string& json);
+
 /// Translates a Python string literal into a JSON string, a byte at a time. It takes single, double and
 /// triple quotes, and JSON's escapes as well as Python's.
 class PythonString {

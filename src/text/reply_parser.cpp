@@ -8,12 +8,6 @@ namespace {
 
 constexpr size_t kLongestHeader = 160;  // a name of 64 characters, an id, and their marks
 
-std::string_view trimmed(std::string_view text) {
-  while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
-  while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
-  return text;
-}
-
 }  // namespace
 
 ReplyParser::ReplyParser(ReplyFormat format) : format_(std::move(format)) {
@@ -29,7 +23,12 @@ std::vector<ReplyPart> ReplyParser::push(std::string_view text) {
 }
 
 std::vector<ReplyPart> ReplyParser::finish() {
-  if ((state_ == State::call || state_ == State::pythonic) && is_announced_) end_call();
+  if (state_ == State::keyed) {
+    keyed_.cut();
+    emit_arguments(keyed_.take_arguments());
+  }
+  const bool is_in_call = state_ == State::call || state_ == State::pythonic || state_ == State::keyed;
+  if (is_in_call && is_announced_) end_call();
   if (state_ == State::reasoning && spaces_ == held_.size()) held_.clear();
   flush(state_ == State::reasoning ? Kind::reasoning : Kind::content);
   return std::exchange(parts_, {});
@@ -44,7 +43,8 @@ void ReplyParser::read(char c) {
     case State::content: return read_content(c);
     case State::name: return read_name(c);
     case State::call: return read_call(c);
-    case State::pythonic: return read_pythonic(c);
+    case State::pythonic: return read_translated(pythonic_, c);
+    case State::keyed: return read_translated(keyed_, c);
     case State::other_json: return read_other_json(c);
     case State::reasoning:
       if (read_until(c, format_.thoughts.close, Kind::reasoning)) enter(State::between);
@@ -98,6 +98,11 @@ void ReplyParser::read_content(char c) {
     begin_call();
     return read(c);
   }
+  if (continues_name_tag(c)) {
+    begin_call();
+    for (const char held : held_) keyed_.push(held);
+    return read(c);
+  }
   if (!read_until(c, calls.open, Kind::content)) return;
   if (calls.body == Body::bare) {
     is_in_text_ = false;
@@ -106,6 +111,14 @@ void ReplyParser::read_content(char c) {
   begin_call();
   if (calls.body == Body::named) state_ = State::name;
   is_in_list_ = calls.body == Body::pythonic || (calls.body == Body::list && calls.open.ends_with('['));
+}
+
+/// Qwen3-Coder often leaves out `<tool_call>`, so a keyed call may also start at the tag around its name.
+bool ReplyParser::continues_name_tag(char c) const {
+  const CallSyntax& calls = format_.calls;
+  if (calls.body != Body::keyed) return false;
+  const std::string tag = held_.substr(spaces_) + c;
+  return calls.keys.name_open.starts_with(tag) && !calls.open.starts_with(tag);
 }
 
 /// Reads a named call's header. It ends at `arguments_mark`, or at a brace, as some models omit the mark.
@@ -160,10 +173,12 @@ void ReplyParser::read_call(char c) {
   if (status == broken) read(c);
 }
 
-/// The call is announced with its first keyword or its closing parenthesis. Until then it may be content.
-void ReplyParser::read_pythonic(char c) {
-  const CallReader::Status status = pythonic_.push(c);
-  const std::string arguments = pythonic_.take_arguments();
+/// Reads a call whose arguments are not JSON. It is announced with its first argument or its end, and until
+/// then it may be content.
+template <class Reader>
+void ReplyParser::read_translated(Reader& reader, char c) {
+  const CallReader::Status status = reader.push(c);
+  const std::string arguments = reader.take_arguments();
   if (!is_announced_ && status == CallReader::Status::broken) {
     flush(Kind::content);
     is_in_list_ = false;
@@ -174,12 +189,12 @@ void ReplyParser::read_pythonic(char c) {
     held_ += c;
     return;
   }
-  if (!is_announced_) announce_call(pythonic_.name());
+  if (!is_announced_) announce_call(reader.name());
   emit_arguments(arguments);
   if (status != CallReader::Status::reading) end_call();
   if (status == CallReader::Status::broken) {
     is_in_list_ = false;  // the rest of the broken call is content, and not another call
-    held_ = pythonic_.leftover() + c;
+    held_ = reader.leftover() + c;
     reread_as(State::between);
   }
 }
@@ -221,9 +236,13 @@ void ReplyParser::enter(State state) {
 }
 
 void ReplyParser::begin_call() {
-  state_ = format_.calls.body == Body::pythonic ? State::pythonic : State::call;
+  const CallSyntax& calls = format_.calls;
+  state_ = calls.body == Body::pythonic ? State::pythonic
+           : calls.body == Body::keyed  ? State::keyed
+                                        : State::call;
   call_ = {};
   pythonic_ = {};
+  keyed_ = {calls.keys, calls.close, format_.argument_types};
   is_announced_ = has_arguments_ = false;
 }
 
@@ -255,10 +274,8 @@ void ReplyParser::reread_as(State state) {
 }
 
 void ReplyParser::emit(Kind kind, std::string_view text) {
-  if (text.empty()) return;
-  is_in_text_ |= kind == Kind::content;
-  if (parts_.empty() || parts_.back().kind != kind || kind == Kind::call) parts_.push_back({kind});
-  parts_.back().text += text;
+  is_in_text_ |= kind == Kind::content && !text.empty();
+  append_part(parts_, kind, text);
 }
 
 }  // namespace tercel

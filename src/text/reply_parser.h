@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "text/call_reader.h"
+#include "text/keyed_reader.h"
 #include "text/pythonic_reader.h"
+#include "text/reply_part.h"
 
 namespace tercel {
 
@@ -34,6 +37,7 @@ struct CallSyntax {
     list,      ///< a JSON list of such objects, whose opening bracket may be the end of `open`
     named,     ///< the name, perhaps `id_mark` and an id, `arguments_mark`, and the arguments
     pythonic,  ///< any number of calls such as f(a=1), on lines of their own or between commas
+    keyed,     ///< the name, and each argument's key and value, in the tags of `keys`
   };
 
   Body body = Body::none;
@@ -41,6 +45,7 @@ struct CallSyntax {
   std::string close;
   std::string id_mark;
   std::string arguments_mark;
+  KeyedSyntax keys;
 };
 
 struct ReplyFormat {
@@ -50,18 +55,7 @@ struct ReplyFormat {
   /// Set when a grammar constrains bare calls. It recognizes a call by its name, so an object whose
   /// arguments come before its name was never checked, and is content.
   bool name_comes_first = false;
-};
-
-struct ReplyPart {
-  enum class Kind : uint8_t {
-    content,
-    reasoning,
-    call,       ///< the whole name of a new call
-    arguments,  ///< of the latest call
-  };
-
-  Kind kind;
-  std::string text;
+  std::shared_ptr<const ArgumentTypes> argument_types;  ///< for keyed calls; without it, any type
 };
 
 /// A streaming parser that splits a reply into content, reasoning and tool calls. It works a byte at a time,
@@ -85,6 +79,7 @@ class ReplyParser {
     name,        ///< after the opening tag of a named call
     call,        ///< inside a call's JSON
     pythonic,    ///< inside a call that is written as Python
+    keyed,       ///< inside a call whose arguments are in tags
     other_json,  ///< inside a bare object that is no call, whose members are no calls either
   };
   using Body = CallSyntax::Body;
@@ -96,9 +91,11 @@ class ReplyParser {
   void read_content(char c);
   void read_name(char c);
   void read_call(char c);
-  void read_pythonic(char c);
+  template <class Reader>
+  void read_translated(Reader& reader, char c);
   void read_other_json(char c);
   bool read_until(char c, std::string_view tag, Kind kind);
+  bool continues_name_tag(char c) const;
   bool is_separator(char c) const;
   bool is_other_json() const;
   void enter(State state);
@@ -120,6 +117,7 @@ class ReplyParser {
   bool is_in_list_ = false;
   CallReader call_;
   PythonicReader pythonic_;
+  KeyedReader keyed_;
   bool is_announced_ = false;
   bool has_arguments_ = false;
   std::vector<ReplyPart> parts_;

@@ -5,46 +5,16 @@
 #include <array>
 #include <random>
 
-#include "support/reply_formats.h"
+#include "support/reply_checks.h"
 
 namespace tercel {
 namespace {
 
+using testing::expect_at_every_split, testing::expect_only_content, testing::parse;
 using testing::kCallSyntaxes, testing::thinking;
 using testing::kHermes, testing::kLlama, testing::kMistralList, testing::kMistral, testing::kFunctionTags;
 using testing::kPhi, testing::kFunctools, testing::kOlmo;
 using Start = ThoughtSyntax::Start;
-
-/// All the parts, each run of one kind after a mark such as [call].
-std::string parse(const ReplyFormat& format, const std::vector<std::string_view>& chunks) {
-  constexpr std::array kMarks = {"[content]", "[reasoning]", "[call]", "[arguments]"};
-  ReplyParser parser(format);
-  std::string all;
-  std::string_view mark;
-  const auto append = [&](const std::vector<ReplyPart>& parts) {
-    for (const auto& [kind, text] : parts) {
-      if (mark != kMarks[static_cast<int>(kind)]) all += mark = kMarks[static_cast<int>(kind)];
-      all += text;
-    }
-  };
-  for (const std::string_view chunk : chunks) append(parser.push(chunk));
-  append(parser.finish());
-  return all;
-}
-
-void expect_at_every_split(const ReplyFormat& format, std::string_view reply, std::string_view expected) {
-  for (size_t first = 0; first <= reply.size(); ++first) {
-    for (const size_t second : {first, std::min(first + 1, reply.size())}) {
-      ASSERT_EQ(
-          parse(format, {reply.substr(0, first), reply.substr(first, second - first), reply.substr(second)}),
-          expected);
-    }
-  }
-}
-
-void expect_only_content(const ReplyFormat& format, const std::string& reply) {
-  expect_at_every_split(format, reply, "[content]" + reply);
-}
 
 TEST(ReplyParserTest, ReadsQwensCalls) {
   const ReplyFormat qwen{.calls = kHermes};
@@ -151,7 +121,7 @@ TEST(ReplyParserTest, TranslatesPythonsLiteralsToJson) {
       {"{'a': {}, 7: [[], ()], \"\": '',}", R"({"a": {}, "7": [[], []], "": ""})"},
       {R"('it\'s "你" </function_calls>, b=) ')", R"("it's \"你\" </function_calls>, b=) ")"},
       {R"("\n\\\"\d\x41\u4f60\U0001F600\0\1012")", R"("\n\\\"\\d\u0041\u4f60\ud83d\ude00\u0000\u00412")"},
-      {"\"\"\"a\"\"\n\\\nb\"\"\"", R"("a\"\"\u000ab")"}};
+      {"\"\"\"a\"\"\n\\\nb\"\"\"", R"("a\"\"\nb")"}};
   for (const auto& [python, json] : kLiterals)
     expect_at_every_split({.calls = kOlmo}, "<function_calls>f(a=" + python + ")",
                           "[call]f[arguments]{\"a\": " + json + "}");
