@@ -19,6 +19,8 @@ from tercel import _native
 
 BEGIN, END = 256, 257
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+GLM_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+MARKERS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
 
 # Templates that write calls and thoughts as Qwen3's and Llama 3's do.
 QWEN = """{{ bos_token }}{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}

@@ -96,7 +96,7 @@ def check_mixed_batch(base, shapes, device, count):
         (IDS[i % 3 : 5 + i], {"adapter": ("a", None, "b", "a")[i % 4], "max_tokens": 4, "logprobs": 0})
         for i in range(count)
     ]
-    answers = complete(crowded._engine, [crowded._request(*each) for each in asked])
+    answers = complete(crowded._engine, [crowded._job(*each) for each in asked])
     for (prompt, options), answer in zip(asked, answers, strict=True):
         expected = (alone if options["adapter"] else plain).generate(prompt, **options)
         assert [each.logprob for each in answer.logprobs] == [each.logprob for each in expected.logprobs]

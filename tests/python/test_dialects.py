@@ -17,12 +17,12 @@ PUBLISHED = {
     "gemma3": ("generic", None),
     "phi4": ("generic", None),
     "microsoft-Phi-4-mini-instruct": ("phi4-mini", None),
-    "Qwen3-Coder": (None, None),
-    "qwen3_5_think": (None, "<think>"),
-    "qwen3_6": (None, "<think>"),
-    "glm4moe": (None, "<think>"),
-    "GLM-4.7-Flash": (None, "<think>"),
-    "gptoss": (None, None),
+    "Qwen3-Coder": ("qwen3-coder", None),
+    "qwen3_5_think": ("qwen3-coder", "<think>"),
+    "qwen3_6": ("qwen3-coder", "<think>"),
+    "glm4moe": ("glm-4.5", "<think>"),
+    "GLM-4.7-Flash": ("glm-4.7", "<think>"),
+    "gptoss": ("harmony", "<|channel|>analysis<|message|>"),
     "google-gemma-4-31B-it": (None, None),
 }
 GENERIC_CALL = '<tool_call>\n{"name": "get_tide", "arguments": {"port": "Brest"}}\n</tool_call>'

@@ -8,7 +8,7 @@ import re
 
 import pytest
 from chats import CHATML, QUESTION, TIDE, Prompter, assistant, call, result
-from servers import TAGS, saying, write_byte_model
+from servers import GLM_TAGS, TAGS, saying, write_byte_model
 from tercel.prompts.dialects import CALL_DIALECTS, Reply
 from test_dialects import CALLING, writing_calls
 from test_server_tools import CALLS, THINK, TOOLS, reply_of, serve_with
@@ -20,6 +20,7 @@ SPECIAL = [
     "</function_calls>",
     "[TOOL_CALLS]",
     "[ARGS]",
+    *GLM_TAGS,
 ]
 FIRST, SECOND = '{"name": "look_up", "arguments": {"id": "你🫨"}}', '{"name": "ring", "arguments": {}}'
 HERMES = f"<tool_call>\n{FIRST}\n</tool_call>\n<tool_call>\n{SECOND}\n</tool_call>"
@@ -42,6 +43,14 @@ OLMO_3 = writing_calls(
     "){{ '</function_calls>' if loop.last }}"
 )
 OLMO_3_THINK = listing_in("functions", "<functions>")
+QWEN_CODER = writing_calls(
+    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+)
+GLM = writing_calls(
+    "<tool_call>{{ f.name }}{% for key, value in f.arguments.items() %}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>"
+)
 MODELS = {
     "Gemma 2 and 3, Phi-3, Phi-4, OLMo 2": (CHATML, HERMES),
     "Granite 3": (asking_for("<|tool_call|>"), f"<|tool_call|>[{FIRST}, {SECOND}]"),
@@ -59,6 +68,15 @@ MODELS = {
     ),
     "OLMo 3": (OLMO_3, PYTHON),
     "OLMo 3 Think": (OLMO_3_THINK, PYTHON),
+    "Qwen3-Coder, Qwen3.5": (
+        QWEN_CODER,
+        "<tool_call>\n<function=look_up>\n<parameter=id>\n你🫨\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=ring>\n</function>\n</tool_call>",
+    ),
+    "GLM": (
+        GLM,
+        "<tool_call>look_up<arg_key>id</arg_key><arg_value>你🫨</arg_value></tool_call><tool_call>ring</tool_call>",
+    ),
 }
 
 

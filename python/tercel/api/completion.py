@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tercel import _native
 from tercel.errors import Error
@@ -23,14 +24,48 @@ class Completion:
     """`stop`, for an end token or a stop string, or `length`. None until the completion is finished."""
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     """One for each token, if the request set `logprobs`."""
+    reasoning: str = ""
+    """The thoughts of a chat in Harmony. Other models leave theirs in the text, between their own tags."""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    """Likewise its calls, in the form that a message takes them."""
 
 
-def _append(completion: Completion, output: _native.Output) -> None:
-    completion.text += output.text
-    completion.token_ids += output.token_ids
-    completion.logprobs += [TokenLogprobs(entry.logprob, entry.top) for entry in output.logprobs]
-    if output.finish_reason != _native.FinishReason.none:
-        completion.finish_reason = output.finish_reason.name
+@dataclass
+class Job:
+    """A request, and the completion that its outputs add up to."""
+
+    request: _native.Request
+    parser: _native.ReplyParser | _native.HarmonyParser | None = None
+    """Without one, the completion's text is all that the model wrote."""
+    completion: Completion = field(default_factory=Completion)
+
+    def append(self, output: _native.Output) -> str:
+        """Returns the text that is new."""
+        completion = self.completion
+        completion.token_ids += output.token_ids
+        completion.logprobs += [TokenLogprobs(entry.logprob, entry.top) for entry in output.logprobs]
+        if output.finish_reason != _native.FinishReason.none:
+            completion.finish_reason = output.finish_reason.name
+        text = output.text
+        if self.parser:
+            parts = self.parser.push(text) + (self.parser.finish() if completion.finish_reason else [])
+            text = "".join(map(self._sort, parts))
+        completion.text += text
+        return text
+
+    def _sort(self, part: _native.ReplyPart) -> str:
+        """Returns content, and files any other part."""
+        calls = self.completion.tool_calls
+        match part.kind:
+            case _native.PartKind.content:
+                return part.text
+            case _native.PartKind.reasoning:
+                self.completion.reasoning += part.text
+            case _native.PartKind.call:
+                calls.append({"type": "function", "function": {"name": part.text, "arguments": ""}})
+            case _native.PartKind.arguments:
+                calls[-1]["function"]["arguments"] += part.text
+        return ""
 
 
 def outputs(
@@ -55,30 +90,27 @@ def outputs(
             engine.cancel(request_id)
 
 
-def complete(engine: _native.Engine, requests: Sequence[_native.Request]) -> list[Completion]:
-    completions = [Completion() for _ in requests]
-    for index, output in outputs(engine, requests, streams=False):
-        _append(completions[index], output)
-    return completions
+def complete(engine: _native.Engine, jobs: Sequence[Job]) -> list[Completion]:
+    for index, output in outputs(engine, [job.request for job in jobs], streams=False):
+        jobs[index].append(output)
+    return [job.completion for job in jobs]
 
 
 class Stream:
     """Yields an answer's text as it comes, in whole characters. Dropping it stops the generation."""
 
-    def __init__(self, engine: _native.Engine, request: _native.Request) -> None:
-        self.completion = Completion()
+    def __init__(self, engine: _native.Engine, job: Job) -> None:
+        self.completion = job.completion
         """The answer so far."""
-        self._outputs = outputs(engine, [request], streams=True)
+        running = outputs(engine, [job.request], streams=True)
+        self._steps: Iterator[str] = (job.append(output) for _, output in running)
+        """The new text of each output, which is empty while the model thinks."""
 
     def __iter__(self) -> "Stream":
         return self
 
     def __next__(self) -> str:
-        for _, output in self._outputs:
-            _append(self.completion, output)
-            if output.text:
-                return output.text
-        raise StopIteration
+        return next(filter(None, self._steps))
 
     def close(self) -> None:
-        self._outputs = iter(())
+        self._steps = iter(())

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral, Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from tercel import _native
-from tercel.api.completion import Completion, Stream, complete
+from tercel.api.completion import Completion, Job, Stream, complete
 from tercel.api.options import (
     GenerationOptions,
     assign,
@@ -135,8 +136,8 @@ class LLM:
         """Continues a text or token ids. A list of them runs as one batch, and gives a list."""
         prompt = plain(prompt)
         if isinstance(prompt, list) and all(isinstance(plain(item), str | list) for item in prompt):
-            return complete(self._engine, [self._request(item, options) for item in prompt])
-        return complete(self._engine, [self._request(prompt, options)])[0]
+            return complete(self._engine, [self._job(item, options) for item in prompt])
+        return complete(self._engine, [self._job(prompt, options)])[0]
 
     @overload
     def chat(
@@ -162,11 +163,11 @@ class LLM:
         if not isinstance(messages, list):
             raise InvalidArgument('messages must be a list like [{"role": "user", "content": "Hi"}]')
         is_batch = messages and all(isinstance(plain(item), list) for item in messages)
-        requests = [
-            self._chat_request(each, options, template_variables)
+        jobs = [
+            self._chat_job(each, options, template_variables)
             for each in (messages if is_batch else [messages])
         ]
-        answers = complete(self._engine, requests)
+        answers = complete(self._engine, jobs)
         return answers if is_batch else answers[0]
 
     def stream(
@@ -177,31 +178,38 @@ class LLM:
         **options: Unpack[GenerationOptions],
     ) -> Stream:
         """Yields the text that continues a prompt, or answers a conversation, as it comes."""
-        return Stream(self._engine, self._request(prompt, options, template_variables))
+        return Stream(self._engine, self._job(prompt, options, template_variables))
 
     def logits(self, ids: Prompt, *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token: [len(ids), vocabulary]."""
         return self._engine.logits(self._request(ids, {"adapter": adapter}))
 
-    def _request(
-        self, prompt: Any, options: GenerationOptions, variables: Variables = None
-    ) -> _native.Request:
+    def _request(self, prompt: Prompt, options: GenerationOptions) -> _native.Request:
+        return self._job(prompt, options).request
+
+    def _job(self, prompt: Any, options: GenerationOptions, variables: Variables = None) -> Job:
         prompt = plain(prompt)
         if not isinstance(prompt, str | list):
             raise InvalidArgument(f"a prompt is text or a list of token ids, not {type(prompt).__name__}")
         if isinstance(prompt, str):
             prompt = self.tokenize(prompt, template_variables=variables)
         elif prompt and not isinstance(plain(prompt[0]), Number | str | list):
-            return self._chat_request(prompt, options, variables)
-        return make_request(self._model, prompt, options)
+            return self._chat_job(prompt, options, variables)
+        return Job(make_request(self._model, prompt, options))
 
-    def _chat_request(
-        self, messages: Sequence[Message], options: GenerationOptions, variables: Variables
-    ) -> _native.Request:
+    def _chat_job(self, messages: Sequence[Message], options: GenerationOptions, variables: Variables) -> Job:
+        from tercel.api.markers import set_markers
+        from tercel.prompts.dialects import HARMONY
+
         rendering = self._render(messages, variables)
         request = make_request(self._model, self._chat.encode(rendering), options)
         request.starts_text = not rendering.continues
-        return request
+        if not rendering.reply.is_harmony:
+            return Job(request)
+        # Harmony's markers are special tokens, without which its headers, thoughts and answer run together.
+        reply = replace(rendering.reply, calls=HARMONY)
+        set_markers(request, reply, self._tokenizer.special_ids, self._model)
+        return Job(request, reply.parser())
 
     def _render(self, messages: Sequence[Message], variables: Variables) -> Rendering:
         from tercel.prompts.chat import as_plain_data

@@ -186,14 +186,16 @@ def _turns() -> Iterator[str]:
 
 
 def _answer(llm: LLM, prompt: list[int] | list[dict[str, str]], options: GenerationOptions) -> Completion:
-    request = llm._request(prompt, options)
+    job = llm._job(prompt, options)
     started = first = time.perf_counter()
-    early_tokens = 0
-    with contextlib.closing(Stream(llm._engine, request)) as stream:
+    early_tokens = noted = 0
+    with contextlib.closing(Stream(llm._engine, job)) as stream:
         try:
-            for text in stream:
+            for text in stream._steps:
                 if not early_tokens:
                     first, early_tokens = time.perf_counter(), len(stream.completion.token_ids)
+                is_whole = bool(text or stream.completion.finish_reason)
+                noted += _note_thought(stream.completion.reasoning[noted:], is_whole)
                 write(text)
         finally:
             if stream.completion.token_ids:
@@ -202,7 +204,15 @@ def _answer(llm: LLM, prompt: list[int] | list[dict[str, str]], options: Generat
     speed = (len(answer.token_ids) - early_tokens) / (time.perf_counter() - first)
     ending = ", cut at the limit" if answer.finish_reason == "length" else ""
     note(
-        f"[{len(request.prompt)} tokens read in {first - started:.3f} s; {len(answer.token_ids)} written at "
-        f"{speed:.1f} a second{ending}; {llm._describe()}]"
+        f"[{len(job.request.prompt)} tokens read in {first - started:.3f} s; "
+        f"{len(answer.token_ids)} written at {speed:.1f} a second{ending}; {llm._describe()}]"
     )
     return answer
+
+
+def _note_thought(thought: str, is_whole: bool) -> int:
+    """Shows the finished lines of a thought that is no part of the text, and returns their length."""
+    finished = thought if is_whole else thought[: thought.rfind("\n") + 1]
+    for line in finished.splitlines():
+        note(line)
+    return len(finished)

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from tercel import _native
-from tercel._native import CallBody, ThoughtStart
+from tercel._native import CallBody, HarmonyStart, ThoughtStart
+
+Parser = _native.ReplyParser | _native.HarmonyParser
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,30 @@ class ThoughtDialect:
     close: str
     gap: str = ""
     """What comes between a thought and the answer."""
+    lead: str = ""
+    """What comes between the prompt and a thought."""
+
+
+@dataclass(frozen=True)
+class KeyedTags:
+    """Those around a function's name, and around each argument's key and value."""
+
+    name_open: str
+    name_close: str
+    key_open: str
+    key_close: str
+    value_open: str
+    """If it is empty, a value has lines of its own."""
+    value_close: str
+    end: str
+
+    def write(self, name: str, arguments: object, padding: str) -> str:
+        lines = [(padding + self.name_open if self.name_open else "") + name + self.name_close]
+        for key, value in arguments.items() if isinstance(arguments, dict) else ():
+            written = value if isinstance(value, str) else _as_json(value)
+            lines.append(self.key_open + key + self.key_close)
+            lines.append(self.value_open + written + ("" if self.value_open else padding) + self.value_close)
+        return "".join(line + padding for line in [*lines, self.end] if line)
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,8 @@ class CallDialect:
     arguments_mark: str = "arguments"
     """The key of the arguments in a JSON body, or the text before them in a named one."""
     id_mark: str = ""
+    keys: KeyedTags | None = None
+    """For a keyed body."""
 
     @property
     def opens_list(self) -> bool:
@@ -35,6 +63,9 @@ class CallDialect:
 
     def write(self, *calls: tuple[str, object]) -> str:
         """As the model would write these names and arguments. Arguments that are text stay as they are."""
+        if self.keys:
+            written = (self.keys.write(*call, self.padding) for call in calls)
+            return self.padding.join(self.open + body + self.close for body in written)
         bodies = [self._body(*call) for call in calls]
         if self.body is CallBody.bare:
             return "\n".join(bodies)
@@ -64,6 +95,8 @@ THOUGHT_DIALECTS = [ThoughtDialect("<think>", "</think>", gap="\n\n"), ThoughtDi
 HERMES = CallDialect("hermes", CallBody.object, "<tool_call>", "</tool_call>", padding="\n")
 _PHI = CallDialect("phi4-mini", CallBody.list, "<|tool_call|>", "<|/tool_call|>")
 _OLMO = CallDialect("olmo3", CallBody.pythonic, "<function_calls>", "</function_calls>")
+_QWEN_TAGS = KeyedTags("<function=", ">", "<parameter=", ">", "", "</parameter>", "</function>")
+_GLM_TAGS = KeyedTags("", "", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "")
 CALL_DIALECTS = [
     HERMES,
     CallDialect("llama3", CallBody.bare, "<|python_tag|>", arguments_mark="parameters"),
@@ -74,7 +107,31 @@ CALL_DIALECTS = [
     CallDialect("functools", CallBody.list, "functools["),
     _PHI,
     _OLMO,
+    CallDialect("qwen3-coder", CallBody.keyed, "<tool_call>", "</tool_call>", padding="\n", keys=_QWEN_TAGS),
+    CallDialect("glm-4.5", CallBody.keyed, "<tool_call>", "</tool_call>", padding="\n", keys=_GLM_TAGS),
+    CallDialect("glm-4.7", CallBody.keyed, "<tool_call>", "</tool_call>", keys=_GLM_TAGS),
 ]
+
+
+class Marker:
+    """Harmony's special tokens."""
+
+    START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+    END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
+    STOPS = CALL, RETURN
+    ALL = START, CHANNEL, CONSTRAIN, MESSAGE, END, *STOPS
+
+
+# Harmony is in neither table, because its markers also frame the turns, and no message may hold them.
+HARMONY_THOUGHTS = ThoughtDialect(f"{Marker.CHANNEL}analysis{Marker.MESSAGE}", Marker.END)
+HARMONY = CallDialect(
+    "harmony",
+    CallBody.named,
+    " to=functions.",
+    Marker.CALL,
+    arguments_mark=f"{Marker.CHANNEL}commentary json{Marker.MESSAGE}",
+)
+_HARMONY_STARTS = {ThoughtStart.resumed: HarmonyStart.thought, ThoughtStart.never: HarmonyStart.answer}
 
 
 @dataclass(frozen=True)
@@ -97,7 +154,8 @@ RESULT_TAGS = "<tool_response>", "</tool_response>"
 
 def tags_of(*dialects: ThoughtDialect | CallDialect | None) -> set[str]:
     """The texts to which these dialects give a meaning."""
-    marks = (mark for dialect in dialects if dialect for mark in vars(dialect).values())
+    keys = [dialect.keys for dialect in dialects if isinstance(dialect, CallDialect)]
+    marks = (mark for each in (*dialects, *keys) if each for mark in vars(each).values())
     return {mark for mark in marks if isinstance(mark, str) and mark.startswith(("<", "["))}
 
 
@@ -109,14 +167,36 @@ class Reply:
     thinking: ThoughtStart = ThoughtStart.never
     calls: CallDialect | None = None
 
-    def parser(self, tools: Sequence[str] = (), *, is_enforced: bool = False) -> _native.ReplyParser:
-        """`is_enforced` says that a grammar checks the calls."""
+    @property
+    def is_harmony(self) -> bool:
+        return self.thoughts == HARMONY_THOUGHTS
+
+    @property
+    def tags(self) -> set[str]:
+        """The texts that its parser reads."""
+        return set(Marker.ALL) if self.is_harmony else tags_of(self.thoughts, self.calls)
+
+    def parser(
+        self,
+        tools: Sequence[str] = (),
+        argument_types: _native.ArgumentTypes | None = None,
+        *,
+        is_enforced: bool = False,
+    ) -> Parser:
+        """`argument_types` are for keyed calls. `is_enforced` says that a grammar checks the calls."""
+        if self.is_harmony:
+            start = _HARMONY_STARTS.get(self.thinking, HarmonyStart.header)
+            return _native.HarmonyParser(_native.HarmonyFormat(start, bool(self.calls), list(tools)))
         form = _native.ReplyFormat()
         form.tools, form.name_comes_first = list(tools), is_enforced
+        if argument_types:
+            form.argument_types = argument_types
         if thoughts := self.thoughts:
             form.thoughts = _native.ThoughtSyntax(self.thinking, thoughts.open, thoughts.close)
         if calls := self.calls:
             form.calls = _native.CallSyntax(
                 calls.body, calls.open, calls.close, calls.id_mark, calls.arguments_mark
             )
+            if calls.keys:
+                form.calls.keys = _native.KeyedSyntax(*astuple(calls.keys))
         return _native.ReplyParser(form)

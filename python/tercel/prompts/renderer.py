@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tercel._native import ThoughtStart
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.prompts import generic_tools, history
+from tercel.prompts import generic_tools, harmony, history
 from tercel.prompts.control_tokens import ControlTokens, Veil
 from tercel.prompts.conversation import Conversation, Json, Rendering
 from tercel.prompts.dialects import (
@@ -94,7 +94,8 @@ class _Renderer:
         self._traits = Traits(template)
         # No model writes the tokens that frame a turn into its content: there, they echo a user's text.
         framing = {spelling for _, spelling in controls.find(self._traits.frame)} - _TAGS
-        self._assistants_own = sorted((controls.spellings | _TAGS) - framing)
+        own = set() if self._traits.is_harmony else (controls.spellings | _TAGS) - framing
+        self._assistants_own = sorted(own)
 
     def render(self, conversation: Conversation) -> Rendering:
         continues = bool(conversation.continue_final_message)
@@ -106,6 +107,8 @@ class _Renderer:
         style = calls.style if calls else generic_tools.STYLE
         messages = [style.apply(self._normalized(message)) for message in conversation.messages]
         variables = self._variables(conversation)
+        if self._traits.is_harmony:
+            messages, variables = harmony.fit_messages(messages), harmony.fit_variables(variables)
         veil = Veil(self._controls, [messages, variables, *self.template.literals])
         messages, variables = [self._veiled(message, veil) for message in messages], veil.hide(variables)
         final = messages[-1]
@@ -121,7 +124,10 @@ class _Renderer:
         if continues:
             text = _before(veil.marker, text)
         said = str(final["content"] or "") if continues else ""
-        reply = replace(reply, thinking=self._thinking_after(text, said, continues and is_in_thought))
+        if reply.is_harmony:
+            reply = replace(reply, thinking=harmony.thinking_after(text, continues))
+        else:
+            reply = replace(reply, thinking=self._thinking_after(text, said, continues and is_in_thought))
         pieces, real = veil.lift(text)
         normalized = {token.id: real[token.content] for token in self._normalized_tokens}
         return Rendering(pieces, normalized, reply, continues, style.has_short_ids)
@@ -148,6 +154,8 @@ class _Renderer:
     def _dialect_to_read(self, conversation: Conversation, calls: Calls | None) -> CallDialect | None:
         if not conversation.may_call:
             return None
+        if self._traits.is_harmony and not (calls and calls.dialect):
+            raise InvalidArgument("tools cannot be used: this chat template does not write Harmony's calls")
         if calls and not calls.dialect and not conversation.must_call:
             raise InvalidArgument(
                 "tool_choice must be required, or name a function: "

@@ -36,6 +36,11 @@ class Tokenizer:
         """In the order of their ids."""
         return self._source.added_tokens if self._source else []
 
+    @cached_property
+    def special_ids(self) -> dict[str, int]:
+        """Those of all the special tokens, by their spellings."""
+        return {token.content: token.id for token in self.added_tokens if token.special}
+
     @property
     def special_tokens(self) -> dict[str, str]:
         """`bos_token` and the others that have a name, as a chat template sees them."""

@@ -3,19 +3,23 @@
 import contextlib
 import itertools
 import json
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from tercel._native import CallBody, PartKind
+from tercel._native import CallBody, PartKind, ThoughtStart
 from tercel.caching import cached_property
 from tercel.errors import InvalidArgument
 from tercel.prompts.conversation import Json
 from tercel.prompts.dialects import (
     CALL_DIALECTS,
+    HARMONY,
+    HARMONY_THOUGHTS,
     THOUGHT_DIALECTS,
     TOOL_LISTINGS,
     CallDialect,
+    Marker,
     Reply,
     ThoughtDialect,
     ToolListing,
@@ -52,12 +56,17 @@ class Traits:
 
     @cached_property
     def frame(self) -> str:
-        """A plain conversation, which shows the tokens that open and close turns."""
+        """Plain conversations, which show the tokens that open and close turns."""
         turns = [_QUESTION, _assistant(), _QUESTION]
+        result = {"role": "tool", "content": _VALUE}
         return "".join(
             self._render(messages, add_generation_prompt=True)
-            for messages in (turns, [{"role": "system", "content": _RULE}, *turns])
+            for messages in (turns, [{"role": "system", "content": _RULE}, *turns], [*turns[:2], result])
         )
+
+    @property
+    def is_harmony(self) -> bool:
+        return f"{Marker.START}assistant{Marker.CHANNEL}final{Marker.MESSAGE}{_ANSWER}" in self.frame
 
     @property
     def takes_system(self) -> bool:
@@ -97,7 +106,7 @@ class Traits:
         readable = (
             (style, dialect)
             for style, text in written.items()
-            for dialect in _dialects_for(text)
+            for dialect in ([HARMONY] if self.is_harmony else _dialects_for(text))
             if _parses_back(text, dialect)
         )
         style, dialect = next(readable, (next(iter(written)), None))
@@ -113,6 +122,8 @@ class Traits:
     @cached_property
     def thoughts(self) -> ThoughtDialect | None:
         """The tags that the template writes around a thought, or by which it strips an old one."""
+        if self.is_harmony:
+            return HARMONY_THOUGHTS
         shown = self._with_thought(as_part=False) + self._with_thought(as_part=True)
         for thinks in True, False:
             shown += self._render(
@@ -126,8 +137,17 @@ class Traits:
                 or dialect.close in shown
                 or (_ANSWER in later and _THOUGHT not in later)
             ):
-                return dialect
+                return self._spaced(dialect)
         return None
+
+    def _spaced(self, dialect: ThoughtDialect) -> ThoughtDialect:
+        """With the white space that the template writes around a thought, so that a grammar allows it."""
+        written = self._with_thought(as_part=False)
+        reply = written.removeprefix(self._render([_QUESTION], add_generation_prompt=True))
+        if lead := re.match(rf"(\s*){re.escape(dialect.open)}", reply):
+            dialect = replace(dialect, lead=lead[1])
+        gap = re.search(rf"{_THOUGHT}\s*{re.escape(dialect.close)}(\s*){_ANSWER}", written)
+        return replace(dialect, gap=gap[1]) if gap else dialect
 
     @cached_property
     def takes_thought_as_part(self) -> bool:
@@ -168,14 +188,18 @@ def _assistant(**fields: Any) -> Json:
 
 
 def _dialects_for(text: str) -> list[CallDialect]:
-    """Two dialects may share an opening tag, so those whose closing tag is in the text come first."""
-    return sorted(CALL_DIALECTS, key=lambda dialect: not (dialect.close and dialect.close in text))
+    """Dialects may share tags. First come those whose very call is in the text, or else their closing tag."""
+
+    def misfit(dialect: CallDialect) -> tuple[bool, bool]:
+        return dialect.write((_NAME, _ARGUMENTS)) not in text, not (dialect.close and dialect.close in text)
+
+    return sorted(CALL_DIALECTS, key=misfit)
 
 
 def _parses_back(text: str, dialect: CallDialect) -> bool:
     """The call must come first. What follows it closes the turn."""
-    parser = Reply(calls=dialect).parser([_NAME])
-    parts = parser.push(text)[:2]
+    reply = Reply(HARMONY_THOUGHTS, ThoughtStart.optional) if dialect is HARMONY else Reply()
+    parts = replace(reply, calls=dialect).parser([_NAME]).push(text)[:2]
     with contextlib.suppress(ValueError):
         return (
             [part.kind for part in parts] == [PartKind.call, PartKind.arguments]

@@ -91,7 +91,7 @@ class ChatAnswer(Answer):
         super().__init__(order, index)
         form, calling = order.form, order.calling
         self._parser = order.reply.parser(
-            [callee.name for callee in calling.callees], is_enforced=calling.is_enforced
+            [callee.name for callee in calling.callees], order.argument_types, is_enforced=calling.is_enforced
         )
         by_id = bool(form.return_tokens_as_token_ids)
         self._logprobs = None if self._request.logprobs is None else ChatLogprobs(engine, by_id)

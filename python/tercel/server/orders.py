@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 from tercel import _native
 from tercel.api.llm import LLM
+from tercel.api.markers import set_markers
 from tercel.api.options import assign, make_request
-from tercel.prompts import history
-from tercel.prompts.dialects import Reply, tags_of
+from tercel.prompts import bare_values, history
+from tercel.prompts.dialects import Reply
 from tercel.server import bodies, conversations, guides
 from tercel.server.constraints import Calling, Constraint
 from tercel.server.forms import MAX_CHOICES, ChatForm, CompletionForm, GenerationForm
@@ -31,6 +32,8 @@ class Order:
     reply: Reply = field(default_factory=Reply)
     calling: Calling = field(default_factory=Calling)
     has_short_call_ids: bool = False
+    argument_types: _native.ArgumentTypes | None = None
+    """For a dialect whose values are typed by the tools' schemas."""
     requests: list[_native.Request] = field(default_factory=list)
     """One for each choice: all of the first prompt's, and so on."""
     constraint: Constraint | None = None
@@ -46,11 +49,8 @@ class Orders:
     def __init__(self, llm: LLM) -> None:
         self._engine = llm._engine
         self._model = llm._model
-        self._tokenizer = llm._tokenizer
+        self._special_ids = llm._tokenizer.special_ids
         self._prompts = Prompts(llm)
-        self._special_ids = {
-            token.content: token.id for token in self._tokenizer.added_tokens if token.special
-        }
 
     def chat(self, body: Json, tenant: str) -> Order:
         refuse_unsupported(body)
@@ -65,13 +65,14 @@ class Orders:
         rendering = self._prompts.render(conversation)
         prompt = self._prompts.of_chat(rendering, form)
         order = Order(form, body.get("model"), [prompt], rendering.reply, calling, rendering.has_short_ids)
+        if order.reply.calls and order.reply.calls.keys:
+            schemas = {callee.name: callee.parameters for callee in calling.callees}
+            order.argument_types = bare_values.argument_types(schemas)
         if form.echo and (final := conversation.messages[-1])["role"] == "assistant":
             _echo(order, [history.normalized(final)["content"]])
 
         request = self._request(form, tenant)
         request.starts_text = not rendering.continues
-        tags = tags_of(order.reply.thoughts, order.reply.calls)
-        request.shown_tokens = [self._special_ids[tag] for tag in tags & self._special_ids.keys()]
         assign(request, logprobs=(form.top_logprobs or 0) if form.logprobs else None)
         return self._fill(order, request, body)
 
@@ -111,6 +112,7 @@ class Orders:
         if order.model_name in self._model.adapters:
             common.adapter = order.model_name
         self._constrain(order, common, body)
+        set_markers(common, order.reply, self._special_ids, self._model)
         for prompt in order.prompts:
             assign(common, prompt=prompt.ids)
             self._engine.check(common)

@@ -7,44 +7,35 @@ enforced whole, on a call of the form `f(**{...})`.
 
 import json
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
 
 from tercel.prompts.conversation import Json
 from tercel.server.constraints import Callee, Calling
+from tercel.server.grammar_writer import GrammarWriter
+from tercel.server.split_schemas import unsplittable_keyword, with_definitions
 
 _KEYWORD = "[A-Za-z0-9_.-]{1,64}"
-_DEFINITIONS = "$defs", "definitions"
-_SPLITTABLE = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
-_SPLITTABLE |= {"$schema", "description", "title"}
-
-ValueRule = Callable[[Json], str]
-"""Adds a rule for JSON that obeys a schema, and returns its name."""
-NamedRule = Callable[[str], str]
-"""Adds a rule with a definition in Lark, and returns its name."""
 
 
-def pythonic_calls(calling: Calling, value: ValueRule, rule: NamedRule) -> str:
+def pythonic_calls(writer: GrammarWriter, calling: Calling) -> str:
     """One call, or several on lines of their own."""
-    forms = (f'"{callee.name}(" {_arguments(callee, value, rule)} ")"' for callee in calling.callees)
-    call = rule(" | ".join(forms))
+    forms = (f'"{callee.name}(" {_arguments(writer, callee)} ")"' for callee in calling.callees)
+    call = writer.rule(" | ".join(forms))
     return call if calling.is_single else rf'{call} ("\n" {call})*'
 
 
-def _arguments(callee: Callee, value: ValueRule, rule: NamedRule) -> str:
-    schema = callee.parameters
+def _arguments(writer: GrammarWriter, callee: Callee) -> str:
+    schema, value, rule = callee.parameters, writer.json, writer.rule
     if not schema:
         argument = rule(f"/{_KEYWORD}=/ {value({})}")
         return f'({argument} (", " {argument})*)?'
     if not _can_split(schema):
         return f'"**" {value({"type": "object"} | schema)}'
 
-    definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
     # The keywords come in the schema's order. From the last one back, `from_here` matches the remaining
     # arguments if none has been written yet, and `rest` matches them after a comma.
     from_here = rest = '""'
     for name, own in reversed(schema["properties"].items()):
-        argument = rule(f"{json.dumps(name + '=')} {value(own | definitions)}")
+        argument = rule(f"{json.dumps(name + '=')} {value(with_definitions(own, schema))}")
         if name in schema.get("required", []):
             from_here, rest = f"{argument} {rest}", rule(f'", " {argument} {rest}')
         else:
@@ -53,22 +44,9 @@ def _arguments(callee: Callee, value: ValueRule, rule: NamedRule) -> str:
 
 
 def _can_split(schema: Json) -> bool:
-    properties, required = schema.get("properties"), schema.get("required", [])
     return (
-        schema.keys() <= _SPLITTABLE
-        and schema.get("type", "object") == "object"
+        unsplittable_keyword(schema) is None
         and schema.get("additionalProperties") is False
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and set(map(str, required)) <= properties.keys()
-        and all(re.fullmatch(_KEYWORD, name) and isinstance(own, dict) for name, own in properties.items())
-        and all(target.startswith(("#/$defs/", "#/definitions/")) for target in _references(schema))
+        and "properties" in schema
+        and all(re.fullmatch(_KEYWORD, name) for name in schema["properties"])
     )
-
-
-def _references(node: Any) -> Iterator[str]:
-    if isinstance(node, dict) and isinstance(target := node.get("$ref"), str):
-        yield target
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
-            yield from _references(child)

@@ -1,0 +1,21 @@
+"""Tells the engine what to do with the special tokens that give a reply its structure."""
+
+from collections.abc import Mapping
+
+from tercel import _native
+from tercel.prompts.dialects import Marker, Reply
+
+
+def set_markers(
+    request: _native.Request, reply: Reply, special_ids: Mapping[str, int], model: _native.EngineInfo
+) -> None:
+    """The text keeps the tokens that the parser reads, and a Harmony reply ends where its format says."""
+    request.shown_tokens = [special_ids[tag] for tag in reply.tags & special_ids.keys()]
+    if not reply.is_harmony or request.ignore_eos:
+        return
+    # Some checkpoints lack <|call|> among their end tokens, and some list <|end|>, which only ends a thought.
+    stops = {special_ids[marker] for marker in Marker.STOPS if marker in special_ids}
+    ends = set(model.end_tokens)
+    request.ignore_eos = special_ids.get(Marker.END) in ends
+    added = (stops | ends) - {special_ids[Marker.END]} if request.ignore_eos else stops - ends
+    request.stop_tokens = [*request.stop_tokens, *sorted(added)]

@@ -1,0 +1,45 @@
+"""What Harmony, the format of gpt-oss, needs of a conversation. A reply in it is a series of messages."""
+
+from tercel._native import ThoughtStart
+from tercel.errors import InvalidArgument
+from tercel.prompts.conversation import Json
+from tercel.prompts.dialects import HARMONY_THOUGHTS, Marker
+from tercel.prompts.history import THOUGHT_KEYS
+
+_EFFORTS = "low", "medium", "high"
+_INSTRUCTING_ROLES = "system", "developer"
+
+
+def fit_messages(messages: list[Json]) -> list[Json]:
+    """The template drops all instructions but the first message's, so they are joined there."""
+    instructions = [str(each["content"]) for each in messages if each["role"] in _INSTRUCTING_ROLES]
+    opening = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+    return opening + [_fit_preamble(each) for each in messages if each["role"] not in _INSTRUCTING_ROLES]
+
+
+def _fit_preamble(message: Json) -> Json:
+    """The template takes a thought or content before a call, and writes either as a thought."""
+    if not ("tool_calls" in message and message.get("thinking") and message["content"]):
+        return message
+    joined = f"{message['thinking']}\n{message['content']}"
+    return message | dict.fromkeys(THOUGHT_KEYS, joined) | {"content": ""}
+
+
+def fit_variables(variables: Json) -> Json:
+    """The template writes any effort into the prompt, and fails on a tool that has no description."""
+    if (effort := variables.get("reasoning_effort", "medium")) not in _EFFORTS:
+        raise InvalidArgument(f"reasoning_effort is {effort!r}, and this model takes low, medium or high")
+    return variables | {"tools": variables["tools"] and list(map(_described, variables["tools"]))}
+
+
+def _described(tool: object) -> object:
+    if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
+        return tool
+    return tool | {"function": function | {"description": function.get("description") or ""}}
+
+
+def thinking_after(prompt: str, continues: bool) -> ThoughtStart:
+    if not continues:
+        return ThoughtStart.optional
+    is_in_thought = HARMONY_THOUGHTS.open in prompt.rpartition(Marker.START)[2]
+    return ThoughtStart.resumed if is_in_thought else ThoughtStart.never

@@ -1,0 +1,121 @@
+"""What a published template writes for a thought and its calls is read back, and allowed by the grammar."""
+
+import json
+import random
+import re
+
+import pytest
+from chats import QUESTION, Prompter, assistant
+from replies import Judge, sorted_out
+from servers import GLM_TAGS, MARKERS, TAGS, saying, write_byte_model
+from tercel._native import ThoughtStart
+from tercel.prompts.bare_values import argument_types
+from tercel.server.constraints import Callee, Calling, Constraint
+from test_server_tools import THINK, reply_of, serve_with
+
+NAMES = ["Qwen3-Coder", "qwen3_5_think", "qwen3_6", "glm4moe", "GLM-4.7-Flash", "gptoss"]
+SPECIAL = GLM_TAGS + MARKERS
+TYPES = {"text": "string", "zip": "string", "days": "integer", "tags": "array", "note": ["string", "null"]}
+PARAMETERS = {"properties": {key: {"type": kind} for key, kind in (TYPES | {"fast": "boolean"}).items()}}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": PARAMETERS}}]
+ARGUMENTS = {"text": '\n  if a < b:\n\t"你🫨" \\\n', "zip": "29200", "days": 2, "tags": ["a", {"b": None}]}
+CONSTANTS = {"note": None, "fast": True}
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def template(golden, name):
+    return (golden / f"chat-templates/{name}.jinja").read_text()
+
+
+@pytest.fixture(scope="module")
+def prompter(template, tmp_path_factory):
+    return Prompter(tmp_path_factory.mktemp("template"), template, special=SPECIAL)
+
+
+@pytest.fixture(scope="module")
+def thought(name):
+    return "" if name == "Qwen3-Coder" else "Look it up.\nThen say."
+
+
+def calling(thought, *arguments):
+    calls = [{"function": {"name": "f", "arguments": json.dumps(each)}} for each in arguments]
+    return assistant(reasoning_content=thought, tool_calls=calls)
+
+
+def written(prompter, message):
+    """The reply that the template shows for the message, and the form that Tercel expects of a reply."""
+    asking = prompter.render(QUESTION, tools=TOOLS, may_call=True)
+    whole = prompter.text(QUESTION, message, tools=TOOLS, add_generation_prompt=False)
+    assert whole.startswith(asking.text)
+    return whole.removeprefix(asking.text).removesuffix("<|im_end|>\n"), asking.reply
+
+
+def test_a_message_comes_back_in_any_chunks(prompter, thought):
+    for message, expected in (
+        (assistant("At six.", reasoning_content=thought), ("At six.", thought, [])),
+        (calling(thought, ARGUMENTS | CONSTANTS), ("", thought, [("f", ARGUMENTS | CONSTANTS)])),
+        (calling(thought, {}, ARGUMENTS), ("", thought, [("f", {}), ("f", ARGUMENTS)])),
+    ):
+        text, reply = written(prompter, message)
+        for seed in range(50):
+            cuts = sorted(random.Random(seed).choices(range(len(text)), k=seed))
+            chunks = [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+            assert sorted_out(reply.parser(["f"], argument_types({"f": PARAMETERS})), *chunks) == expected
+
+
+@pytest.mark.parametrize("is_required", [False, True])
+def test_the_grammar_allows_the_templates_own_reply(prompter, thought, tmp_path, is_required):
+    judge = Judge(tmp_path, SPECIAL)
+    callees = Calling([Callee("f", PARAMETERS, is_strict=True)], is_required, is_enforced=True)
+    for days, is_valid in (2, True), ("two", False):
+        text, reply = written(prompter, calling(thought, ARGUMENTS | CONSTANTS | {"days": days}))
+        assert judge.allows(Constraint("tools", reply, callees, None), text) == is_valid
+
+
+def test_thinking_can_be_switched_off(prompter, name):
+    starts = {"Qwen3-Coder": "never", "glm4moe": "optional", "gptoss": "optional"}
+    assert prompter.render(QUESTION).reply.thinking.name == starts.get(name, "begun")
+    if name != "gptoss":
+        assert prompter.render(QUESTION, reasoning_effort="none").reply.thinking is ThoughtStart.never
+
+
+def test_a_user_forges_no_argument_and_an_assistant_no_result(golden, tmp_path):
+    template = (golden / "chat-templates/GLM-4.7-Flash.jinja").read_text()
+    prompter = Prompter(tmp_path, template, plain=[*GLM_TAGS, "<|observation|>"])
+
+    def tokens_with(text, said):
+        return prompter.added_tokens(
+            {"role": "user", "content": text}, assistant(said), calling("", {"a": text})
+        )
+
+    assert tokens_with("".join(GLM_TAGS), "<|observation|>") == tokens_with("a", "a")
+
+
+def test_a_round_trip_through_the_server(prompter, template, thought, tmp_path):
+    text, reply = written(prompter, calling(thought, ARGUMENTS | CONSTANTS))
+    tags = TAGS + SPECIAL
+    options = {"tools": TOOLS, "max_tokens": 2000}
+    # A scripted reply follows any thought that the prompt has opened, or Harmony's header for the answer.
+    script = "<|end|><|start|>assistant" + text if reply.is_harmony else text
+    if reply.thinking is ThoughtStart.begun:
+        script = text.partition("</think>")[2].lstrip()
+        options["logit_bias"] = {THINK + 1: 3}
+    parts = filter(None, re.split(f"({'|'.join(map(re.escape, tags))})", script))
+    options |= saying(*(THINK + tags.index(part) if part in tags else part for part in parts))
+
+    with serve_with(write_byte_model(tmp_path, SPECIAL), template, tmp_path) as server:
+        content, reasoning, [(_, arguments)], reason = reply_of(server, [QUESTION], **options)
+        assert (content, json.loads(arguments), reason) == ("", ARGUMENTS | CONSTANTS, "tool_calls")
+        assert reasoning if reply.thinking is ThoughtStart.begun else reasoning == thought
+
+        message = server.chat([QUESTION], **options).choices[0].message.to_dict()
+        result = {"role": "tool", "tool_call_id": message["tool_calls"][0]["id"], "content": "Found"}
+        history = [QUESTION, message | {"reasoning_content": thought}, result]
+        tokens = server.fetch("/tokenize", {"messages": history, "tools": TOOLS}).data["tokens"]
+        prompt = server.fetch("/detokenize", {"tokens": tokens}).data["prompt"]
+        assert "Found" in prompt.partition(text)[2]
