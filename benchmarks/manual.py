@@ -157,6 +157,17 @@ class _Sections:
         yield _race(works | {f"{models['q4']}, eight streams": by_engine(WRITTEN, 8, self._run["streams"])})
         yield f"Measured on {self._run['q4'].date}, on {self._run['q4'].device}."
 
+    def experts(self) -> Iterator[str]:
+        result = self._run["experts"]
+        yield self._commands("experts")
+        yield _race(
+            {
+                "A prompt of 512 tokens": by_engine(READ, 1, result),
+                "One stream after it": by_engine(WRITTEN, 1, result),
+            }
+        )
+        yield f"Measured on {result.date}, on {result.device}."
+
     def decoders(self) -> Iterator[str]:
         yield self._commands("dense")
         yield _race(

@@ -70,13 +70,11 @@ void run_pass(Backend& backend, const ModelSpec& model, const ModelWeights& weig
   transformer.forward({backend, {nullptr, workspace.bytes()}, batch}, weights, residual.first(tokens));
 }
 
-nb::list explain_launches(ModelSpec model, bool generates, const StoredFormats& formats, int64_t weight_bytes,
-                          const Work& work) {
+nb::list explain_launches(ModelSpec model, bool generates, const StoredFormats& formats, const Work& work) {
   model.limit_context(work.context);
   const std::unique_ptr<Backend> backend = open_paper_gpu();
   const DType dtype = choose_dtype({}, model, backend->info());
   ModelWeights weights = outline_weights(*backend, model, formats, dtype);
-  weights.bytes_per_step = weight_bytes;
   if (!generates) {
     run_pass(*backend, model, weights, dtype, work.streams, *work.prompt);
   } else {
@@ -125,8 +123,7 @@ nb::dict explain(const std::filesystem::path& folder, std::optional<int32_t> max
   if (generates) explain_cache(model, context, fp8_cache ? DType::float8 : DType::float16, facts);
   facts["streams"] = streams;
   facts["prompt"] = prompt;
-  facts["launches"] =
-      explain_launches(model, generates, formats, weights.bytes, {context, streams, prompt, fp8_cache});
+  facts["launches"] = explain_launches(model, generates, formats, {context, streams, prompt, fp8_cache});
   return facts;
 }
 

@@ -14,6 +14,9 @@ struct Routing {
 
   enum class Score : uint8_t { softmax, sigmoid };
 
+  /// Of the experts, that a token reads.
+  constexpr double share() const { return static_cast<double>(chosen) / experts; }
+
   int32_t experts = 0;
   int32_t chosen = 0;
   Score score = Score::softmax;

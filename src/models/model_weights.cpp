@@ -209,9 +209,8 @@ class Loader {
   }
 
   ExpertsWeights keep(const ExpertsSpec& spec, const ArrangedExperts& arranged) {
-    const double share = static_cast<double>(spec.routing.chosen) / spec.routing.experts;
     const auto of_all = [&](const Arranged& matrices) {
-      const Projection kept = keep(matrices, share);
+      const Projection kept = keep(matrices, spec.routing.share());
       return ExpertMatrices{kept.weight, kept.bias};
     };
     return {.router = keep(arranged.router),

@@ -1,7 +1,9 @@
 #include "models/outline.h"
 
+#include <cmath>
 #include <map>
 
+#include "checkpoint/rearrange.h"
 #include "core/blocks.h"
 #include "core/codes.h"
 #include "core/host.h"
@@ -40,25 +42,25 @@ QuantizedMatrix outline_codes(int64_t outputs, int64_t inputs, const Quantizatio
   return matrix;
 }
 
-/// Packs each shape and format of matrix once.
+/// Packs each shape and format of matrix once. A `share` is how much of one a token reads.
 class Outliner {
  public:
   Outliner(Backend& backend, const StoredFormats& formats, DType dtype, ModelWeights& owner)
       : backend_(backend), formats_(formats), dtype_(dtype), owner_(owner) {}
 
   /// An embedding table or an output layer, which only a GGUF file is known to quantize.
-  const Weight* table(const std::string& name, int64_t outputs, int64_t inputs) {
-    return pack({{outputs, block_type(name)}}, inputs, /*is_quantized=*/false);
+  const Weight* table(const std::string& name, int64_t outputs, int64_t inputs, double share) {
+    return pack({{outputs, block_type(name)}}, inputs, /*is_quantized=*/false, share);
   }
 
-  Projection projection(const ProjectionSpec& spec) {
+  Projection projection(const ProjectionSpec& spec, double share = 1) {
     if (!spec) return {};
     Stack stack;
     for (const auto& [name, outputs] : spec.parts) {
       if (stack.empty() || stack.back().second != block_type(name)) stack.emplace_back(0, block_type(name));
       stack.back().first += outputs;
     }
-    return {pack(stack, spec.inputs, is_quantized(spec, formats_.quantization)),
+    return {pack(stack, spec.inputs, is_quantized(spec, formats_.quantization), share),
             spec.has_bias ? kAnyValues : nullptr};
   }
 
@@ -66,7 +68,7 @@ class Outliner {
     if (!spec) return {};
     const auto of_all = [&](ProjectionSpec one) {
       one.parts = {{one.parts[0].name, spec->routing.experts * ExpertMatrices::stride_for(one.outputs())}};
-      const Projection all = projection(one);
+      const Projection all = projection(one, spec->routing.share());
       return ExpertMatrices{all.weight, all.bias};
     };
     return {.router = projection(spec->router()),
@@ -78,13 +80,23 @@ class Outliner {
   /// The outputs of each part, and its type if it is in blocks.
   using Stack = std::vector<std::pair<int64_t, std::optional<BlockType>>>;
 
+  struct Packed {
+    const Weight* weight = nullptr;
+    int64_t bytes = 0;
+  };
+
   std::optional<BlockType> block_type(const std::string& layer) const {
     return formats_.tensors ? block_type_named(formats_.tensors->at(layer + ".weight").type) : std::nullopt;
   }
 
-  const Weight* pack(const Stack& stack, int64_t inputs, bool is_quantized) {
-    const Weight*& weight = packed_[{stack, inputs, is_quantized}];
-    if (weight) return weight;
+  const Weight* pack(const Stack& stack, int64_t inputs, bool is_quantized, double share) {
+    Packed& packed = packed_[{stack, inputs, is_quantized}];
+    if (!packed.weight) packed = pack_anew(stack, inputs, is_quantized);
+    owner_.bytes_per_step += std::llround(share * static_cast<double>(packed.bytes));
+    return packed.weight;
+  }
+
+  Packed pack_anew(const Stack& stack, int64_t inputs, bool is_quantized) {
     std::vector<HostMatrix> parts;
     for (const auto& [outputs, type] : stack) {
       if (type) {  // packing looks at the scales of blocks, so these must be real zeros
@@ -96,14 +108,16 @@ class Outliner {
         parts.emplace_back(DenseMatrix{outputs, inputs, dtype_, any_values<std::byte>()});
       }
     }
-    return weight = owner_.matrices.emplace_back(backend_.pack_stacked(parts, dtype_)).get();
+    Packed packed{owner_.matrices.emplace_back(backend_.pack_stacked(parts, dtype_)).get()};
+    for (const HostMatrix& part : parts) packed.bytes += stored_bytes(part);
+    return packed;
   }
 
   Backend& backend_;
   const StoredFormats& formats_;
   DType dtype_;
   ModelWeights& owner_;
-  std::map<std::tuple<Stack, int64_t, bool>, const Weight*> packed_;
+  std::map<std::tuple<Stack, int64_t, bool>, Packed> packed_;
 };
 
 }  // namespace
@@ -112,8 +126,8 @@ ModelWeights outline_weights(Backend& backend, const ModelSpec& model, const Sto
                              DType dtype) {
   ModelWeights weights;
   Outliner outliner(backend, formats, dtype, weights);
-  const auto table = [&](const std::string& name, int64_t rows) {
-    return outliner.table(name, rows, model.width);
+  const auto table = [&](const std::string& name, int64_t rows, double share = 0) {
+    return outliner.table(name, rows, model.width, share);
   };
   const auto projection = [&](const ProjectionSpec& spec) { return outliner.projection(spec); };
 
@@ -138,7 +152,8 @@ ModelWeights outline_weights(Backend& backend, const ModelSpec& model, const Sto
   }
   weights.head_norm = weights.final_norm = outline_norm(model.final_norm);
   if (model.has_head)
-    weights.head = table(model.is_tied ? model.token_embedding : model.naming.head, model.vocabulary);
+    weights.head =
+        table(model.is_tied ? model.token_embedding : model.naming.head, model.vocabulary, /*share=*/1);
   return weights;
 }
 

@@ -27,9 +27,13 @@ class InvarianceTest : public ::testing::TestWithParam<std::string> {
 
 // The models are wide enough for split-K.
 TEST_P(InvarianceTest, BatchingChunkingPreemptionAndCachingChangeNoBit) {
-  for (const char* kind : {R"({"hidden_size": 112, "intermediate_size": 256, "torch_dtype": "bfloat16"})",
-                           R"({"hidden_size": 112, "intermediate_size": 512,
-                               "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}})"}) {
+  for (const char* kind :
+       {R"({"hidden_size": 112, "intermediate_size": 256, "torch_dtype": "bfloat16"})",
+        R"({"hidden_size": 112, "intermediate_size": 512,
+                               "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32}})",
+        R"({"model_type": "qwen2_moe", "num_hidden_layers": 1, "hidden_size": 256, "head_dim": 16,
+                               "num_attention_heads": 2, "num_experts": 3, "num_experts_per_tok": 2,
+                               "moe_intermediate_size": 24, "shared_expert_intermediate_size": 16})"}) {
     const TinyModel model(kind);
     Engine alone(model.path(), {.device = GetParam(), .threads = 1, .max_batch = 1, .prefix_cache = false});
     Engine crowded(model.path(), {.device = GetParam(),

@@ -4,6 +4,7 @@
 tensor follows from a tensor of transformers.
 """
 
+import re
 from pathlib import Path
 
 import gguf
@@ -14,12 +15,29 @@ from gguf import GGMLQuantizationType as Type
 CONVERSIONS = Path(__file__).parent / "data/gguf.json"
 BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()  # noqa: SIM905
 
+# From gpt-oss's weights and biases, whose outputs come last, with each gate before its partner.
+OF_FUSED_EXPERTS = {
+    "all outputs": slice(None),
+    "even outputs": slice(0, None, 2),
+    "odd outputs": slice(1, None, 2),
+}
+
+
+def with_stacked_experts(tensors):
+    """Adds each layer's experts as one tensor, which has a star for their numbers."""
+    stacks = {}
+    for name in sorted(tensors, key=lambda name: (len(name), name)):
+        stacks.setdefault(re.sub(r"(?<=experts\.)\d+", "*", name), []).append(tensors[name])
+    return tensors | {name: np.stack(stack) for name, stack in stacks.items() if "*" in name}
+
 
 def changed(values, how):
     """`how` is a change's name, or else the number of heads whose rotary pairs are interleaved."""
     if isinstance(how, int):
         return values.reshape(how, 2, -1, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
-    return {"same": values, "plus one": values + 1, "transposed": values.T}[how]
+    if how in OF_FUSED_EXPERTS:
+        return values[..., OF_FUSED_EXPERTS[how]].swapaxes(1, -1)
+    return {"same": values, "plus one": values + 1, "transposed": values.T, "flat": values.ravel()}[how]
 
 
 def with_changes(family, changes):
@@ -31,6 +49,7 @@ def with_changes(family, changes):
 
 def converted(conversion, tensors):
     """The keys and the tensors that the converter makes of a tiny family's."""
+    tensors = with_stacked_experts(tensors)
     made = {key: changed(tensors[source], how) for key, (source, how) in conversion["tensors"].items()}
     return conversion["keys"], made | {key: np.float32(values) for key, values in conversion["new"].items()}
 

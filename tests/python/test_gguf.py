@@ -99,7 +99,8 @@ def test_a_folder_of_files_is_chosen_from_as_a_repository_is(tmp_path):
     [
         ({"general.architecture": "mamba"}, "mamba"),
         ({"general.type": "adapter"}, "general.type"),
-        ({"llama.expert_count": 8}, "expert_count"),
+        ({"llama.expert_count": 8}, "expert_used_count"),
+        ({"llama.expert_used_count": 2}, "expert_used_count"),
         ({"llama.pooling_type": 3}, "pooling_type"),
         ({"llama.attention.causal": False}, "attention.causal"),
         ({"llama.attention.clamp_kqv": 8.0}, "attention.clamp_kqv"),

@@ -78,7 +78,7 @@ def test_every_real_config_of_a_family_that_we_run_passes(golden):
         else:
             with pytest.raises(tercel.CheckpointError, match="is not supported"):
                 _native.explain(folder, None)
-    assert len(passed) >= 21
+    assert len(passed) >= 25
 
 
 def test_a_real_checkpoints_settings_and_tensor_names_load(golden, tmp_path):

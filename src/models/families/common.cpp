@@ -56,7 +56,9 @@ std::vector<bool> read_sliding_layers(const Settings& config, int32_t layers, bo
   for (int32_t i = 0; i < layers; ++i) {
     slides[i] = has_window && (types.empty() ? pattern(i) : types[i].text() == "sliding_attention");
     if (!types.empty() && !slides[i] && types[i].text() != "full_attention")
-      types[i].refuse("full_attention, or sliding_attention in a model that uses its sliding_window");
+      types[i].refuse(
+          "full_attention, or sliding_attention with a sliding_window that use_sliding_window does not turn "
+          "off");
   }
   return slides;
 }

@@ -4,6 +4,7 @@ export PYTHONPATH=tests/python:$LLAMA_CPP_SOURCE:$LLAMA_CPP_SOURCE/gguf-py
 build/oracles/bin/python tests/python/oracles/store_gguf.py
 """
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -26,7 +27,12 @@ MODELS |= {
     "gemma2": ("gemma2", GEMMA),
     "gemma3": ("gemma3", GEMMA3),
     "gemma3-multimodal": ("gemma3-multimodal", GEMMA3),
+    "glm4-moe": ("glm4-moe", {"num_nextn_predict_layers": 0}),
+    "gpt-oss": ("gpt-oss", {"swiglu_limit": 7.0}),
     "gpt2": ("gpt2", {"n_ctx": 64}),
+    "mixtral": ("mixtral", {"sliding_window": None}),
+    "qwen2-moe": ("qwen2-moe", {}),
+    "qwen3-moe": ("qwen3-moe", {}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}),
     "mistral": ("mistral", {"sliding_window": None}),
     "qwen2": ("qwen2", {"use_sliding_window": False, "layer_types": None}),
@@ -47,10 +53,12 @@ def convert(folder, config):
 
 
 def origin_of(values, sources):
-    for name, source in sources.items():
-        for how in ("same", "plus one", "transposed", 2, 4) if source.size == values.size else ():
-            if np.array_equal(gguf_models.changed(source, how), values):
-                return name, how
+    changes = ("same", "plus one", "transposed", "flat", *gguf_models.OF_FUSED_EXPERTS, 2, 4)
+    for name, source in gguf_models.with_stacked_experts(sources).items():
+        for how in changes if source.size in (values.size, 2 * values.size) else ():
+            with contextlib.suppress(ValueError):  # the change does not suit this shape
+                if np.array_equal(gguf_models.changed(source, how), values):
+                    return name, how
     return None
 
 
