@@ -51,7 +51,7 @@ class Tiled {
  public:
   using Params = TiledParams;
   static constexpr int kThreads = kWarps * kLanes;
-  static constexpr int kBlocksPerProcessor = kTall ? 2 : 4;
+  static constexpr int kBlocksPerProcessor = kTall ? 2 : Weights::kFormat == Format::blocks ? 3 : 4;
   static constexpr int kSharedBytes =
       shape().shared_bytes(PackedWeight::layout(Weights::kFormat, {}, 1, 1, 4, true));
 
