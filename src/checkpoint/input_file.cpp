@@ -1,7 +1,6 @@
 #include "checkpoint/input_file.h"
 
 #include <fcntl.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -76,7 +75,6 @@ size_t InputFile::size() const { return descriptor_->size(); }
 
 std::shared_ptr<const std::byte> InputFile::read(size_t offset, size_t bytes) const {
   const auto values = allocate_shared<std::byte>(bytes);
-  madvise(values.get(), bytes, MADV_HUGEPAGE);  // faults on small pages would cost more than the copy
 
   // Several threads share a large read. One thread copies only a few gigabytes a second, and the loader has
   // no other work to do while it reads an embedding table.

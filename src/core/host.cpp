@@ -46,4 +46,10 @@ Buffer allocate_host(size_t bytes) {
   return {data, bytes, [](void* pages, size_t size) { munmap(pages, size); }};
 }
 
+Buffer allocate_huge_pages(size_t bytes) {
+  Buffer buffer = allocate_host(bytes);
+  madvise(buffer.data(), buffer.size(), MADV_HUGEPAGE);
+  return buffer;
+}
+
 }  // namespace tercel

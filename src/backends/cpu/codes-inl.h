@@ -15,6 +15,28 @@
 HWY_BEFORE_NAMESPACE();
 namespace tercel::cpu::HWY_NAMESPACE {
 
+HWY_INLINE IntVec in_bytes(int value) { return hn::Set(kInts, static_cast<int32_t>(value * 0x01010101U)); }
+
+/// One integer from each of a vector's lists of `BitPlanes`. Each byte of a word belongs to a list of its
+/// own, whose next byte is `stride` words on.
+template <int kBits, int kCount>
+HWY_INLINE IntVec read_fields(int index, const uint32_t* words, int64_t stride) {
+  constexpr BitPlanes kPlanes{kBits, kCount};
+  constexpr int kParts = kPlanes.parts();
+  IntVec fields = hn::Zero(kInts);
+  TERCEL_IN_REGISTERS
+  for (int which = 0; which < kParts; ++which) {
+    const auto [byte, shift, mask, to] = kPlanes.part(index, which);
+    if (kBits == 6 && mask == 0) break;
+    const IntVec word = load_words(words + byte * stride);
+    const IntVec moved = kParts == 1 || shift >= to ? hn::ShiftRightSame(word, shift - to)
+                                                    : hn::ShiftLeftSame(word, to - shift);
+    const IntVec part = hn::And(moved, in_bytes(mask << to));
+    fields = which == 0 ? part : hn::Or(fields, part);
+  }
+  return fields;
+}
+
 /// A panel's codes, from the start of a run on.
 template <int kCodeBits, CodeTable kCodeTable = CodeTable::none>
 struct Codes {
@@ -22,63 +44,51 @@ struct Codes {
   static constexpr CodeTable kTable = kCodeTable;
   static constexpr int kMiddle = middle_of(kBits, kTable);
   static constexpr BitPlanes kPlanes{kBits, CodePanels::kQuadsInRun};
-  static constexpr bool kIsCheap = kPlanes.high_bits == 0 && kTable == CodeTable::none;  ///< to unpack
+  static constexpr int kParts = kPlanes.parts();
+  static constexpr bool kIsCheap = kParts == 1 && kTable == CodeTable::none;  ///< to unpack
 
   /// The same panel's codes from a later run on.
   HWY_INLINE Codes from(int64_t input) const { return {words + input / kRunDepth * kBits * kPanelWidth}; }
 
   /// For a vector of outputs, the values of a quad of this run, a byte each.
   HWY_INLINE IntVec quad(int index, int64_t output) const {
-    IntVec codes = part(kPlanes.low(index), 0, output);
-    if constexpr (kPlanes.high_bits > 0)
-      codes = hn::Or(codes, part(kPlanes.high(index), kPlanes.low_bits, output));
+    if constexpr (kBits == 8) return load_words(words + index * kPanelWidth + output);
+    const IntVec codes = read_fields<kBits, CodePanels::kQuadsInRun>(index, words + output, kPanelWidth);
     if constexpr (kTable == CodeTable::none) return codes;
     return looked_up(codes);
   }
 
   /// The value of one input of this run, which need not be a constant.
   HWY_INLINE IntVec value(unsigned input, int64_t output) const {
-    const auto bits_at = [&](BitPlanes::Place place) HWY_ATTR {
-      const IntVec word = load_words(words + place.byte * kPanelWidth + output);
-      return hn::And(hn::ShiftRightSame(word, place.shift + static_cast<int>(input % 4 * 8)),
-                     hn::Set(kInts, place.mask));
-    };
-    const auto index = static_cast<int>(input / 4);
-    IntVec codes = bits_at(kPlanes.low(index));
-    if constexpr (kPlanes.high_bits > 0)
-      codes = hn::Or(codes, hn::ShiftLeft<kPlanes.low_bits>(bits_at(kPlanes.high(index))));
+    IntVec codes = hn::Zero(kInts);
+    TERCEL_IN_REGISTERS
+    for (int which = 0; which < kParts; ++which) {
+      const auto [byte, shift, mask, to] = kPlanes.part(static_cast<int>(input / 4), which);
+      const IntVec word = load_words(words + byte * kPanelWidth + output);
+      const IntVec moved = hn::ShiftRightSame(word, shift + static_cast<int>(input % 4 * 8));
+      codes = hn::Or(codes, hn::ShiftLeftSame(hn::And(moved, hn::Set(kInts, mask)), to));
+    }
     if constexpr (kTable == CodeTable::none) return codes;
     return hn::And(looked_up(codes), hn::Set(kInts, 0xff));
   }
 
-  /// Asks for the words some way ahead of those that this quad is the first to read, for so many outputs.
+  /// Asks for the words some way ahead of those that this quad is the first to read, for so many outputs. GCC
+  /// drops a call that only prefetches, so this must be inlined.
   HWY_INLINE void prefetch_ahead(int index, int64_t outputs = kPanelWidth) const {
-    prefetch_ahead(kPlanes.low(index), outputs);
-    if constexpr (kPlanes.high_bits > 0) prefetch_ahead(kPlanes.high(index), outputs);
+    constexpr int64_t kWordsAhead = 1024;
+    TERCEL_IN_REGISTERS
+    for (int which = 0; which < kParts; ++which) {
+      const BitPlanes::Part part = kPlanes.part(index, which);
+      if (part.mask == 0 || part.shift != 0) continue;
+      TERCEL_IN_REGISTERS
+      for (int64_t n = 0; n < outputs; n += kCacheLine / 4)
+        prefetch(words + kWordsAhead + part.byte * kPanelWidth + n);
+    }
   }
 
   const uint32_t* words;
 
  private:
-  /// GCC drops a call that only prefetches, so this must be inlined.
-  HWY_INLINE void prefetch_ahead(BitPlanes::Place place, int64_t outputs) const {
-    constexpr int64_t kWordsAhead = 1024;
-    if (place.shift != 0) return;
-    TERCEL_IN_REGISTERS
-    for (int64_t n = 0; n < outputs; n += kCacheLine / 4)
-      prefetch(words + kWordsAhead + place.byte * kPanelWidth + n);
-  }
-
-  /// Moved to bit `to` of each byte.
-  HWY_INLINE IntVec part(BitPlanes::Place place, int to, int64_t output) const {
-    const IntVec word = load_words(words + place.byte * kPanelWidth + output);
-    if constexpr (kBits == 8) return word;
-    const IntVec moved = place.shift == to  ? word
-                         : place.shift > to ? hn::ShiftRightSame(word, place.shift - to)
-                                            : hn::ShiftLeftSame(word, to - place.shift);
-    return hn::And(moved, hn::Set(kInts, (place.mask << to) * 0x01010101));
-  }
-
   static HWY_INLINE IntVec looked_up(IntVec codes) {
 #if HWY_TARGET == HWY_SCALAR
     uint32_t values = 0;
@@ -178,18 +188,11 @@ class BlocksFormat {
 
   /// Writes one multiplier of each output, less its zero. A lane takes four of them at a time.
   static HWY_INLINE void unpack_multipliers(const uint8_t* header, int index, int8_t* to) {
-    const auto in_bytes = [](int value)
-                              HWY_ATTR { return hn::Set(kInts, static_cast<int32_t>(value * 0x01010101U)); };
     const auto* words = reinterpret_cast<const uint32_t*>(header + kHeader.multipliers_start);
     TERCEL_IN_REGISTERS
     for (int64_t n = 0; n < kPanelWidth / 4; n += kLanes) {
-      const auto part = [&](BitPlanes::Place place) HWY_ATTR {
-        return hn::And(hn::ShiftRightSame(load_words(words + place.byte * kPanelWidth / 4 + n), place.shift),
-                       in_bytes(place.mask));
-      };
-      IntVec four = part(kHeader.multipliers.low(index));
-      if (kHeader.multipliers.high_bits > 0)
-        four = hn::Or(four, hn::ShiftLeft<4>(part(kHeader.multipliers.high(index))));
+      IntVec four =
+          read_fields<kHeader.multipliers.bits, kHeader.multipliers.count>(index, words + n, kPanelWidth / 4);
       if (kFormat.multiplier_zero() > 0)
         four = hn::Xor(hn::Add(four, in_bytes(128 - kFormat.multiplier_zero())), in_bytes(128));
       hn::Store(four, kInts, reinterpret_cast<int32_t*>(to) + n);

@@ -111,7 +111,7 @@ class FloatTiles {
         const auto* bytes = reinterpret_cast<const uint8_t*>(words) + step * kPanelWidth + output;
         return hn::Mul(load_fp8(bytes), load(derived + output));
       }
-      const BitPlanes::Place place = BitPlanes(code_bits(kType), 2).low(step / 4);
+      const BitPlanes::Part place = BitPlanes{code_bits(kType), 2}.part(step / 4, 0);
       const IntVec word = load_words(words + place.byte * kPanelWidth + output);
       const IntVec codes =
           hn::And(hn::ShiftRightSame(word, place.shift + step % 4 * 8), hn::Set(kInts, place.mask));

@@ -112,8 +112,8 @@ class Multiplication {
       }
     });
     const int64_t panels = ceil_div(work_.outputs(), kPanelWidth);
-    work_.pool.for_each(panels * work_.blocks(),
-                        [&](int64_t task) { multiply(work_.block(task / panels), task % panels); });
+    work_.pool.for_each_in_runs(panels * work_.blocks(),
+                                [&](int64_t task) { multiply(work_.block(task / panels), task % panels); });
   }
 
  private:

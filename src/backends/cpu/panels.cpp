@@ -1,7 +1,5 @@
 #include "backends/cpu/panels.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
 #include "core/arithmetic.h"
@@ -14,9 +12,7 @@ namespace {
 
 /// Weights are read whole at every step, so huge pages save them most of their TLB misses.
 Buffer allocate_panels(int64_t outputs, int64_t bytes_per_output) {
-  Buffer buffer = allocate_host(round_up(outputs, kPanelWidth) * bytes_per_output);
-  madvise(buffer.data(), buffer.size(), MADV_HUGEPAGE);
-  return buffer;
+  return allocate_huge_pages(round_up(outputs, kPanelWidth) * bytes_per_output);
 }
 
 /// Calls `fill(panel, first output, outputs in the panel)` for each panel.
@@ -38,21 +34,24 @@ int64_t place_of(int64_t input, int64_t output) {
 template <class T>
 void put_field(const BitPlanes& planes, int index, uint32_t value, T* list) {
   constexpr uint32_t kEachByte = sizeof(T) == 1 ? 1 : 0x01010101;
-  const auto put = [&](BitPlanes::Place place, uint32_t part) {
-    list[place.byte * kPanelWidth] |= static_cast<T>((part & place.mask * kEachByte) << place.shift);
-  };
-  put(planes.low(index), value);
-  if (planes.high_bits > 0) put(planes.high(index), value >> planes.low_bits);
+  const int parts = planes.parts();
+#pragma GCC unroll 3
+  for (int which = 0; which < parts; ++which) {
+    const auto [byte, shift, mask, to] = planes.part(index, which);
+    list[byte * kPanelWidth] |= static_cast<T>((value >> to & mask * kEachByte) << shift);
+  }
 }
 
 /// The inverse of `put_field`.
 template <class T>
 uint32_t get_field(const BitPlanes& planes, int index, const T* list) {
   constexpr uint32_t kEachByte = sizeof(T) == 1 ? 1 : 0x01010101;
-  const auto get = [&](BitPlanes::Place place) {
-    return list[place.byte * kPanelWidth] >> place.shift & place.mask * kEachByte;
-  };
-  return get(planes.low(index)) | (planes.high_bits > 0 ? get(planes.high(index)) << planes.low_bits : 0);
+  uint32_t value = 0;
+  for (int which = 0; which < planes.parts(); ++which) {
+    const auto [byte, shift, mask, to] = planes.part(index, which);
+    value |= (list[byte * kPanelWidth] >> shift & mask * kEachByte) << to;
+  }
+  return value;
 }
 
 /// From eight nibbles in the order of their inputs, to two quads.
@@ -68,7 +67,7 @@ template <BlockType kType>
 void pack_row(const std::byte* blocks, const BlockPanels& to, int64_t output) {
   constexpr BlockFormat kFormat = format_of(kType);
   constexpr BlockHeader kHeader(kFormat);
-  constexpr BitPlanes kCodes(kFormat.bits, CodePanels::kQuadsInRun);
+  constexpr BitPlanes kCodes{kFormat.bits, CodePanels::kQuadsInRun};
   const int64_t panel = output / kPanelWidth;
   const int64_t n = output % kPanelWidth;
   for (int64_t first = 0; first < to.inputs(); first += kFormat.weights, blocks += kFormat.bytes) {
@@ -175,7 +174,7 @@ BlockPanels::BlockPanels(const BlockMatrix& matrix, ThreadPool& pool)
 void BlockPanels::add_row(int64_t output, float* sum) const {
   const BlockFormat format = format_of(type);
   const BlockHeader layout(format);
-  const BitPlanes planes(bits, kQuadsInRun);
+  const BitPlanes planes{bits, kQuadsInRun};
   const int64_t panel = output / kPanelWidth;
   const int64_t n = output % kPanelWidth;
   for (int64_t first = 0; first < inputs(); first += format.group()) {

@@ -49,30 +49,36 @@ struct DensePanels final : Weight, Table {
   Buffer values;  ///< [panels, depth, kPanelWidth], or [panels, depth / 2, kPanelWidth, 2]
 };
 
-/// Where a few small integers lie in a list of bytes. Each is cut in two: the low parts come first, and the
-/// high parts after them, so that no part straddles two bytes.
+/// Where a few small integers lie in a list of bytes. Each is cut into parts, none of which straddles two
+/// bytes. Mostly the low parts come first, and the high parts after them. But of each four integers of 6
+/// bits, three have a byte each, and the last has the tops of those bytes: that takes a third fewer
+/// instructions to undo, and reads the list in order.
 struct BitPlanes {
-  struct Place {
-    int byte;
-    int shift;
-    int mask;
+  struct Part {
+    int byte = 0;
+    int shift = 0;
+    int mask = 0;  ///< 0 if this integer has no such part
+    int to = 0;    ///< its lowest bit in the integer
   };
 
-  constexpr BitPlanes(int bits, int count)
-      : low_bits(static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)))),
-        high_bits(bits - low_bits),
-        count(count) {}
+  constexpr int bytes() const { return count * bits / 8; }
+  /// That an integer has at most.
+  constexpr int parts() const { return bits == 6 ? 3 : std::popcount(static_cast<unsigned>(bits)); }
 
-  constexpr int bytes() const { return count * (low_bits + high_bits) / 8; }
-  constexpr Place low(int index) const { return place(index * low_bits, low_bits); }
-  constexpr Place high(int index) const { return place(count * low_bits + index * high_bits, high_bits); }
+  constexpr Part part(int index, int which) const {
+    if (bits == 6) {
+      const int first = (index >> 2) * 3;
+      if ((index & 3) == 3) return {first + which, 6, 3, 2 * which};
+      return which == 0 ? Part{first + (index & 3), 0, 63} : Part{};
+    }
+    const auto low_bits = static_cast<int>(std::bit_floor(static_cast<unsigned>(bits)));
+    const int width = which == 0 ? low_bits : bits - low_bits;
+    const int bit = which * count * low_bits + index * width;
+    return {bit >> 3, bit & 7, (1 << width) - 1, which * low_bits};
+  }
 
-  int low_bits;
-  int high_bits;
+  int bits;
   int count;
-
- private:
-  static constexpr Place place(int bit, int bits) { return {bit >> 3, bit & 7, (1 << bits) - 1}; }
 };
 
 /// The codes of quantized weights, at their own width. A *quad* is four neighbouring inputs, which a dot
@@ -120,7 +126,7 @@ struct QuantizedPanels final : CodePanels {
 /// then a row for each byte of the `BitPlanes` of the multipliers.
 struct BlockHeader {
   constexpr explicit BlockHeader(const BlockFormat& format)
-      : multipliers(format.multiplier_bits, format.has_offset ? 2 * format.groups() : format.groups()),
+      : multipliers{format.multiplier_bits, format.has_offset ? 2 * format.groups() : format.groups()},
         multipliers_start(kPanelWidth * (format.scale_is_exponent() ? 1
                                          : format.has_offset        ? 4
                                                                     : 2)),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <mutex>
@@ -26,6 +27,19 @@ class ThreadPool {
   template <class Body>
   void for_each(int64_t count, const Body& body) {
     run(count, &body, [](const void* closure, int64_t i) { (*static_cast<const Body*>(closure))(i); });
+  }
+
+  /// Likewise, but a thread takes neighbouring indices, so that what it fetches ahead in one call serves its
+  /// next. The runs get shorter toward the end, where they would leave other threads waiting.
+  template <class Body>
+  void for_each_in_runs(int64_t count, const Body& body) {
+    const int64_t runs = std::min(count, int64_t{8} * threads());
+    const auto left_at = [&](int64_t run) {
+      return (count - runs) * (runs - run) * (runs - run) / (runs * runs) + runs - run;
+    };
+    for_each(runs, [&](int64_t run) {
+      for (int64_t i = count - left_at(run); i < count - left_at(run + 1); ++i) body(i);
+    });
   }
 
  private:
