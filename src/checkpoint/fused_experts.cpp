@@ -26,6 +26,7 @@ std::optional<ShareName> share_name(const std::string& name) {
     const std::string before = name.substr(0, start) + ".experts";
     const size_t end = before.size() + 1 + projection.size();
     const std::string part = end < name.size() ? name.substr(end + 1) : "weight";
+    if (part.starts_with('.')) continue;  // such as down_projs.3.bias, which is one expert's already
     return ShareName{before, projection + (part == "scale" || part == "scale_inv" ? ".weight_" : ".") + part};
   }
   return std::nullopt;

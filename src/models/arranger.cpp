@@ -107,7 +107,7 @@ ArrangedLayer Arranger::layer(size_t index) const {
 }
 
 Arranged Arranger::input_of(const ExpertsSpec& experts, int32_t expert) const {
-  return arrange(experts.input_of(expert), gate_order(experts.hidden, experts.is_interleaved));
+  return arrange(experts.input_of(expert), gate_order(experts.hidden, experts.layout().is_interleaved));
 }
 
 HostMatrix Arranger::read(const std::string& name, int64_t outputs, const ProjectionSpec& projection) const {
@@ -175,7 +175,7 @@ ArrangedExperts Arranger::arrange(const ExpertsSpec& experts) const {
   bool reorders = false;
   for (int32_t expert = 0; expert < experts.routing.experts; ++expert) {
     read(experts.input_of(expert), parts);
-    const Order pairs = gate_order(experts.hidden, experts.is_interleaved, hidden_orders[expert]);
+    const Order pairs = gate_order(experts.hidden, experts.layout().is_interleaved, hidden_orders[expert]);
     const std::vector<int32_t> inputs = parts.select_expert(experts.input_of(expert), pairs);
     reorders |= !inputs.empty();
     std::ranges::copy(inputs.empty() ? unordered : inputs, std::back_inserter(arranged.orders));

@@ -23,10 +23,9 @@ void name_in_gguf(ProjectionSpec& projection, const std::string& layer, const ch
 
 void name_in_gguf(ExpertsSpec& experts, const std::string& layer) {
   experts.prefix = layer;
-  experts.namings = {{"ffn_gate_inp", "exps", {"ffn_gate", "ffn_up"}, "ffn_down"},
-                     {"ffn_gate_inp", "exps", {"ffn_gate_up"}, "ffn_down"}};
+  experts.layouts = {{"ffn_gate_inp", {"exps.#.ffn_gate", "exps.#.ffn_up"}, "exps.#.ffn_down"},
+                     {"ffn_gate_inp", {"exps.#.ffn_gate_up"}, "exps.#.ffn_down"}};
   if (!experts.choice_bias.empty()) experts.choice_bias = "exp_probs_b.bias";
-  experts.is_transposed = experts.is_interleaved = false;
 }
 
 void name_in_gguf(LayerSpec& layer, const std::string& name, const Tensors& tensors) {

@@ -19,6 +19,10 @@ void refuse_unsupported_keys(const Settings& config, const ModelSpec& model) {
   }
 }
 
+std::string numbered(std::string name, int32_t number) {
+  return name.replace(name.find('#'), 1, std::to_string(number));
+}
+
 void check_heads(const AttentionSpec& attention, const ModelSpec& model) {
   const auto [query_heads, kv_heads, head_size] = attention.heads;
   require<CheckpointError>(query_heads % kv_heads == 0,
@@ -41,27 +45,20 @@ int64_t ProjectionSpec::outputs() const {
 }
 
 ProjectionSpec ExpertsSpec::router() const {
-  return {{{prefix + namings[naming].router, routing.experts}},
-          width,
-          has_bias,
-          false,
-          ProjectionSpec::Role::gate};
+  return {{{prefix + layout().router, routing.experts}}, width, has_bias, false, ProjectionSpec::Role::gate};
 }
 
 ProjectionSpec ExpertsSpec::input_of(int32_t expert) const {
-  const Names& names = namings[naming];
-  ProjectionSpec input{{}, width, has_bias, is_transposed, ProjectionSpec::Role::expert};
-  for (const std::string& part : names.input) {
-    input.parts.push_back({fmt::format("{}{}.{}.{}", prefix, names.experts, expert, part),
-                           2 * hidden / std::ssize(names.input)});
+  ProjectionSpec input{{}, width, has_bias, layout().is_transposed, ProjectionSpec::Role::expert};
+  for (const std::string& part : layout().input) {
+    input.parts.push_back({prefix + numbered(part, expert), 2 * hidden / std::ssize(layout().input)});
   }
   return input;
 }
 
 ProjectionSpec ExpertsSpec::output_of(int32_t expert) const {
-  const std::string name =
-      fmt::format("{}{}.{}.{}", prefix, namings[naming].experts, expert, namings[naming].output);
-  return {{{name, width}}, hidden, has_bias, is_transposed, ProjectionSpec::Role::expert};
+  const std::string name = prefix + numbered(layout().output, expert);
+  return {{{name, width}}, hidden, has_bias, layout().is_transposed, ProjectionSpec::Role::expert};
 }
 
 std::vector<const ProjectionSpec*> LayerSpec::projections() const {

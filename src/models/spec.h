@@ -94,26 +94,27 @@ struct MlpSpec {
 
 /// Gated MLPs of one shape, a few of which a router chooses for each token.
 struct ExpertsSpec {
-  /// One way in which checkpoints name the parts, after the `prefix`.
-  struct Names {
+  /// One way in which checkpoints store the parts. The names follow the `prefix`, and a # stands for an
+  /// expert's number.
+  struct Layout {
     std::string router;
-    std::string experts;             ///< comes before an expert's number, which comes before these:
     std::vector<std::string> input;  ///< the gates and the up projection, or both as one
     std::string output;
+    bool is_interleaved = false;  ///< that one has each gate just before its partner, and not all gates first
+    bool is_transposed = false;   ///< as in `ProjectionSpec`
   };
 
   Routing routing;
   Gating gating;
   int64_t width = 0;
   int64_t hidden = 0;
-  bool has_bias = false;        ///< in the router too
-  bool is_transposed = false;   ///< as in `ProjectionSpec`
-  bool is_interleaved = false;  ///< one tensor has each gate before its partner, rather than all gates first
+  bool has_bias = false;  ///< in the router too
   std::string prefix;
-  std::string choice_bias;     ///< optional: the tensor for `Experts::choice_bias`, without the `prefix`
-  std::vector<Names> namings;  ///< `as_stored` chooses one
-  size_t naming = 0;
+  std::string choice_bias;      ///< optional: the tensor for `Experts::choice_bias`, without the `prefix`
+  std::vector<Layout> layouts;  ///< `as_stored` chooses one
+  size_t stored = 0;
 
+  const Layout& layout() const { return layouts[stored]; }
   ProjectionSpec router() const;
   ProjectionSpec input_of(int32_t expert) const;
   ProjectionSpec output_of(int32_t expert) const;

@@ -27,9 +27,9 @@ void settle_naming(ModelSpec& model, const Tensors& tensors) {
   if (!tensors.has_names_from(model.naming.prefix)) model.naming.prefix.clear();
 }
 
-/// Takes a naming under which the checkpoint has an expert, or else the usual one.
+/// Takes a layout in which the checkpoint has an expert, or else the usual one.
 void settle_experts(ExpertsSpec& experts, const std::string& prefix, const Tensors& tensors) {
-  for (experts.naming = experts.namings.size() - 1; experts.naming > 0; --experts.naming) {
+  for (experts.stored = experts.layouts.size() - 1; experts.stored > 0; --experts.stored) {
     if (tensors.has_names_from(prefix + experts.input_of(0).parts[0].name + ".")) return;
   }
 }

@@ -30,10 +30,10 @@ int64_t choose_group_size(const ModelSpec& model, std::optional<int64_t> wanted)
 
 /// Other engines expect a quantized expert's gates and up projection apart, even if its source fused them.
 LayerSpec as_written(LayerSpec layer) {
-  if (auto& experts = layer.experts) {
-    const std::string& router = experts->namings[experts->naming].router;
-    experts->naming =
-        std::ranges::find(experts->namings, router, &ExpertsSpec::Names::router) - experts->namings.begin();
+  if (auto& experts = layer.experts; experts && !experts->layout().is_interleaved) {
+    const auto apart =
+        std::ranges::find(experts->layouts, experts->layout().router, &ExpertsSpec::Layout::router);
+    experts->stored = apart - experts->layouts.begin();
   }
   return layer;
 }
@@ -148,9 +148,9 @@ class GptqTensors {
     }
   }
 
-  void unfuse(const ExpertsSpec& stored, const ExpertsSpec& written) {
-    for (int32_t expert = 0; stored.naming != written.naming && expert < stored.routing.experts; ++expert) {
-      const HostMatrix fused = matrices_.at(model_.naming.prefix + stored.input_of(expert).parts[0].name);
+  void unfuse(const ExpertsSpec& source, const ExpertsSpec& written) {
+    for (int32_t expert = 0; source.stored != written.stored && expert < source.routing.experts; ++expert) {
+      const HostMatrix fused = matrices_.at(model_.naming.prefix + source.input_of(expert).parts[0].name);
       int32_t next = 0;
       for (const auto& [name, outputs] : written.input_of(expert).parts) {
         std::vector<OutputSource> half(outputs);

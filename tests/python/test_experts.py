@@ -1,5 +1,6 @@
 """Experts in each format and layout, beside the same weights as floats, which test_families.py checks."""
 
+import json
 import re
 
 import adapters
@@ -126,6 +127,25 @@ def test_fused_experts_give_the_same_bits(tmp_path, family):
     assert np.array_equal(logits(fuse(folder), "cpu"), expected)
 
 
+@pytest.mark.parametrize(
+    ("router", "gate_up", "down"),
+    [("router", "gate_up", "down"), ("router.router", "gate_up_projs", "down_projs")],
+)
+def test_gpt_oss_as_other_quantizers_split_it(tmp_path, router, gate_up, down):
+    """Their layers are not transposed, which a square down projection would hide."""
+    folder = write(tmp_path / "model", "gpt-oss", intermediate_size=64)
+    expected, tensors = logits(folder, "cpu"), {}
+    for name, tensor in tensors_in(folder).items():
+        if match := EXPERT.match(name):
+            tensors[f"{match[1]}.{down if match[3] == 'down_proj' else gate_up}.{match[2]}.{match[4]}"] = (
+                tensor.T.copy()
+            )
+        else:
+            tensors[name.replace("router", router)] = tensor
+    save_file(tensors, folder / "model.safetensors")
+    assert np.array_equal(logits(folder, "cpu"), expected)
+
+
 def test_fused_mxfp4_gives_the_same_bits(tmp_path):
     packed, _ = quantized_and_expanded(tmp_path, "gpt-oss", "mxfp4")
     expected = logits(packed, "cpu")
@@ -196,6 +216,16 @@ def test_a_gguf_file_may_fuse_its_gates_and_up_projections(tmp_path):
     halves = [tensors.pop(f"blk.0.ffn_{name}_exps.weight")[1] for name in ("gate", "up")]
     tensors["blk.0.ffn_gate_up_exps.weight"] = "Q4_K", np.concatenate(halves, axis=1)
     assert np.array_equal(logits(gguf_models.write(tmp_path / "fused.gguf", keys, tensors), "cpu"), expected)
+
+
+def test_qwen3_coders_gguf_files_state_a_shared_expert_of_no_width(tmp_path):
+    conversion = json.loads(gguf_models.CONVERSIONS.read_text())["qwen3-moe"]
+    folder = tiny_families.write_checkpoint(tmp_path, **tiny_families.saved()["qwen3-moe"])
+    keys, tensors = gguf_models.converted(conversion, tensors_in(folder))
+    key = "qwen3moe.expert_shared_feed_forward_length"
+    check(logits(gguf_models.write(tmp_path / "none.gguf", keys | {key: 0}, tensors)), logits(folder))
+    with pytest.raises(tercel.CheckpointError, match="no shared expert"):
+        logits(gguf_models.write(tmp_path / "some.gguf", keys | {key: 8}, tensors))
 
 
 def test_experts_in_different_formats_are_refused_by_name(tmp_path):

@@ -63,6 +63,11 @@ struct ConfigBuilder {
 
   /// `count_key` is the family's name for the number of experts.
   void read_experts(const char* count_key, Routing::Score score = Routing::Score::softmax) {
+    require<CheckpointError>(
+        !tensors.has("blk.0.ffn_down.0.weight"),
+        "{} has a tensor for each expert, a layout that llama.cpp has dropped too: convert "
+        "the model again, or download a newer file",
+        tensors.source());
     const int64_t gating = score == Routing::Score::softmax ? 1 : 2;
     keys["expert_gating_func"].integer(gating, gating, gating);
     config.update({{count_key, read_size(keys["expert_count"], {}, Routing::kMostExperts)},
@@ -287,6 +292,7 @@ void qwen2_moe_from_gguf(ConfigBuilder& model) {
 }
 
 void qwen3_moe_from_gguf(ConfigBuilder& model) {
+  model.keys["expert_shared_feed_forward_length"].expect("0", "this architecture has no shared expert");
   qwen_moe_from_gguf(model, "qwen3_moe", /*normalizes=*/true);
 }
 

@@ -30,8 +30,16 @@ void describe_gpt_oss(const Settings& config, ModelSpec& model) {
     model.layers[layer].attention.sinks = in_layer(layer, "self_attn.sinks");
     ExpertsSpec& experts = replace_mlp(model, layer, routing, read_size(config["intermediate_size"]));
     experts.gating = gating;
-    experts.has_bias = experts.is_transposed = experts.is_interleaved = true;
-    experts.namings = {{"mlp.router", "mlp.experts", {"gate_up_proj"}, "down_proj"}};
+    experts.has_bias = true;
+    // transformers' layout, and then the linear layers into which GPTQModel and AutoRound split it.
+    experts.layouts = {
+        {"mlp.router",
+         {"mlp.experts.#.gate_up_proj"},
+         "mlp.experts.#.down_proj",
+         /*is_interleaved=*/true,
+         /*is_transposed=*/true},
+        {"mlp.router", {"mlp.experts.gate_up.#"}, "mlp.experts.down.#", true},
+        {"mlp.router.router", {"mlp.experts.gate_up_projs.#"}, "mlp.experts.down_projs.#", true}};
   }
 }
 

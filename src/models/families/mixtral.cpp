@@ -14,10 +14,11 @@ void describe_mixtral(const Settings& config, ModelSpec& model) {
                       model);
   Routing routing = read_routing(config, config["num_experts"] | config["num_local_experts"], 8, 2);
   routing.normalizes = true;
+  const std::string experts = "block_sparse_moe.experts.#.";
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    auto& namings = replace_mlp(model, layer, routing, read_size(config["intermediate_size"])).namings;
-    namings.insert(namings.begin(),
-                   {"block_sparse_moe.gate", "block_sparse_moe.experts", {"w1", "w3"}, "w2"});
+    auto& layouts = replace_mlp(model, layer, routing, read_size(config["intermediate_size"])).layouts;
+    layouts.insert(layouts.begin(),
+                   {"block_sparse_moe.gate", {experts + "w1", experts + "w3"}, experts + "w2"});
   }
 }
 

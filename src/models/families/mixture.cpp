@@ -16,14 +16,15 @@ Routing read_routing(const Settings& config, const Settings& count, int32_t usua
 
 ExpertsSpec& replace_mlp(ModelSpec& model, size_t layer, const Routing& routing, int32_t hidden) {
   LayerSpec& spec = model.layers[layer];
-  return spec.experts.emplace(
-      ExpertsSpec{.routing = routing,
-                  .gating = {std::exchange(spec.mlp, {}).activation},
-                  .width = model.width,
-                  .hidden = hidden,
-                  .prefix = in_layer(layer, ""),
-                  .namings = {{"mlp.gate", "mlp.experts", {"gate_proj", "up_proj"}, "down_proj"},
-                              {"mlp.gate", "mlp.experts", {"gate_up_proj"}, "down_proj"}}});
+  return spec.experts.emplace(ExpertsSpec{
+      .routing = routing,
+      .gating = {std::exchange(spec.mlp, {}).activation},
+      .width = model.width,
+      .hidden = hidden,
+      .prefix = in_layer(layer, ""),
+      .layouts = {
+          {"mlp.gate", {"mlp.experts.#.gate_proj", "mlp.experts.#.up_proj"}, "mlp.experts.#.down_proj"},
+          {"mlp.gate", {"mlp.experts.#.gate_up_proj"}, "mlp.experts.#.down_proj"}}});
 }
 
 MlpSpec& add_shared_expert(ModelSpec& model, size_t layer, const std::string& name, int64_t hidden) {
