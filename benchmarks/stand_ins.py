@@ -53,7 +53,9 @@ def write_gguf(config: Config, path: Path) -> None:
         else:
             writer.add_tensor(f"{name}.weight", _blocks(kind, outputs, inputs), raw_dtype=kind)
 
-    add_matrix("token_embd", Type.Q4_K, vocabulary, width)
+    # Unless its embedding outweighs what the layers add, each token of a sequence chooses the same experts.
+    embedding = _blocks(Type.Q4_K, vocabulary, width, gain=np.sqrt(layers * width) if experts else 1)
+    writer.add_tensor("token_embd.weight", embedding, raw_dtype=Type.Q4_K)
     add_matrix("output", Type.Q6_K, vocabulary, width)
     writer.add_tensor("output_norm.weight", np.ones(width, np.float32))
     for layer in range(layers):
@@ -107,14 +109,16 @@ def _projections(config: Config) -> dict[str, tuple[str, int, int]]:
     }
 
 
-def _blocks(kind: Type, outputs: int, inputs: int) -> Any:
-    """Random codes, with scales that keep a product's outputs about as large as its inputs."""
+def _blocks(kind: Type, outputs: int, inputs: int, gain: float = 1) -> Any:
+    """Random codes, with scales that make a product's outputs about `gain` times as large as its inputs."""
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     blocks = _random.integers(0, 256, (10_007, size), np.uint8)
     if kind == Type.Q4_K:  # the scale, and that of the offsets, which centres the weights
-        blocks[:, :4] = (np.array([1, 7.5]) / (260 * np.sqrt(inputs))).astype(np.float16).view(np.uint8)
+        blocks[:, :4] = (
+            (np.array([1, 7.5]) * gain / (260 * np.sqrt(inputs))).astype(np.float16).view(np.uint8)
+        )
     else:
-        blocks[:, -2:] = (np.ones(1) / (1370 * np.sqrt(inputs))).astype(np.float16).view(np.uint8)
+        blocks[:, -2:] = (np.array([gain]) / (1370 * np.sqrt(inputs))).astype(np.float16).view(np.uint8)
     return blocks[_random.integers(0, len(blocks), (outputs, inputs // weights))].reshape(outputs, -1)
 
 

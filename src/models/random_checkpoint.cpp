@@ -33,7 +33,7 @@ class RandomTensors {
         quantization_(quantization),
         bfloat16_(model.dtype == DType::bfloat16 && !is_gptq()),
         seed_(seed) {
-    for (const auto& [name, rows, columns] : model.tables()) add_dense(name, {rows, columns}, columns);
+    for (const auto& [name, rows, columns] : model.tables()) add_table(name, rows, columns);
     for (const NormSpec* norm : model.norms()) add_norm(*norm);
     for (const auto& [name, size] : model.vectors()) add_uniform(name, {size}, 0, 0.01);
     model.for_each_projection([&](const ProjectionSpec& projection) { add_projection(projection); });
@@ -60,6 +60,15 @@ class RandomTensors {
 
   void add_dense(const std::string& name, Shape shape, int64_t inputs) {
     add_uniform(name + ".weight", std::move(shape), 0, std::sqrt(3.0 / static_cast<double>(inputs)));
+  }
+
+  /// Random attention makes a sequence's tokens alike, and they would then all choose the same few experts.
+  /// So in a mixture, a token's own embedding outweighs what the layers add to it, and its experts are
+  /// random.
+  void add_table(const std::string& name, int64_t rows, int64_t columns) {
+    if (!model_.layers.back().experts || model_.is_tied) return add_dense(name, {rows, columns}, columns);
+    add_uniform(name + ".weight", {rows, columns}, 0,
+                std::sqrt(3.0 * static_cast<double>(model_.layers.size())));
   }
 
   void add_norm(const NormSpec& norm) {
