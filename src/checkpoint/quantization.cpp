@@ -46,6 +46,12 @@ int version_of(const QuantizationConfig& settings, CodeType code_type, std::span
 
 }  // namespace
 
+InputRounding::Scale QuantizationConfig::rounding_of(const QuantizedMatrix& matrix) const {
+  if (!takes_fp8_inputs(matrix)) return InputRounding::Scale::none;
+  if (matrix.code_type == CodeType::fp8) return rounding;
+  return rounds_under_int4 ? InputRounding::Scale::token : InputRounding::Scale::none;
+}
+
 std::vector<std::string> QuantizationConfig::tensors_of(const Tensors& tensors,
                                                         const std::string& layer) const {
   if (has_mxfp4_blocks(tensors, layer)) return {layer + ".blocks", layer + ".scales"};
@@ -87,7 +93,7 @@ QuantizedMatrix QuantizationConfig::read_layer(const Tensors& tensors, const std
     const int version = version_of(*this, integers, std::span(stored.zeros.get(), groups * across));
     matrix = format == Format::awq ? from_awq(std::move(stored)) : from_gptq(std::move(stored), version);
   }
-  if (rounds_under_int4 && takes_fp8_inputs(matrix)) matrix.rounding = {InputRounding::Scale::token};
+  matrix.rounding = {rounding_of(matrix)};
   if (tensors.has(order))
     sort_into_groups(matrix, std::span(tensors.words(order, {inputs}).get(), inputs), order);
   return matrix;

@@ -20,6 +20,8 @@ struct QuantizationConfig {
 
   QuantizedMatrix read_layer(const Tensors& tensors, const std::string& layer, int64_t outputs,
                              int64_t inputs) const;
+  /// Of a layer's inputs, but for the value of any fixed scale.
+  InputRounding::Scale rounding_of(const QuantizedMatrix& matrix) const;
   /// The names of the tensors that a quantized layer may have.
   std::vector<std::string> tensors_of(const Tensors& tensors, const std::string& layer) const;
 

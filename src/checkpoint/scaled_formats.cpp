@@ -185,8 +185,7 @@ QuantizedMatrix read_scaled_layer(const Tensors& tensors, const std::string& lay
     const float global = read_scalar(tensors, name);
     for (float& scale : matrix.scales) scale = name.ends_with("_2") ? scale * global : scale / global;
   }
-  if (matrix.code_type == CodeType::fp8 && takes_fp8_inputs(matrix))
-    matrix.rounding = read_input_rounding(tensors, layer, settings.rounding);
+  matrix.rounding = read_input_rounding(tensors, layer, settings.rounding_of(matrix));
   require<CheckpointError>(
       std::ranges::all_of(matrix.scales, [](float scale) { return std::isfinite(scale); }),
       "{} has scales that are NaN or infinite", layer);

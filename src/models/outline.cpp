@@ -31,10 +31,7 @@ PlacedNorms outline_norms(const NormPlacement& norms) {
 QuantizedMatrix outline_codes(int64_t outputs, int64_t inputs, const QuantizationConfig& quantization) {
   QuantizedMatrix matrix{outputs, inputs, quantization.group_size > 0 ? quantization.group_size : inputs};
   matrix.code_type = quantization.code_type;
-  if (matrix.code_type == CodeType::fp8 && takes_fp8_inputs(matrix))
-    matrix.rounding = {quantization.rounding};
-  if (quantization.rounds_under_int4 && takes_fp8_inputs(matrix))
-    matrix.rounding = {InputRounding::Scale::token};
+  matrix.rounding = {quantization.rounding_of(matrix)};
   matrix.codes = any_values<uint32_t>();
   matrix.scales.resize(matrix.groups() * matrix.outputs);
   if (is_integer(matrix.code_type))

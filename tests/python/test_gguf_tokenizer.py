@@ -60,6 +60,12 @@ def test_the_file_may_end_at_other_tokens_and_suppress_some(tmp_path):
     assert (spelled(answer.token_ids), answer.finish_reason) == (["<think>"], "stop")
 
 
+@pytest.mark.parametrize(("other", "ends"), [("<|return|>", [2, 4]), ("<|user|>", [2, 3])])
+def test_the_end_of_a_message_ends_a_reply_except_in_harmony(tmp_path, other, ends):
+    tokens = [{"<end_of_turn>": "<|end|>", "<think>": other}.get(piece, piece) for piece in PIECES]
+    assert sorted(tercel.LLM(sentencepiece(tmp_path, tokens=tokens))._model.end_tokens) == ends
+
+
 def test_the_file_may_ask_for_nfc(tmp_path):
     tokenizer = Tokenizer(sentencepiece(tmp_path, **{"normalizer.nfc": True}))
     assert spelled(tokenizer.encode("e\u0301")) == ["<s>", "▁", "<0xC3>", "<0xA9>"]
