@@ -138,3 +138,38 @@ def test_ministral_gets_a_past_thought_as_a_part(golden, tmp_path):
         QUESTION, assistant("At six.", reasoning="Look it up."), QUESTION
     )
     assert "[/INST][THINK]Look it up.[/THINK]At six." in text
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_template_gets_results_in_the_order_of_their_calls(golden, tmp_path, name):
+    prompter = Prompter(tmp_path, (golden / f"chat-templates/{name}.jinja").read_text())
+    asked = [QUESTION, assistant(tool_calls=[call("Brest", "a"), call("Cadiz", "b")])]
+    first, second = result("06:10", "a"), result("07:20", "b")
+    text = prompter.text(*asked, second, first)
+    assert text == prompter.text(*asked, first, second)
+    assert text.index("06:10") < text.index("07:20")
+
+
+@pytest.mark.parametrize(
+    ("turns", "answered", "order"),
+    [
+        (["abc"], "cab", "120"),
+        (["a", "b"], "ba", "10"),
+        (["aa"], "aa", "01"),
+        (["ab"], "xy", "01"),
+        (["abc"], ["c", None, "a"], "210"),
+        (["abc"], "ba", "10"),
+        (["ab"], "xba", "210"),
+    ],
+)
+def test_each_result_takes_the_place_of_its_call(tmp_path, turns, answered, order):
+    calling = [assistant(tool_calls=[call("Brest", each) for each in turn]) for turn in turns]
+    results = [result(str(place), each) for place, each in enumerate(answered)]
+    text = Prompter(tmp_path, CHATML).text(QUESTION, *calling, *results, *calling, *results)
+    assert "".join(filter(str.isdigit, text)) == order * 2
+
+
+def test_a_result_cannot_take_the_place_of_a_missing_one(tmp_path):
+    two = assistant(tool_calls=[call("Brest", "a"), call("Cadiz", "b")])
+    with pytest.raises(tercel.InvalidArgument, match=r"messages\[1\].tool_calls\[0\] has no result"):
+        Prompter(tmp_path, CHATML).text(QUESTION, two, result("07:20", "b"))

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import re
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -130,6 +131,36 @@ def with_thought_as_part(message: Json) -> Json:
     return message | {"content": parts}
 
 
+def with_results_in_order(messages: list[Json]) -> Iterator[Json]:
+    """Most templates write no ids, so only its place tells the model which call a result answers."""
+    calls: dict[str, str] = {}
+    for are_results, run in itertools.groupby(enumerate(messages), lambda each: each[1]["role"] == "tool"):
+        if are_results:
+            yield from _in_order([result for _, result in run], calls)
+            calls = {}
+            continue
+        for index, message in run:
+            if "tool_calls" not in message:
+                calls = {}
+            for place, call in enumerate(message.get("tool_calls", [])):
+                calls[f"messages[{index}].tool_calls[{place}]"] = str(call.get("id"))
+            yield message
+
+
+def _in_order(results: list[Json], calls: dict[str, str]) -> Iterator[Json]:
+    """`calls` holds each one's id, by its path. Results that name no call fill the gaps, as they came."""
+    ids = set(calls.values())
+    waiting: dict[str | None, deque[Json]] = defaultdict(deque)
+    for result in results:
+        call_id = str(result.get("tool_call_id"))
+        waiting[call_id if call_id in ids else None].append(result)
+    for path, call_id in itertools.islice(calls.items(), len(results)):
+        if not (answers := waiting[call_id] or waiting[None]):
+            raise InvalidArgument(f"{path} has no result, so another call's would stand in its place")
+        yield answers.popleft()
+    yield from itertools.chain(*waiting.values())
+
+
 def one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
     """For templates that take no more, such as Llama 3.1's. Each result follows its own call."""
     moved = 0
@@ -142,8 +173,6 @@ def one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
             continue
         results = list(itertools.takewhile(lambda each: each["role"] == "tool", messages[index + 1 :]))
         moved = index + 1 + len(results)
-        places = {str(call.get("id")): place for place, call in enumerate(calls)}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(calls)))
         for place, call in enumerate(calls):
             yield (message if place == 0 else {"role": "assistant", "content": ""}) | {"tool_calls": [call]}
             yield from results[place : place + 1 if place + 1 < len(calls) else None]

@@ -105,7 +105,8 @@ class _Renderer:
 
         # Arguments are parsed before they are veiled, because JSON's escapes can spell a control token too.
         style = calls.style if calls else generic_tools.STYLE
-        messages = [style.apply(self._normalized(message)) for message in conversation.messages]
+        messages = list(map(self._normalized, conversation.messages))
+        messages = list(map(style.apply, history.with_results_in_order(messages)))
         variables = self._variables(conversation)
         if self._traits.is_harmony:
             messages, variables = harmony.fit_messages(messages), harmony.fit_variables(variables)
