@@ -173,3 +173,24 @@ def test_a_result_cannot_take_the_place_of_a_missing_one(tmp_path):
     two = assistant(tool_calls=[call("Brest", "a"), call("Cadiz", "b")])
     with pytest.raises(tercel.InvalidArgument, match=r"messages\[1\].tool_calls\[0\] has no result"):
         Prompter(tmp_path, CHATML).text(QUESTION, two, result("07:20", "b"))
+
+
+def calling_with(arguments):
+    return assistant(tool_calls=[call("") | {"function": {"name": "get_tide", "arguments": arguments}}])
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_template_shows_arguments_that_are_no_object(golden, tmp_path, name):
+    prompter = Prompter(tmp_path, (golden / f"chat-templates/{name}.jinja").read_text())
+    for arguments in '{"port": "Brest', '["Brest"]', '"Brest"':
+        assert "Brest" in prompter.text(QUESTION, calling_with(arguments), result("06:10"))
+
+
+def test_arguments_that_were_cut_short_get_a_name_only_where_they_need_one(tmp_path):
+    def written(form):
+        return Prompter(tmp_path, writing_calls(form)).text(QUESTION, calling_with('{"a":'))
+
+    assert '(arguments={"a":)' in written(
+        "{% for k, v in f.arguments | items %}({{ k }}={{ v }}){% endfor %}"
+    )
+    assert '({"a":)' in written("({{ f.arguments }})")

@@ -6,8 +6,15 @@ from tercel.prompts.conversation import Json
 from tercel.prompts.dialects import RESULT_TAGS, CallDialect
 from tercel.prompts.history import CallStyle
 
-STYLE = CallStyle(has_null_content=False, has_text_arguments=False, has_short_ids=False)
-"""That of the calls which `with_calls_as_text` takes."""
+
+def style_for(dialect: CallDialect) -> CallStyle:
+    """That of the calls which `with_calls_as_text` takes."""
+    return CallStyle(
+        has_null_content=False,
+        has_text_arguments=False,
+        has_short_ids=False,
+        needs_named_arguments=dialect.keys is not None,
+    )
 
 
 def with_instructions(

@@ -33,6 +33,8 @@ class CallStyle:
     has_null_content: bool
     has_text_arguments: bool
     has_short_ids: bool
+    needs_named_arguments: bool = False
+    """Arguments are written one by one, so anything but an object has to become the value of one."""
 
     @property
     def no_content(self) -> str | None:
@@ -44,6 +46,8 @@ class CallStyle:
             arguments = json.dumps(arguments, ensure_ascii=False)
         elif not self.has_text_arguments:
             arguments = _parsed(arguments)
+            if self.needs_named_arguments and not isinstance(arguments, dict):
+                arguments = {"arguments": arguments}
         function = call["function"] | {"arguments": arguments}
         return call | {"id": self.id_of(call.get("id")), "type": "function", "function": function}
 

@@ -104,7 +104,7 @@ class _Renderer:
         reply = Reply(self._traits.thoughts, calls=self._dialect_to_read(conversation, calls))
 
         # Arguments are parsed before they are veiled, because JSON's escapes can spell a control token too.
-        style = calls.style if calls else generic_tools.STYLE
+        style = calls.style if calls else generic_tools.style_for(self._dialect(calls))
         messages = list(map(self._normalized, conversation.messages))
         messages = list(map(style.apply, history.with_results_in_order(messages)))
         variables = self._variables(conversation)

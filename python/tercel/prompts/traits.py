@@ -113,7 +113,8 @@ class Traits:
         if dialect and dialect.body is CallBody.bare:
             # vLLM's template for Phi-4-mini asks for a tag, which it then leaves out of past calls.
             dialect = self.requested_dialect or dialect
-        return Calls(style, dialect)
+        takes_any = all(_VALUE in self._written_calls(style, 1, each) for each in (_VALUE, [_VALUE]))
+        return Calls(replace(style, needs_named_arguments=not takes_any), dialect)
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -163,10 +164,10 @@ class Traits:
         fields: Json = {"content": parts} if as_part else {"reasoning_content": _THOUGHT}
         return self._render([_QUESTION, _assistant(**fields)])
 
-    def _written_calls(self, style: CallStyle, count: int) -> str:
+    def _written_calls(self, style: CallStyle, count: int, arguments: object = _ARGUMENTS) -> str:
         """What stands in the place of an answer when the assistant makes so many calls."""
         calls = [
-            style.present({"id": f"call_{number}", "function": {"name": _NAME, "arguments": _ARGUMENTS}})
+            style.present({"id": f"call_{number}", "function": {"name": _NAME, "arguments": arguments}})
             for number in range(count)
         ]
         calling = self._render(
