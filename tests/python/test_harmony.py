@@ -143,6 +143,26 @@ def test_the_published_template_gets_all_that_a_client_sends(published):
     assert f"analysis<|message|>Look it up.\nOne moment.{NEXT} to=functions.get_tide" in text
 
 
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "number, // default: 1,"),
+        ({"type": "boolean", "enum": [False], "default": False}, "boolean, // default: false,"),
+        ({"type": ["string", "null"], "enum": ["a", None], "default": None}, "null, // default: null,"),
+        ({"type": "string", "enum": ["a", None], "default": None}, '"a", // default: null,'),
+        ({"type": "string", "enum": ["a"], "default": "a"}, '"a", // default: a,'),
+        ({"oneOf": [{"type": "string"}, {"type": "number"}], "default": 0.5}, "number// default: 0.5,"),
+        ({"oneOf": [{"type": "array"}], "default": ["é"]}, 'any[]// default: ["é"],'),
+        ({"type": "integer", "default": 1}, "number, // default: 1,"),
+        ({"type": "object", "properties": {"b": {"enum": [1], "default": 1}}}, "any},"),
+        (True, "a?: any,"),
+    ],
+)
+def test_the_published_template_shows_any_default(published, schema, shown):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": schema}}}}
+    assert f"{shown}\n}}) => any;" in published.text(QUESTION, tools=[tool])
+
+
 def write_reciting_model(folder, *pieces):
     """A model that answers with these markers and texts, since each of its tokens decides the next."""
 

@@ -1,5 +1,7 @@
 """What Harmony, the format of gpt-oss, needs of a conversation. A reply in it is a series of messages."""
 
+import json
+
 from tercel._native import ThoughtStart
 from tercel.errors import InvalidArgument
 from tercel.prompts.conversation import Json
@@ -29,13 +31,29 @@ def fit_variables(variables: Json) -> Json:
     """The template writes any effort into the prompt, and fails on a tool that has no description."""
     if (effort := variables.get("reasoning_effort", "medium")) not in _EFFORTS:
         raise InvalidArgument(f"reasoning_effort is {effort!r}, and this model takes low, medium or high")
-    return variables | {"tools": variables["tools"] and list(map(_described, variables["tools"]))}
+    return variables | {"tools": variables["tools"] and list(map(_fit_tool, variables["tools"]))}
 
 
-def _described(tool: object) -> object:
+def _fit_tool(tool: object) -> object:
     if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
         return tool
-    return tool | {"function": function | {"description": function.get("description") or ""}}
+    function = function | {"description": function.get("description") or ""}
+    match function:
+        case {"parameters": {"properties": dict(properties)} as schema}:
+            fitted = {name: _fit_parameter(each) for name, each in properties.items()}
+            function["parameters"] = schema | {"properties": fitted}
+    return tool | {"function": function}
+
+
+def _fit_parameter(schema: object) -> object:
+    """The template takes the default of a choice for text, and would offer null as the string "None"."""
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("type") == "string" and isinstance(values := schema.get("enum"), list):
+        schema = schema | {"enum": [value for value in values if value is not None]}
+    if (schema.get("enum") or schema.get("oneOf")) and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
 
 
 def thinking_after(prompt: str, continues: bool) -> ThoughtStart:
