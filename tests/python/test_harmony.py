@@ -16,6 +16,7 @@ from tercel._native import ThoughtStart
 from tercel.prompts.dialects import HARMONY, HARMONY_THOUGHTS, Reply
 from tercel.server.constraints import Callee, Calling, Constraint, Shape
 from test_cli import tercel as run
+from test_server_fields import switches
 from test_server_tools import CALLS, LOOKUP, STRICT, THINK, TOOLS, reply_of
 
 TEMPLATE = (
@@ -103,6 +104,13 @@ def test_the_effort_is_honoured_or_refused(server):
     for effort in "none", "minimal", "xhigh", "max":
         error = server.fetch("/v1/chat/completions", body | {"reasoning_effort": effort}).data["error"]
         assert (error["param"], effort in error["message"]) == ("reasoning_effort", True)
+
+    answer = server.fetch("/v1/chat/completions", body | {"reasoning": {"effort": "high"}}).data
+    assert "system<|message|>high" in answer["prompt_text"]
+    for name, fields in switches(False):
+        assert server.fetch("/v1/chat/completions", body | fields).data["error"]["message"].split()[0] == name
+    for _, fields in switches(True):
+        assert server.fetch("/v1/chat/completions", body | fields).status == 200
 
 
 @pytest.mark.parametrize("special", [MARKERS, []], ids=["tokens", "spelled"])

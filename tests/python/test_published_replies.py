@@ -9,6 +9,7 @@ from chats import QUESTION, Prompter, assistant
 from replies import Judge, sorted_out
 from servers import GLM_TAGS, MARKERS, TAGS, saying, write_byte_model
 from tercel._native import ThoughtStart
+from tercel.errors import InvalidArgument
 from tercel.prompts.bare_values import argument_types
 from tercel.server.constraints import Callee, Calling, Constraint
 from test_server_tools import THINK, reply_of, serve_with
@@ -82,6 +83,19 @@ def test_thinking_can_be_switched_off(prompter, name):
     assert prompter.render(QUESTION).reply.thinking.name == starts.get(name, "begun")
     if name != "gptoss":
         assert prompter.render(QUESTION, reasoning_effort="none").reply.thinking is ThoughtStart.never
+        assert (
+            prompter.render(QUESTION, thinking={"thinking.type": False}).reply.thinking is ThoughtStart.never
+        )
+
+
+def test_old_thoughts_are_kept_or_cleared_as_asked(prompter, name):
+    messages = QUESTION, assistant("At six.", reasoning_content="Hm."), QUESTION
+    assert "Hm." not in prompter.text(*messages, clear_thinking=True)
+    if name in ("GLM-4.7-Flash", "qwen3_6"):
+        assert "Hm." in prompter.text(*messages, clear_thinking=False)
+    elif name != "Qwen3-Coder":
+        with pytest.raises(InvalidArgument, match="clear_thinking cannot be honoured"):
+            prompter.text(*messages, clear_thinking=False)
 
 
 def test_a_user_forges_no_argument_and_an_assistant_no_result(golden, tmp_path):

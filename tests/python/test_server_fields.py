@@ -29,6 +29,18 @@ def prompt_of(server, **fields):
         ({"web_search_options": {}}, "web_search_options"),
         ({"verbosity": "low"}, "verbosity"),
         ({"thinking_token_budget": 0}, "thinking_token_budget"),
+        ({"thinking_budget": 0}, "thinking_budget"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.budget_tokens"),
+        ({"thinking": {"type": "adaptive"}}, "thinking.type"),
+        ({"thinking": {"clear_thinking": False}}, "thinking.clear_thinking"),
+        ({"thinking": False}, "thinking"),
+        ({"think": False}, "think"),
+        ({"reasoning": {"max_tokens": 100}}, "reasoning.max_tokens"),
+        ({"reasoning": {"effort": "low"}, "reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning": {"effort": "low"}, "thinking": {"type": "disabled"}}, "reasoning.effort"),
+        ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, "enable_thinking"),
+        ({"chat_template_kwargs": {"enable_thinking": "false"}}, None),
+        ({"do_sample": False}, "do_sample"),
         ({"logprob_token_ids": [1]}, "logprob_token_ids"),
         ({"repetition_detection": {"min_count": 2}}, "repetition_detection"),
         ({"typical_p": 0.5}, "typical_p"),
@@ -90,9 +102,10 @@ def test_each_choice_has_its_own_prompts_ids(byte_server):
     assert firsts == list(enumerate(expected))
 
 
-def test_thoughts_can_be_left_out(byte_server):
+@pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
+def test_thoughts_can_be_left_out(byte_server, fields):
     options = saying(THINK, "a", END_THINK, "b")
-    options["extra_body"]["include_reasoning"] = False
+    options["extra_body"] |= fields
     for ask in byte_server.chat, byte_server.chat_in_chunks:
         message = ask("Hi", **options).choices[0].message
         assert (message.content, getattr(message, "reasoning_content", None)) == ("b", None)
@@ -173,6 +186,36 @@ def test_reasoning_effort_and_documents(byte_server, byte_model, tmp_path):
         assert prompt_of(server, reasoning_effort="low", documents=[{"text": "er"}]).startswith("lower")
     with serve_with(byte_model, CHATML + "<think>", tmp_path) as server:
         assert chat(server, reasoning_effort="none").data["error"]["param"] == "reasoning_effort"
+
+
+def switches(thinks):
+    """Each way to turn thinking on or off, after the name by which it would be refused."""
+    effort = "high" if thinks else "none"
+    yield "reasoning_effort", {"reasoning_effort": effort}
+    yield "reasoning.effort", {"reasoning": {"effort": effort}}
+    yield "reasoning.enabled", {"reasoning": {"enabled": thinks}}
+    yield "thinking.type", {"thinking": {"type": "enabled" if thinks else "disabled"}}
+    yield "enable_thinking", {"enable_thinking": thinks}
+    for name, value in ("enable_thinking", thinks), ("thinking", thinks), ("reasoning_effort", effort):
+        yield name, {"chat_template_kwargs": {name: value}}
+
+
+@pytest.mark.parametrize("variable", ["enable_thinking", "thinking"])
+def test_every_switch_for_thinking_reaches_the_template(byte_model, tmp_path, variable):
+    with serve_with(byte_model, QWEN.replace("enable_thinking", variable), tmp_path) as server:
+        for thinks in True, False:
+            for _, fields in switches(thinks):
+                assert prompt_of(server, **fields).endswith("<think></think>") != thinks, fields
+
+
+def test_a_switch_that_the_template_lacks_is_refused_unless_it_changes_nothing(byte_model, tmp_path):
+    with serve_with(byte_model, CHATML + "<think>", tmp_path) as server:
+        for name, fields in switches(False):
+            assert chat(server, **fields).data["error"]["message"].startswith(f"{name} cannot be honoured")
+        assert chat(server, thinking={"type": "enabled"}).status == 200
+    with serve_with(byte_model, CHATML + "<think></think>", tmp_path) as server:
+        assert all(chat(server, **fields).status == 200 for _, fields in switches(False))
+        assert all(chat(server, **fields).status == 400 for _, fields in switches(True))
 
 
 def test_a_chat_can_echo_the_message_that_it_continues(byte_server):

@@ -20,6 +20,10 @@ class Conversation:
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     reasoning_effort: str | None = None
+    thinking: dict[str, bool | str | None] = field(default_factory=dict)
+    """More switches and efforts, under the names by which the client gave them."""
+    clear_thinking: bool | None = None
+    """Whether the thoughts of earlier turns are left out of the prompt."""
     may_call: bool = False
     """The reply will be searched for calls to the tools."""
     must_call: bool = False

@@ -27,14 +27,20 @@ def _fit_preamble(message: Json) -> Json:
     return message | dict.fromkeys(THOUGHT_KEYS, joined) | {"content": ""}
 
 
+def check_thinking(name: str, value: bool | str) -> None:
+    """The template has no switch, and writes any effort into the prompt."""
+    if value is False:
+        raise InvalidArgument(f"{name} cannot be honoured: this model always thinks, so ask for a low effort")
+    if value not in (True, *_EFFORTS):
+        raise InvalidArgument(f"{name} is {value!r}, and this model takes low, medium or high")
+
+
 def fit_variables(variables: Json) -> Json:
-    """The template writes any effort into the prompt, and fails on a tool that has no description."""
-    if (effort := variables.get("reasoning_effort", "medium")) not in _EFFORTS:
-        raise InvalidArgument(f"reasoning_effort is {effort!r}, and this model takes low, medium or high")
     return variables | {"tools": variables["tools"] and list(map(_fit_tool, variables["tools"]))}
 
 
 def _fit_tool(tool: object) -> object:
+    """The template fails on a tool that has no description."""
     if not isinstance(tool, dict) or not isinstance(function := tool.get("function"), dict):
         return tool
     function = function | {"description": function.get("description") or ""}

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tercel._native import ThoughtStart
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.prompts import generic_tools, harmony, history
+from tercel.prompts import generic_tools, harmony, history, thinking
 from tercel.prompts.control_tokens import ControlTokens, Veil
 from tercel.prompts.conversation import Conversation, Json, Rendering
 from tercel.prompts.dialects import (
@@ -179,18 +179,7 @@ class _Renderer:
             "documents": conversation.documents,
             "add_generation_prompt": opens_turn,
         }
-        return self._effort(conversation.reasoning_effort) | conversation.variables | given
-
-    def _effort(self, effort: str | None) -> Json:
-        """A template that has only a switch thinks at any effort but none."""
-        if effort is None:
-            return {}
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if self._traits.thoughts and not variables.keys() & self.template.variables:
-            raise InvalidArgument(
-                "reasoning_effort cannot be honoured: this chat template has no setting for it"
-            )
-        return variables
+        return thinking.variables_for(conversation, self._traits) | given
 
     def _veiled(self, message: Json, veil: Veil) -> Json:
         own = ("content", *history.THOUGHT_KEYS) if message["role"] == "assistant" else ()

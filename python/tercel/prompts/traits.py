@@ -24,7 +24,7 @@ from tercel.prompts.dialects import (
     ThoughtDialect,
     ToolListing,
 )
-from tercel.prompts.history import CallStyle
+from tercel.prompts.history import THOUGHT_KEYS, CallStyle, with_thought_as_part
 from tercel.prompts.template import Template
 
 # No template has these words of its own.
@@ -149,6 +149,33 @@ class Traits:
             dialect = replace(dialect, lead=lead[1])
         gap = re.search(rf"{_THOUGHT}\s*{re.escape(dialect.close)}(\s*){_ANSWER}", written)
         return replace(dialect, gap=gap[1]) if gap else dialect
+
+    @cached_property
+    def thinking_switches(self) -> list[str]:
+        """The variables that turn thinking on and off."""
+        return [
+            name
+            for name in ("enable_thinking", "thinking")
+            if self._prompt({name: True}) != self._prompt({name: False})
+        ]
+
+    @property
+    def reads_effort(self) -> bool:
+        return "reasoning_effort" in self._template.variables
+
+    @cached_property
+    def closes_thought(self) -> bool:
+        """The prompt ends a thought itself, as a reranker's does, so the model writes none."""
+        return self.thoughts is not None and self._prompt({}).rstrip().endswith(self.thoughts.close)
+
+    def keeps_old_thoughts(self, variables: Json) -> bool:
+        turn = _assistant(**dict.fromkeys(THOUGHT_KEYS, _THOUGHT))
+        if self.takes_thought_as_part:
+            turn = with_thought_as_part(turn)
+        return _THOUGHT in self._render([_QUESTION, turn, _QUESTION], **variables)
+
+    def _prompt(self, variables: Json) -> str:
+        return self._render([_QUESTION], add_generation_prompt=True, **variables)
 
     @cached_property
     def takes_thought_as_part(self) -> bool:

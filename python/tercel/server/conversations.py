@@ -7,7 +7,16 @@ from tercel.prompts import history
 from tercel.prompts.conversation import Conversation
 from tercel.server import bodies
 from tercel.server.constraints import Callee, Calling
-from tercel.server.forms import AllowedChoice, ConversationForm, Function, Message, NamedChoice, Tool
+from tercel.server.forms import (
+    AllowedChoice,
+    ConversationForm,
+    Function,
+    Message,
+    NamedChoice,
+    Reasoning,
+    Thinking,
+    Tool,
+)
 from tercel.server.refusal import Json, Refusal
 
 MAX_VALUES = 100_000
@@ -44,6 +53,7 @@ def _refuse_media(messages: object) -> None:
 
 
 def conversation_of(form: ConversationForm, calling: Calling) -> Conversation:
+    reasoning, thinking = form.reasoning or Reasoning(), form.thinking or Thinking()
     return Conversation(
         [_message(message, f"messages[{index}]") for index, message in enumerate(form.messages)],
         form.tools if calling.callees else None,
@@ -52,6 +62,13 @@ def conversation_of(form: ConversationForm, calling: Calling) -> Conversation:
         form.add_generation_prompt,
         form.continue_final_message,
         form.reasoning_effort,
+        thinking={
+            "reasoning.effort": reasoning.effort,
+            "reasoning.enabled": reasoning.enabled,
+            "thinking.type": None if thinking.type is None else thinking.type == "enabled",
+            "enable_thinking": form.enable_thinking,
+        },
+        clear_thinking=thinking.clear_thinking,
         may_call=bool(calling.callees),
         must_call=calling.is_required,
     )

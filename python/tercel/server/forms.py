@@ -11,6 +11,7 @@ MAX_CHOICES = 128
 Token = Annotated[int, Meta(ge=0, lt=2**31)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Struct):
@@ -139,6 +140,21 @@ class AllowedChoice(Struct, tag="allowed_tools"):
     allowed_tools: AllowedTools
 
 
+class Reasoning(Struct):
+    """As in OpenRouter's API."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+
+
+class Thinking(Struct):
+    """As in Z.ai's API."""
+
+    type: Literal["enabled", "disabled"] | None = None
+    clear_thinking: bool | None = None
+
+
 class ConversationForm(Struct, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
     tools: Annotated[list[Json], Meta(max_length=512)] | None = None
@@ -146,7 +162,10 @@ class ConversationForm(Struct, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice | None = None
     parallel_tool_calls: bool | None = None
     documents: list[Json] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    reasoning_effort: Effort | None = None
+    reasoning: Reasoning | None = None
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -55,6 +55,8 @@ class Orders:
     def chat(self, body: Json, tenant: str) -> Order:
         refuse_unsupported(body)
         form, given = bodies.convert(body, ChatForm), conversations.form_of(body)
+        if given.reasoning and given.reasoning.exclude:
+            form.include_reasoning = False
         form.max_tokens = form.max_completion_tokens or form.max_tokens
         if form.max_tokens == 0:
             raise Refusal("max_tokens is 0, expected 1 or more", param="max_tokens")

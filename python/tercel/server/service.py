@@ -89,7 +89,8 @@ class Service(abc.ABC):
             return work(body)
         except Error as error:
             subject = str(error).partition(" ")[0]
-            raise Refusal(str(error), param=subject if subject in body else None) from error
+            is_field = subject.partition(".")[0] in body
+            raise Refusal(str(error), param=subject if is_field else None) from error
 
     def _check_name(self, name: Any) -> None:
         if not isinstance(name, str):

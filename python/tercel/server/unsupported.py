@@ -26,20 +26,31 @@ _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
 """Beside these, null, false, 0 and an empty value ask for nothing."""
 
 _EVEN_IF_EMPTY = {
+    "do_sample": True,
     "moderation": None,
     "prompt_logprobs": None,
+    "reasoning.max_tokens": None,
+    "think": None,
+    "thinking.budget_tokens": None,
+    "thinking_budget": -1,
     "thinking_token_budget": -1,
     "web_search_options": None,
 }
-"""Here 0 or {} asks for something, and only null and this value do not."""
+"""Here false, 0 or {} asks for something, and only null and this value do not."""
 
 
 def refuse_unsupported(body: Json) -> None:
     asked = [
         name for name, neutral in _NEUTRAL_VALUES.items() if body.get(name) and body[name] not in neutral
     ]
-    asked += [name for name, neutral in _EVEN_IF_EMPTY.items() if body.get(name) not in (None, neutral)]
+    asked += [name for name, neutral in _EVEN_IF_EMPTY.items() if _at(body, name) not in (None, neutral)]
     if body.get("best_of") not in (None, 1, body.get("n")):
         asked.append("best_of")
     if asked:
         raise Refusal(f"{asked[0]} is not supported", param=asked[0])
+
+
+def _at(value: object, path: str) -> object:
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
