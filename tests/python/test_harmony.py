@@ -16,6 +16,7 @@ from tercel._native import ThoughtStart
 from tercel.prompts.dialects import HARMONY, HARMONY_THOUGHTS, Reply
 from tercel.server.constraints import Callee, Calling, Constraint, Shape
 from test_cli import tercel as run
+from test_server_fields import switches
 from test_server_tools import CALLS, LOOKUP, STRICT, THINK, TOOLS, reply_of
 
 TEMPLATE = (
@@ -104,6 +105,13 @@ def test_the_effort_is_honoured_or_refused(server):
         error = server.fetch("/v1/chat/completions", body | {"reasoning_effort": effort}).data["error"]
         assert (error["param"], effort in error["message"]) == ("reasoning_effort", True)
 
+    answer = server.fetch("/v1/chat/completions", body | {"reasoning": {"effort": "high"}}).data
+    assert "system<|message|>high" in answer["prompt_text"]
+    for name, fields in switches(False):
+        assert server.fetch("/v1/chat/completions", body | fields).data["error"]["message"].split()[0] == name
+    for _, fields in switches(True):
+        assert server.fetch("/v1/chat/completions", body | fields).status == 200
+
 
 @pytest.mark.parametrize("special", [MARKERS, []], ids=["tokens", "spelled"])
 def test_the_grammar_for_strict_tools_takes_text_and_only_valid_calls(tmp_path, special):
@@ -141,6 +149,26 @@ def test_the_published_template_gets_all_that_a_client_sends(published):
     assert "Be brief.\n\nBe kind." in text
     assert "type ring = " in text
     assert f"analysis<|message|>Look it up.\nOne moment.{NEXT} to=functions.get_tide" in text
+
+
+@pytest.mark.parametrize(
+    ("schema", "shown"),
+    [
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "number, // default: 1,"),
+        ({"type": "boolean", "enum": [False], "default": False}, "boolean, // default: false,"),
+        ({"type": ["string", "null"], "enum": ["a", None], "default": None}, "null, // default: null,"),
+        ({"type": "string", "enum": ["a", None], "default": None}, '"a", // default: null,'),
+        ({"type": "string", "enum": ["a"], "default": "a"}, '"a", // default: a,'),
+        ({"oneOf": [{"type": "string"}, {"type": "number"}], "default": 0.5}, "number// default: 0.5,"),
+        ({"oneOf": [{"type": "array"}], "default": ["é"]}, 'any[]// default: ["é"],'),
+        ({"type": "integer", "default": 1}, "number, // default: 1,"),
+        ({"type": "object", "properties": {"b": {"enum": [1], "default": 1}}}, "any},"),
+        (True, "a?: any,"),
+    ],
+)
+def test_the_published_template_shows_any_default(published, schema, shown):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": schema}}}}
+    assert f"{shown}\n}}) => any;" in published.text(QUESTION, tools=[tool])
 
 
 def write_reciting_model(folder, *pieces):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tercel._native import ThoughtStart
 from tercel.errors import CheckpointError, InvalidArgument
-from tercel.prompts import generic_tools, harmony, history
+from tercel.prompts import generic_tools, harmony, history, thinking
 from tercel.prompts.control_tokens import ControlTokens, Veil
 from tercel.prompts.conversation import Conversation, Json, Rendering
 from tercel.prompts.dialects import (
@@ -104,8 +104,9 @@ class _Renderer:
         reply = Reply(self._traits.thoughts, calls=self._dialect_to_read(conversation, calls))
 
         # Arguments are parsed before they are veiled, because JSON's escapes can spell a control token too.
-        style = calls.style if calls else generic_tools.STYLE
-        messages = [style.apply(self._normalized(message)) for message in conversation.messages]
+        style = calls.style if calls else generic_tools.style_for(self._dialect(calls))
+        messages = list(map(self._normalized, conversation.messages))
+        messages = list(map(style.apply, history.with_results_in_order(messages)))
         variables = self._variables(conversation)
         if self._traits.is_harmony:
             messages, variables = harmony.fit_messages(messages), harmony.fit_variables(variables)
@@ -178,18 +179,7 @@ class _Renderer:
             "documents": conversation.documents,
             "add_generation_prompt": opens_turn,
         }
-        return self._effort(conversation.reasoning_effort) | conversation.variables | given
-
-    def _effort(self, effort: str | None) -> Json:
-        """A template that has only a switch thinks at any effort but none."""
-        if effort is None:
-            return {}
-        variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if self._traits.thoughts and not variables.keys() & self.template.variables:
-            raise InvalidArgument(
-                "reasoning_effort cannot be honoured: this chat template has no setting for it"
-            )
-        return variables
+        return thinking.variables_for(conversation, self._traits) | given
 
     def _veiled(self, message: Json, veil: Veil) -> Json:
         own = ("content", *history.THOUGHT_KEYS) if message["role"] == "assistant" else ()

@@ -24,7 +24,7 @@ from tercel.prompts.dialects import (
     ThoughtDialect,
     ToolListing,
 )
-from tercel.prompts.history import CallStyle
+from tercel.prompts.history import THOUGHT_KEYS, CallStyle, with_thought_as_part
 from tercel.prompts.template import Template
 
 # No template has these words of its own.
@@ -113,7 +113,8 @@ class Traits:
         if dialect and dialect.body is CallBody.bare:
             # vLLM's template for Phi-4-mini asks for a tag, which it then leaves out of past calls.
             dialect = self.requested_dialect or dialect
-        return Calls(style, dialect)
+        takes_any = all(_VALUE in self._written_calls(style, 1, each) for each in (_VALUE, [_VALUE]))
+        return Calls(replace(style, needs_named_arguments=not takes_any), dialect)
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
@@ -150,6 +151,33 @@ class Traits:
         return replace(dialect, gap=gap[1]) if gap else dialect
 
     @cached_property
+    def thinking_switches(self) -> list[str]:
+        """The variables that turn thinking on and off."""
+        return [
+            name
+            for name in ("enable_thinking", "thinking")
+            if self._prompt({name: True}) != self._prompt({name: False})
+        ]
+
+    @property
+    def reads_effort(self) -> bool:
+        return "reasoning_effort" in self._template.variables
+
+    @cached_property
+    def closes_thought(self) -> bool:
+        """The prompt ends a thought itself, as a reranker's does, so the model writes none."""
+        return self.thoughts is not None and self._prompt({}).rstrip().endswith(self.thoughts.close)
+
+    def keeps_old_thoughts(self, variables: Json) -> bool:
+        turn = _assistant(**dict.fromkeys(THOUGHT_KEYS, _THOUGHT))
+        if self.takes_thought_as_part:
+            turn = with_thought_as_part(turn)
+        return _THOUGHT in self._render([_QUESTION, turn, _QUESTION], **variables)
+
+    def _prompt(self, variables: Json) -> str:
+        return self._render([_QUESTION], add_generation_prompt=True, **variables)
+
+    @cached_property
     def takes_thought_as_part(self) -> bool:
         """Mistral's templates want a past thought among the parts of the content."""
         return (
@@ -163,10 +191,10 @@ class Traits:
         fields: Json = {"content": parts} if as_part else {"reasoning_content": _THOUGHT}
         return self._render([_QUESTION, _assistant(**fields)])
 
-    def _written_calls(self, style: CallStyle, count: int) -> str:
+    def _written_calls(self, style: CallStyle, count: int, arguments: object = _ARGUMENTS) -> str:
         """What stands in the place of an answer when the assistant makes so many calls."""
         calls = [
-            style.present({"id": f"call_{number}", "function": {"name": _NAME, "arguments": _ARGUMENTS}})
+            style.present({"id": f"call_{number}", "function": {"name": _NAME, "arguments": arguments}})
             for number in range(count)
         ]
         calling = self._render(
