@@ -77,7 +77,7 @@ class ByteProduct {
 
   template <int64_t kRows, int64_t kVectors>
   static HWY_INLINE void add_quad(IntVec* dots, const Slice* rows, int64_t input, Source run, int quad) {
-    if (kPrefetches) run.prefetch_ahead(quad, kVectors * kLanes);
+    if (kPrefetches) run.prefetch_ahead(quad, kVectors * kLanes, kRows == 1 && gains_from_prefetching_once());
     TERCEL_IN_REGISTERS
     for (int64_t v = 0; v < kVectors; ++v) {
       const IntVec values = run.quad(quad, v * kLanes);

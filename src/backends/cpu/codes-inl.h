@@ -74,15 +74,16 @@ struct Codes {
 
   /// Asks for the words some way ahead of those that this quad is the first to read, for so many outputs. GCC
   /// drops a call that only prefetches, so this must be inlined.
-  HWY_INLINE void prefetch_ahead(int index, int64_t outputs = kPanelWidth) const {
+  HWY_INLINE void prefetch_ahead(int index, int64_t outputs = kPanelWidth, bool once = false) const {
     constexpr int64_t kWordsAhead = 1024;
     TERCEL_IN_REGISTERS
     for (int which = 0; which < kParts; ++which) {
       const BitPlanes::Part part = kPlanes.part(index, which);
       if (part.mask == 0 || part.shift != 0) continue;
+      const uint32_t* ahead = words + kWordsAhead + part.byte * kPanelWidth;
       TERCEL_IN_REGISTERS
       for (int64_t n = 0; n < outputs; n += kCacheLine / 4)
-        prefetch(words + kWordsAhead + part.byte * kPanelWidth + n);
+        once ? prefetch_once(ahead + n) : prefetch(ahead + n);
     }
   }
 

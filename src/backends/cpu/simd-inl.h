@@ -46,6 +46,18 @@ constexpr int64_t panel_vectors(int64_t limit) {
 /// Into the second-level cache. The address need not exist.
 HWY_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+/// Likewise, but past that cache, for data that is read once and very soon.
+HWY_INLINE void prefetch_once(const void* address) { __builtin_prefetch(address, 0, 0); }
+
+/// Whether `prefetch_once` is known to stream memory faster. It has been timed only on AMD's Zen 3.
+HWY_INLINE bool gains_from_prefetching_once() {
+#if HWY_TARGET == HWY_AVX2
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 HWY_INLINE Vec splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE void store(Vec vector, float* to) { hn::StoreU(vector, kFloats, to); }
 
