@@ -27,7 +27,8 @@ std::optional<ShareName> share_name(const std::string& name) {
     const size_t end = before.size() + 1 + projection.size();
     const std::string part = end < name.size() ? name.substr(end + 1) : "weight";
     if (part.starts_with('.')) continue;  // such as down_projs.3.bias, which is one expert's already
-    return ShareName{before, projection + (part == "scale" || part == "scale_inv" ? ".weight_" : ".") + part};
+    const bool scales_weight = part == "scale" || part == "scale_inv";
+    return ShareName{before, fmt::format("{}.{}{}", projection, scales_weight ? "weight_" : "", part)};
   }
   return std::nullopt;
 }

@@ -44,10 +44,9 @@ class Loader {
   void load_all() {
     const size_t layer_bytes = require_memory() / model_.layers.size() + 1;
     // Arranging a layer takes far longer than sending it to a GPU, so other threads work ahead.
+    const auto threads = static_cast<size_t>(std::min(available_processors(), kMostThreads));
     const size_t lead =
-        backend_.info().shares_host_memory
-            ? 0
-            : std::min<size_t>(std::min(available_processors(), kMostThreads), kMostBytesAhead / layer_bytes);
+        backend_.info().shares_host_memory ? 0 : std::min(threads, kMostBytesAhead / layer_bytes);
     std::deque<std::future<ArrangedLayer>> coming;
     size_t next = 0;
     const auto work_ahead = [&] {

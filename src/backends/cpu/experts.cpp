@@ -69,7 +69,7 @@ class Mixture : MixtureSpace {
     return static_cast<float*>(matrix.data) + row * matrix.stride;
   }
   std::span<RoutedPair> pairs_of(int64_t token) const {
-    return std::span(pairs + token * op_.routing.chosen, op_.routing.chosen);
+    return {pairs + token * op_.routing.chosen, static_cast<size_t>(op_.routing.chosen)};
   }
 
   void route(int64_t token) const {
