@@ -1,19 +1,21 @@
 """Writes LoRA adapters as PEFT does, and merges them into a checkpoint's tensors."""
 
 import json
+import re
 
 import numpy as np
 from safetensors.numpy import save_file
 
 PEFT = "base_model.model."
+_UNADAPTED = re.compile(r"vis|\.experts\.|(gate|router)\.weight")
 
 
 def projections_in(tensors, transposed=False):
-    """The outputs and inputs of each linear layer of the text model, by its name."""
+    """The outputs and inputs of each linear layer of the text model, but for routed experts and gates."""
     return {
         name.removesuffix(".weight"): tensor.shape[::-1] if transposed else tensor.shape
         for name, tensor in tensors.items()
-        if tensor.ndim == 2 and ("layers." in name or ".h." in name) and "vis" not in name
+        if tensor.ndim == 2 and ("layers." in name or ".h." in name) and not _UNADAPTED.search(name)
     }
 
 

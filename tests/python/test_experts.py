@@ -265,8 +265,7 @@ def test_one_token_counts_only_its_own_experts_bytes(tmp_path):
 def test_an_adapter_applies_to_all_but_the_routed_experts(tmp_path):
     base, merged = (write(tmp_path / name, "qwen2-moe") for name in ("base", "merged"))
     tensors = tensors_in(base)
-    every = adapters.projections_in(tensors)
-    shapes = {name: shape for name, shape in every.items() if "_proj" in name and ".experts." not in name}
+    shapes = adapters.projections_in(tensors)
     change_tensors(merged, adapters.merged(tensors, adapters.write_adapter(tmp_path / "lora", shapes)))
     llm = tercel.LLM(base, "cpu", "float32", adapters={"a": tmp_path / "lora"})
     check(llm.logits(IDS[:9], adapter="a"), logits(merged))
