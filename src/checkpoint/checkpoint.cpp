@@ -42,9 +42,10 @@ HostMatrix Checkpoint::matrix(const std::string& layer, int64_t outputs, int64_t
   require<CheckpointError>(!transposed || !find_byte_codes(tensors_, layer),
                            "{} is transposed, and Tercel reads such layers only as floats, GPTQ or AWQ",
                            layer);
-  if (has_codes(layer) && has_mxfp4_blocks(tensors_, layer))
-    return read_mxfp4_blocks(tensors_, layer, outputs, inputs);
-  if (has_codes(layer)) return quantization_->read_layer(tensors_, layer, outputs, inputs);
+  if (has_codes(layer)) {
+    if (has_mxfp4_blocks(tensors_, layer)) return read_mxfp4_blocks(tensors_, layer, outputs, inputs);
+    return quantization_->read_layer(tensors_, layer, outputs, inputs);
+  }
   if (transposed) return transpose(tensors_.matrix(layer + ".weight", inputs, outputs));
   return tensors_.matrix_or_blocks(layer + ".weight", outputs, inputs);
 }

@@ -29,12 +29,16 @@ int64_t choose_group_size(const ModelSpec& model, std::optional<int64_t> wanted)
 }
 
 /// Other engines expect a quantized expert's gates and up projection apart, even if its source fused them.
+ExpertsSpec as_written(ExpertsSpec experts) {
+  if (experts.layout().is_interleaved) return experts;
+  const auto apart =
+      std::ranges::find(experts.layouts, experts.layout().router, &ExpertsSpec::Layout::router);
+  experts.stored = apart - experts.layouts.begin();
+  return experts;
+}
+
 LayerSpec as_written(LayerSpec layer) {
-  if (auto& experts = layer.experts; experts && !experts->layout().is_interleaved) {
-    const auto apart =
-        std::ranges::find(experts->layouts, experts->layout().router, &ExpertsSpec::Layout::router);
-    experts->stored = apart - experts->layouts.begin();
-  }
+  if (layer.experts) layer.experts = as_written(*layer.experts);
   return layer;
 }
 
@@ -133,8 +137,6 @@ class GptqTensors {
     for (size_t i = 0; const ProjectionSpec* projection : layer.projections())
       round(*projection, calibration_ ? &seen.projections[i++] : nullptr);
     if (layer.experts) quantize_experts(*layer.experts, seen.experts);
-    if (const auto written = as_written(layer).experts; written && layer.experts)
-      unfuse(*layer.experts, *written);
   }
 
   void quantize_experts(const ExpertsSpec& experts, const std::optional<ExpertInputs>& seen) {
@@ -146,15 +148,17 @@ class GptqTensors {
       round(experts.input_of(expert), moments ? &moments->input : nullptr);
       round(experts.output_of(expert), moments ? &moments->hidden : nullptr);
     }
+    if (const ExpertsSpec written = as_written(experts); written.stored != experts.stored)
+      unfuse(experts, written);
   }
 
   void unfuse(const ExpertsSpec& source, const ExpertsSpec& written) {
-    for (int32_t expert = 0; source.stored != written.stored && expert < source.routing.experts; ++expert) {
+    for (int32_t expert = 0; expert < source.routing.experts; ++expert) {
       const HostMatrix fused = matrices_.at(model_.naming.prefix + source.input_of(expert).parts[0].name);
       int32_t next = 0;
       for (const auto& [name, outputs] : written.input_of(expert).parts) {
         std::vector<OutputSource> half(outputs);
-        for (OutputSource& source : half) source = {0, next++};
+        for (OutputSource& output : half) output = {0, next++};
         matrices_[model_.naming.prefix + name] = std::get<Int4Matrix>(select_outputs({&fused, 1}, half));
       }
     }
