@@ -42,6 +42,12 @@ void describe(const RotaryAppend& op, std::vector<std::string>& parts) {
   if (op.pages.table) parts.emplace_back("KV append");
 }
 
+void write_down(const RotaryAppend& op, std::string kernel) {
+  std::vector<std::string> parts;
+  describe(op, parts);
+  write_down(fmt::format("{}", fmt::join(parts, ", ")), std::move(kernel));
+}
+
 void write_down(const Plan& plan, const ProductParams& params) {
   const Linear& op = params.op;
   std::vector<std::string> parts;
@@ -92,8 +98,12 @@ void launch_tiled(Stream*, const Plan& plan, const ProductParams& params, const 
 }
 void launch_few_experts(Stream*, const Plan& plan, const FewExpertsParams& params) {
   const std::string work =
-      describe_experts(params.product, int64_t{params.route.tokens} * params.route.routing.chosen);
+      describe_experts(params.product, int64_t{params.route.sorted.tokens} * params.route.routing.chosen);
   write_down(params.product.op.gated ? "top-k, norm, " + work : work + ", residual", to_string(plan));
+}
+void launch_expert_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params,
+                              const ExpertProjection& experts) {
+  launch_tiled(stream, plan, params, experts);
 }
 void launch_route(Stream*, const RouteParams&) { write_down("top-k, sort by expert", "experts/route"); }
 void launch_add_results(Stream*, const AddResultsParams&) {
@@ -128,11 +138,8 @@ void launch_normalize(Stream*, const NormalizeParams& params) {
   write_down(fmt::format("{}{}", work, params.op.accumulate ? ", residual" : ""), "normalize");
 }
 void launch_combine(Stream*, const Combine&) { write_down("scaling", "combine"); }
-void launch_rotary_append(Stream*, const RotaryAppend& op) {
-  std::vector<std::string> parts;
-  describe(op, parts);
-  write_down(fmt::format("{}", fmt::join(parts, ", ")), "rotary-append");
-}
+void launch_rotary_append(Stream*, const RotaryAppend& op) { write_down(op, "rotary-append"); }
+void launch_normed_append(Stream*, const RotaryAppend& op) { write_down(op, "normed-append"); }
 void launch_widen_cache(Stream*, const WidenParams&) {
   write_down("keys and values to 16 bits", "widen-cache");
 }

@@ -1,33 +1,32 @@
 // Routes one token, for the CPU's and the GPU's kernels alike. The reference states the rules again.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <numeric>
 
 #include "core/experts.h"
 #include "core/portable.h"
 
 namespace tercel {
 
-/// `choose` takes `for_each(count, f)`, which calls `f` with each index, perhaps in parallel, and returns
-/// once all the calls are done. It has no constructor, so that it can lie in a GPU's shared memory.
+/// `choose` takes a team of threads, such as `InTurn`. It has no constructor, so that it can lie in a GPU's
+/// shared memory.
 class TokenRouter {
  public:
-  /// Fills `experts`, from the best to the worst. The logits are volatile so that a GPU kernel which starts
-  /// early cannot find an earlier layer's in its first-level cache.
-  template <class ForEach>
-  TERCEL_PORTABLE void choose(const Routing& routing, const volatile float* logits, const float* choice_bias,
-                              const ForEach& for_each) {
-    for_each(routing.experts, [&](int expert) {
-      const float logit = logits_[expert] = logits[expert];
+  /// Fills `experts`, from the best to the worst.
+  template <class Team>
+  TERCEL_PORTABLE void choose(const Routing& routing, const float* logits, const float* choice_bias,
+                              const Team& team) {
+    team.read_each(logits, routing.experts, [&](int expert, float logit) {
+      logits_[expert] = logit;
       keys_[expert] = key_of(routing.score == Routing::Score::softmax
                                  ? logit
                                  : sigmoid(logit) + (choice_bias ? choice_bias[expert] : 0));
     });
-    if (routing.kept_groups < routing.groups) drop_groups(routing, for_each);
-    for_each(routing.experts, [&](int expert) {
-      if (const int rank = rank_of(expert, keys_, routing.experts); rank < routing.chosen)
-        experts[rank] = expert;
-    });
+    if (routing.kept_groups < routing.groups) drop_groups(routing, team);
+    team.list_best(keys_, routing.experts, routing.chosen, experts);
   }
 
   /// Then this fills one of the `weights`.
@@ -60,10 +59,10 @@ class TokenRouter {
     return rank;
   }
 
-  template <class ForEach>
-  TERCEL_PORTABLE void drop_groups(const Routing& routing, const ForEach& for_each) {
+  template <class Team>
+  TERCEL_PORTABLE void drop_groups(const Routing& routing, const Team& team) {
     const int size = routing.experts / routing.groups;
-    for_each(routing.groups, [&](int group) {
+    team.for_each(routing.groups, [&](int group) {
       float best = -INFINITY;
       float second = -INFINITY;
       for (int expert = group * size; expert < (group + 1) * size; ++expert) {
@@ -72,7 +71,7 @@ class TokenRouter {
       }
       group_keys_[group] = key_of(best + second);
     });
-    for_each(routing.experts, [&](int expert) {
+    team.for_each(routing.experts, [&](int expert) {
       if (rank_of(expert / size, group_keys_, routing.groups) >= routing.kept_groups)
         keys_[expert] = -INFINITY;
     });
@@ -83,11 +82,24 @@ class TokenRouter {
   float group_keys_[Routing::kMostGroups];
 };
 
-/// A `for_each` for one thread.
+/// A team of one thread. Any team's calls return once their work is all done.
 struct InTurn {
   template <class F>
-  void operator()(int count, const F& f) const {
+  static void read_each(const float* values, int count, const F& f) {
+    for (int i = 0; i < count; ++i) f(i, values[i]);
+  }
+
+  template <class F>
+  static void for_each(int count, const F& f) {
     for (int i = 0; i < count; ++i) f(i);
+  }
+
+  /// Lists the indices of the `wanted` largest keys, in order. Of equal keys, the first wins.
+  static void list_best(const float* keys, int count, int wanted, int32_t* best) {
+    std::array<int32_t, Routing::kMostExperts> indices;
+    std::iota(indices.begin(), indices.begin() + count, 0);
+    std::partial_sort_copy(indices.begin(), indices.begin() + count, best, best + wanted,
+                           [&](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
   }
 };
 

@@ -133,6 +133,33 @@ TEST(PlanTest, WarpgroupsCoverEachSlabOfEachRowTileOnce) {
   EXPECT_GT(narrowed, 5);
 }
 
+TEST(PlanTest, EveryMixtureFitsHoppersSharedMemoryAndItsTableOfJobs) {
+  for (const Format format : {Format::dense, Format::nibbles, Format::bytes, Format::blocks}) {
+    for (const int64_t tokens : {4, 64, 300, 4096, 100'000}) {
+      const auto weight = [&](int32_t outputs, int32_t inputs) {
+        return PackedWeight::layout(format, DType::float16, outputs, inputs, 4, true);
+      };
+      const ExpertsPlan plans =
+          plan_experts(kH100, {weight(1536, 2048), weight(2048, 768), {128, 8, 2048, 768}, tokens});
+      for (const Plan& plan : {plans.up, plans.down}) {
+        const WarpgroupTiling& tiling = plan.warpgroups;
+        ASSERT_EQ(plan.kernel, Kernel::expert_warpgroups);
+        EXPECT_LE(plan.shared_bytes + kBlockOverheadBytes, kHopperSharedBytes);
+        EXPECT_GE(tiling.stages, 3);
+        EXPECT_GE(plan.blocks * ExpertsShape::kMostJobs,
+                  most_expert_tiles(8 * tokens, 128, tiling.rows) * ceil_div(tiling.slabs, tiling.groups));
+      }
+    }
+  }
+}
+
+TEST(PlanTest, ClustersOfSplitsRunInOneWaveWhereTheyCan) {
+  const PackedWeight output = PackedWeight::layout(Format::nibbles, DType::float16, 2048, 4096);
+  const Plan plan = plan_linear(kH100, {.weight = output, .rows = 16, .phase = Phase::decode});
+  EXPECT_EQ(plan.splits, 7);
+  EXPECT_LE(plan.blocks / plan.splits, kH100.clusters[7]);
+}
+
 TEST(PlanTest, APlanPrintsItsKernelItsGridAndItsCosts) {
   EXPECT_THAT(to_string(plan_linear(kH100, {weight_of(Format::nibbles, 3584, 18944), 64, Phase::decode})),
               ::testing::MatchesRegex("linear/warpgroups: 112 blocks, tiles of 64 by 128, split-K 4; "

@@ -343,4 +343,4 @@ def test_only_a_batch_is_sorted_by_expert(tmp_path):
         return [kernel.partition(":")[0] for _, kernel in launches if kernel.startswith("experts/")]
 
     assert kernels(1) == ["experts/few-tokens"] * 4
-    assert kernels(9) == ["experts/route", *["experts/short-tiles"] * 2, "experts/add-results"] * 2
+    assert kernels(9) == ["experts/route", *["experts/warpgroups"] * 2, "experts/add-results"] * 2

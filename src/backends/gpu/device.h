@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -22,6 +23,8 @@ constexpr int64_t kHopperSharedBytes = int64_t{228} * 1024;
 constexpr int32_t kStepTokens = 2048;
 constexpr int32_t kBatchTokens = 16384;
 
+constexpr int32_t kLargestCluster = 8;
+
 struct Device {
   std::string backend;
   std::string name;
@@ -29,6 +32,9 @@ struct Device {
   double bandwidth = 0;
   bool is_hopper = false;
   Family family = Family::nvidia;
+  /// On Hopper, by their size: the clusters that run at once if each block has a multiprocessor to itself. A
+  /// cluster must fit one corner of the chip, and those differ from card to card. The default is an H100's.
+  std::array<int32_t, kLargestCluster + 1> clusters{0, 132, 66, 39, 30, 22, 17, 15, 15};
 };
 
 }  // namespace tercel::gpu

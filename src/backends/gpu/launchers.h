@@ -43,20 +43,18 @@ struct ExpertProjection {
   int32_t strips = 0;  ///< of one expert; 0 for a plain GEMM
   Divisor sharers;     ///< the neighbouring pairs that read one row of the input
   Gating gating;       ///< if the GEMM is gated
-  SortedPairs sorted;  ///< for the kernel by tiles
+  // These are for the kernels by tiles.
+  SortedPairs sorted;
+  Divisor tile_rows;  ///< at most
 };
 
 struct RouteParams {
   Routing routing;
   const float* logits = nullptr;  ///< [tokens, experts]
   const float* choice_bias = nullptr;
-  int32_t tokens = 0;
 
   // These are for `launch_route` only.
-  int32_t tile_rows = 0;
-  int32_t most_tiles = 0;
   SortedPairs sorted;
-  int32_t* counts = nullptr;        ///< one for each expert, and one for the blocks; zero between launches
   const int32_t* orders = nullptr;  ///< optional: with them, each pair gets a `reordered` row of `normed`
   Matrix normed;
   Matrix reordered;
@@ -70,8 +68,8 @@ struct FewExpertsParams {
 };
 
 struct AddResultsParams {
-  Matrix results;  ///< float32, with a row for each pair
-  const float* weights = nullptr;
+  Matrix results;  ///< with a row for each pair
+  SortedPairs sorted;
   int32_t chosen = 0;
   Matrix output;
 };
@@ -216,6 +214,8 @@ void launch_few_rows(Stream* stream, const Plan& plan, const ProductParams& para
 void launch_tiled(Stream* stream, const Plan& plan, const ProductParams& params,
                   const ExpertProjection& experts = {});
 void launch_few_experts(Stream* stream, const Plan& plan, const FewExpertsParams& params);
+void launch_expert_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params,
+                              const ExpertProjection& experts);
 void launch_route(Stream* stream, const RouteParams& params);
 void launch_add_results(Stream* stream, const AddResultsParams& params);
 void launch_warpgroups(Stream* stream, const Plan& plan, const ProductParams& params);
@@ -237,6 +237,8 @@ void launch_normalize(Stream* stream, const NormalizeParams& params);
 void launch_combine(Stream* stream, const Combine& op);
 void launch_pool(Stream* stream, const Pool& op);
 void launch_rotary_append(Stream* stream, const RotaryAppend& op);
+/// It follows the append's own projection. See `suits_normed_append` for what it takes.
+void launch_normed_append(Stream* stream, const RotaryAppend& op);
 void launch_summarize(Stream* stream, const SampleParams& params);
 void launch_refine(Stream* stream, const RefineParams& params);
 void launch_choose(Stream* stream, const SampleParams& params);

@@ -196,24 +196,19 @@ constexpr TiledShape tiled_shape(bool is_tall, Family family) {
                  : TiledShape{16, 8, stages, family};
 }
 
-/// Some of the pairs of a token and an expert, all of one expert, which make the rows of a tile.
-struct alignas(16) ExpertTile {
-  /// Enough for any routing.
-  static constexpr int64_t most_for(int64_t pairs, int64_t experts, int64_t tile_rows) {
-    return std::min(pairs, pairs / tile_rows + experts);
-  }
-
-  int32_t expert;
-  int32_t first;  ///< of `SortedPairs::members`
-  int32_t rows;   ///< 0 in the tiles that a routing leaves over
-};
-
 /// The result of routing a batch. Pair `token * chosen + rank` is a token and its expert of that rank.
 struct SortedPairs {
   float* weights = nullptr;    ///< by pair
   int32_t* members = nullptr;  ///< [experts, tokens]: each expert's pairs come first in its row, in any order
-  ExpertTile* tiles = nullptr;
+  int32_t* counts = nullptr;   ///< of each expert's pairs; zeros before and after the op
+  int32_t experts = 0;
+  int32_t tokens = 0;
 };
+
+/// A tile's rows are pairs of one expert. No routing needs more tiles than this.
+constexpr int64_t most_expert_tiles(int64_t pairs, int64_t experts, int64_t tile_rows) {
+  return std::min(pairs, pairs / tile_rows + experts);
+}
 
 /// LoRA's two products. See kernels/adapt.cu.
 struct AdaptShape {
@@ -367,6 +362,20 @@ struct RoundedRows {
 /// registers. It takes a wide 4-bit weight's few rows in one wave.
 constexpr int kCrowdedGroups = 5;
 constexpr bool can_crowd(Format format, int rows) { return format == Format::nibbles && rows <= 64; }
+
+/// A projection of the experts by warpgroups. See hopper/experts.cu.
+struct ExpertsShape {
+  static constexpr int kRowStep = 32;  ///< a tile's products cover its rows, rounded up to this
+  static constexpr int kMostRows = 128;
+  static constexpr int kMostStages = 8;
+  static constexpr int kMostJobs = 128;                       ///< of one block
+  static constexpr int kSumStride = kTile + 4;                ///< padded as in `ProductShape`
+  static constexpr int kStashBytes = kTile * kSumStride * 4;  ///< for each warp
+  static constexpr int kTableBytes = 2304;                    ///< for the barriers and the jobs
+
+  /// The warpgroups that compute. The readers of blocks need more registers.
+  static constexpr int groups(Format format) { return format == Format::blocks ? 3 : 4; }
+};
 
 /// A tile of the dense product.
 struct DenseShape {

@@ -12,13 +12,14 @@ constexpr std::string_view kKernelNames[] = {
     "linear/few-rows",          "linear/short-tiles",      "linear/tall-tiles",  "attention/query-tiles",
     "attention/split-keys",     "linear/warpgroups",       "linear/dense-tiles", "attention/warpgroups",
     "attention/split-keys-tma", "attention/shared-prefix", "experts/few-tokens", "experts/short-tiles",
-    "experts/tall-tiles"};
+    "experts/tall-tiles",       "experts/warpgroups"};
 
 std::string describe_tiles(const Plan& plan) {
   switch (plan.kernel) {
     case Kernel::few_rows:
     case Kernel::few_experts: return fmt::format(" of {} outputs", plan.few_rows.strips * kTile);
     case Kernel::product_warpgroups:
+    case Kernel::expert_warpgroups:
       return fmt::format(", tiles of {} by {}{}{}", plan.warpgroups.rows, plan.warpgroups.groups * kGroupRows,
                          plan.warpgroups.sharers > 1 ? ", multicast" : "",
                          plan.warpgroups.is_fp8 ? ", FP8 tensor cores" : "");

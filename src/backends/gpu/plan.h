@@ -31,7 +31,8 @@ enum class Kernel : uint8_t {
   shared_prefix,
   few_experts,
   short_expert_tiles,
-  tall_expert_tiles
+  tall_expert_tiles,
+  expert_warpgroups
 };
 
 /// The names of a device's kernels, in the order of `Kernel`.
@@ -247,12 +248,19 @@ struct ExpertsPlan {
   Plan up;
   Plan down;
   int32_t tile_rows = 0;  ///< 0 if the tokens are so few that they are not sorted
-  int32_t most_tiles = 0;
 };
 
-/// Each weight has the strips of one expert. `reorders` says that the op has `orders`.
-ExpertsPlan plan_experts(const Device& device, const PackedWeight& up, const PackedWeight& down,
-                         const MixtureShape& shape, int64_t tokens, bool reorders);
+/// All that those plans depend on.
+struct Mixture {
+  PackedWeight up;  ///< these have the strips of one expert
+  PackedWeight down;
+  MixtureShape shape;
+  int64_t tokens = 0;
+  bool reorders = false;  ///< the op has `orders`
+};
+
+/// If `forced` names a portable GEMM by tiles, that kernel serves the experts too.
+ExpertsPlan plan_experts(const Device& device, const Mixture& mixture, std::string_view forced = {});
 CacheLookahead plan_cache_lookahead(const RotaryAppend& op);
 Plan plan_dense_tiles(const Device& device, const Product& product);
 Plan plan_warpgroups(const Device& device, const Product& product, int32_t splits);

@@ -146,8 +146,7 @@ std::optional<Plan> lay_out_few_rows(const Device& device, const PackedWeight& w
 
 int32_t decode_splits(const Device& device, const PackedWeight& weight) {
   constexpr int32_t kChainsPerProcessor = 6;  // enough that their latency hides behind the memory's
-  constexpr int32_t kLargestCluster = 8;
-  constexpr int32_t kFewestChunks = 2;  // any fewer, and adding up the splits costs more than they save
+  constexpr int32_t kFewestChunks = 2;        // any fewer, and adding up the splits costs more than they save
   const int64_t fitting = max_split_blocks(device.multiprocessors) / column_tiles(weight);
   const int64_t wanted = ceil_div(kChainsPerProcessor * device.multiprocessors, weight.strips);
   return static_cast<int32_t>(std::max<int64_t>(

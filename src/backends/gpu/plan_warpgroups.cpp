@@ -8,16 +8,10 @@
 namespace tercel::gpu {
 namespace {
 
-constexpr int32_t kClusterLimit = 8;
 /// From here on the L2 cache limits a GEMM, and reading it takes a good part of the power.
 constexpr int32_t kRowsWorthSharing = 256;
 constexpr int32_t kBandRows = 2048;
 constexpr int32_t kSwizzleBytes = 512;  ///< after which the swizzle of the epilogue's patches repeats
-
-/// A cluster must fit one corner of the chip, so large ones leave some of it idle.
-int32_t usable_clusters(const Device& device, int32_t cluster) {
-  return std::max((cluster <= 2 ? device.multiprocessors : device.multiprocessors * 17 / 20) / cluster, 1);
-}
 
 /// Fills as many whole waves as it can with wide tiles, and the last with tiles no wider than it needs. A
 /// split tile has a cluster to itself.
@@ -77,7 +71,7 @@ double fp8_step_time(const PackedWeight& weight, int32_t rows, int32_t slabs) {
 /// The constants were fitted to sweeps of Qwen2-7B's GEMMs on an H100 and an H200. A step is 128 inputs.
 Cost estimate(const Device& device, const Product& product, int32_t splits, const WarpgroupTiling& tiling) {
   const PackedWeight& weight = product.weight;
-  const int32_t waves = ceil_div(tiling.tiles, usable_clusters(device, splits * tiling.sharers));
+  const int32_t waves = ceil_div(tiling.tiles, std::max(device.clusters[splits * tiling.sharers], 1));
   const auto over_waves = [&](const auto& time_of) {
     return (waves - 1) * time_of(tiling.groups) +
            time_of(tiling.tiles > tiling.wide_tiles ? tiling.narrow.slabs : tiling.groups);
@@ -111,7 +105,7 @@ std::optional<Plan> lay_out_warpgroups(const Device& device, const Product& prod
                                        WarpgroupTiling tiling) {
   tiling.slabs = ceil_div(product.weight.strips, ProductShape::kSlabStrips);
   // One launch counts its tiles in 32 bits.
-  const int64_t rows = std::min(product.rows, int64_t{kUnbounded} / (tiling.slabs * kClusterLimit) * kTile);
+  const int64_t rows = std::min(product.rows, int64_t{kUnbounded} / (tiling.slabs * kLargestCluster) * kTile);
   tiling.row_tiles = static_cast<int32_t>(ceil_div(rows, tiling.rows));
   tiling.band = std::min(kBandRows / tiling.rows, tiling.row_tiles);
   tiling.last_band = std::max(tiling.row_tiles % tiling.band, 1);

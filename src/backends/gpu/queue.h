@@ -13,7 +13,7 @@ class Workspace {
   Workspace(const Device& device, const Context& context) : device_(device), memory_(context.workspace) {}
 
   SplitSpace split_space() const;
-  /// As `RouteParams::counts`.
+  /// As `SortedPairs::counts`.
   int32_t* expert_counts() const { return split_space().arrivals; }
   /// Throws unless there are so many bytes.
   std::byte* scratch(int64_t bytes) const;
@@ -30,7 +30,7 @@ bool is_plain(const Matrix& input, const Norm& norm);
 void queue_normalize(const Device& device, Stream* stream, const Normalize& op,
                      const int32_t* order = nullptr);
 void queue_linear(const Device& device, const Context& context, const Linear& op);
-/// Returns false, with nothing queued, if a GEMM's epilogue cannot do this append.
+/// Returns false, with nothing queued, if only the general kernel can do this append.
 bool queue_fused(const Device& device, const Context& context, const Linear& projection,
                  const RotaryAppend& append);
 void queue_experts(const Device& device, const Context& context, const Experts& op);

@@ -11,12 +11,14 @@ namespace {
 /// The rows of its matrices are padded to whole vectors.
 struct ExpertsSpace {
   ExpertsSpace(int64_t tokens, const MixtureShape& shape, DType dtype, Carver& memory)
-      : results(memory.matrix(DType::float32, tokens * shape.chosen, round_up(shape.width, kVector))),
+      : results(memory.matrix(dtype, tokens * shape.chosen, round_up(shape.width, kVector))),
         hidden(memory.matrix(dtype, results.rows, round_up(shape.hidden, kVector))),
         normed(memory.matrix(dtype, tokens, results.columns)),
         logits(memory.matrix(DType::float32, tokens, shape.experts)),
-        sorted{memory.take<float>(results.rows), memory.take<int32_t>(shape.experts * tokens),
-               memory.take<ExpertTile>(ExpertTile::most_for(results.rows, shape.experts, kTile))} {}
+        sorted{.weights = memory.take<float>(results.rows),
+               .members = memory.take<int32_t>(shape.experts * tokens),
+               .experts = static_cast<int32_t>(shape.experts),
+               .tokens = static_cast<int32_t>(tokens)} {}
 
   /// Until the last projection writes it, it serves as the router's scratch, and then for reordered inputs.
   Matrix results;
@@ -33,8 +35,11 @@ class ExpertsQueue : ExpertsSpace {
         device_(device),
         context_(context),
         op_(op),
-        plan_(plan_experts(device, one_expert(op.up), one_expert(op.down), op.shape(), op.input.rows,
-                           op.orders != nullptr)) {}
+        plan_(plan_experts(
+            device, {one_expert(op.up), one_expert(op.down), op.shape(), op.input.rows, op.orders != nullptr},
+            context.kernel)) {
+    sorted.counts = Workspace(device, context).expert_counts();
+  }
 
   void queue() const { plan_.tile_rows == 0 ? queue_few_tokens() : queue_sorted(); }
 
@@ -64,14 +69,22 @@ class ExpertsQueue : ExpertsSpace {
     queue_router(columns_of(normed, 0, op_.input.columns), {});
     const RouteParams routing = route();
     launch_route(context_.stream, routing);
-    launch_tiled(context_.stream, plan_.up,
-                 product(op_.up, {.input = op_.orders ? routing.reordered : normed,
-                                  .gated = true,
-                                  .output = unpadded_hidden()}),
-                 projection(op_.up, op_.orders ? 1 : op_.routing.chosen));
-    launch_tiled(context_.stream, plan_.down, product(op_.down, {.input = hidden, .output = results}),
-                 projection(op_.down));
-    launch_add_results(context_.stream, {results, sorted.weights, op_.routing.chosen, op_.output});
+    ProductParams up = product(
+        op_.up,
+        {.input = op_.orders ? routing.reordered : normed, .gated = true, .output = unpadded_hidden()});
+    if (const PackedWeight down = one_expert(op_.down); down.format != Format::dense) up.next_weight = down;
+    launch_sorted(plan_.up, up, projection(op_.up, op_.orders ? 1 : op_.routing.chosen));
+    launch_sorted(plan_.down, product(op_.down, {.input = hidden, .output = results}), projection(op_.down));
+    launch_add_results(context_.stream, {results, sorted, op_.routing.chosen, op_.output});
+  }
+
+  void launch_sorted(const Plan& plan, ProductParams params, const ExpertProjection& experts) const {
+    params.warpgroups = plan.warpgroups;
+    if constexpr (TERCEL_WITH_HOPPER) {
+      if (plan.kernel == Kernel::expert_warpgroups)
+        return launch_expert_warpgroups(context_.stream, plan, params, experts);
+    }
+    launch_tiled(context_.stream, plan, params, experts);
   }
 
   void queue_router(const Matrix& input, const Norm& norm) const {
@@ -89,14 +102,10 @@ class ExpertsQueue : ExpertsSpace {
     return {.routing = op_.routing,
             .logits = static_cast<const float*>(logits.data),
             .choice_bias = op_.choice_bias,
-            .tokens = static_cast<int32_t>(logits.rows),
-            .tile_rows = plan_.tile_rows,
-            .most_tiles = plan_.most_tiles,
             .sorted = sorted,
-            .counts = Workspace(device_, context_).expert_counts(),
             .orders = op_.orders,
             .normed = columns_of(normed, 0, op_.input.columns),
-            .reordered = {results.data, normed.dtype, results.rows, normed.columns, normed.stride}};
+            .reordered = results};
   }
 
   static ProductParams product(const ExpertMatrices& matrices, Linear op) {
@@ -106,7 +115,7 @@ class ExpertsQueue : ExpertsSpace {
   }
 
   ExpertProjection projection(const ExpertMatrices& matrices, int32_t sharers = 1) const {
-    return {one_expert(matrices).strips, sharers, op_.gating, sorted};
+    return {one_expert(matrices).strips, sharers, op_.gating, sorted, std::max(plan_.tile_rows, 1)};
   }
 
   const Device& device_;

@@ -10,19 +10,33 @@
 namespace tercel::gpu {
 namespace {
 
-/// A product finishes a few neighbouring outputs at a time, so it never sees a whole head, and it trusts its
-/// indices.
-bool suits_epilogue(const RotaryAppend& op) {
-  constexpr int kAtOnce = ProductParams::kFinishedAtOnce;
+/// Whether an append can go a few neighbouring channels at a time, and trust its indices.
+bool goes_by_vectors(const RotaryAppend& op, int32_t channels) {
   const bool rotates_pairs =
       op.rotary.size == 0 || (op.rotary.interleaved && op.rotary.dtype == DType::float32 && op.positions);
   const bool suits_cache = op.key_cache.dtype == DType::float8
                                ? is_aligned(op.key_cache) && is_aligned(op.value_cache)
                                : op.key_cache.dtype == op.keys.dtype;
   return rotates_pairs && op.slots && std::has_single_bit(static_cast<uint32_t>(op.pages.size)) &&
-         !op.status && op.shape.head_size % kAtOnce == 0 && op.rotary.size % kAtOnce == 0 && suits_cache &&
-         op.value_cache.dtype == op.key_cache.dtype && op.query_norm.kind == Norm::Kind::none &&
+         !op.status && op.shape.head_size % channels == 0 && op.rotary.size % channels == 0 && suits_cache &&
+         op.value_cache.dtype == op.key_cache.dtype;
+}
+
+/// A GEMM's epilogue never sees a whole head, so it cannot norm one.
+bool suits_epilogue(const RotaryAppend& op) {
+  return goes_by_vectors(op, ProductParams::kFinishedAtOnce) && op.query_norm.kind == Norm::Kind::none &&
          op.key_norm.kind == Norm::Kind::none;
+}
+
+bool suits_normed_append(const RotaryAppend& op) {
+  constexpr int32_t kLargestHead = 32 * kVector;  // for the smallest warp
+  const auto is_rms = [](const Norm& norm) {
+    return norm.kind == Norm::Kind::rms && !norm.bias && is_aligned(norm.weight, {});
+  };
+  return goes_by_vectors(op, kVector) && op.shape.head_size <= kLargestHead && is_rms(op.query_norm) &&
+         is_rms(op.key_norm) && op.queries.dtype != DType::float32 && is_aligned(op.queries) &&
+         is_aligned(op.key_cache) && is_aligned(op.value_cache) &&
+         is_aligned(op.rotary.cosines, {2 * op.rotary.stride}) && is_aligned(op.rotary.sines, {});
 }
 
 bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
@@ -213,7 +227,7 @@ bool queue_fused(const Device& device, const Context& context, const Linear& pro
   const int32_t head_size = append.shape.head_size;
   bool is_fused = suits_epilogue(append);
   for_each_part(projection, [&](const Linear&, int64_t first) { is_fused &= first % head_size == 0; });
-  if (!is_fused) return false;
+  if (!is_fused && !suits_normed_append(append)) return false;
   for_each_part(projection, [&](const Linear& part, int64_t first) {
     // The epilogue finds its KV heads by counting past the query heads, and a later part starts further on.
     RotaryAppend shifted = append;
@@ -221,11 +235,12 @@ bool queue_fused(const Device& device, const Context& context, const Linear& pro
     const bool is_last = first + part.output.columns == projection.output.columns;
     ProductQueue(device, context)
         .multiply({.op = part,
-                   .appends = true,
+                   .appends = is_fused,
                    .append = shifted,
                    .head_size = head_size,
                    .lookahead = is_last ? plan_cache_lookahead(append) : CacheLookahead{}});
   });
+  if (!is_fused) launch_normed_append(context.stream, append);
   return true;
 }
 

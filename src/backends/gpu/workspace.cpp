@@ -7,7 +7,7 @@ namespace tercel::gpu {
 namespace {
 
 int64_t counter_bytes(const Device& device) {
-  return round_up(std::max<int64_t>(max_split_blocks(device.multiprocessors), Routing::kMostExperts + 1) * 4,
+  return round_up(std::max<int64_t>(max_split_blocks(device.multiprocessors), Routing::kMostExperts) * 4,
                   256);
 }
 int64_t split_bytes(const Device& device) {

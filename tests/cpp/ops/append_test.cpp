@@ -101,6 +101,47 @@ TEST_P(AppendTest, NormsRotatesAndCrossesPagesAsTheReferenceDoes) {
   }
 }
 
+TEST_P(AppendTest, NormsTheHeadsOfItsOwnProjection) {
+  for (const auto& [size, rotated] : {std::pair{24, 16}, {128, 128}, {256, 64}, {8, 0}}) {
+    const HeadShape shape{3, 1, size};
+    const int64_t width = int64_t{5} * size;
+    const int32_t pairs = rotated / 2;
+    EXPECT_TRUE(matches_reference([&](Device& on) {
+      const auto norm = [&](uint32_t seed) {
+        return Norm{Norm::Kind::rms, on.put(random_floats(shape.head_size, seed)), nullptr, 1e-6};
+      };
+      const auto cache = [&] {
+        const int64_t head = shape.head_size;
+        return Heads{on.put(Floats(12 * head, 7), dtype), dtype, 4 * head, head, 4 * head};
+      };
+      const Matrix output = on.blank(3, width, dtype);
+      const RotaryAppend append{
+          .shape = shape,
+          .query_norm = norm(1),
+          .key_norm = norm(2),
+          .rotary = rotary_over(on.put(random_floats(20 * pairs + 1, 3, 0.5)), 2 * pairs, true),
+          .key_cache = cache(),
+          .value_cache = cache(),
+          .pages = {.size = 4},
+          .positions = on.put(Ints{9, 0, 4}),
+          .slots = on.put(Ints{5, -1, 11})};
+      on->project_qkv(on.context(),
+                      {.input = on.matrix(random_floats(3 * 16, 4), 16, dtype),
+                       .weight = on.pack(dense_matrix(random_floats(width * 16, 5, 0.25), 16, dtype)),
+                       .output = output},
+                      append);
+      Floats results;
+      const Floats qkv = on.fetch(output);
+      for (auto row = qkv.begin(); row != qkv.end(); row += width)
+        results.insert(results.end(), row, row + width / 5 * 3);
+      for (const Heads& heads : {append.key_cache, append.value_cache})
+        std::ranges::copy(on.fetch(heads.data, dtype), std::back_inserter(results));
+      return results;
+    })) << "heads of "
+        << size;
+  }
+}
+
 TEST_P(AppendTest, NeverPassesTheCapacity) {
   using Outcome = std::pair<Status, int64_t>;
   EXPECT_EQ(outcome(ones_after({255}, 256)), Outcome(Status::ok, 1));

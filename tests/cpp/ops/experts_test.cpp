@@ -12,6 +12,15 @@ namespace {
 
 using MakeMatrix = std::function<HostMatrix(int64_t outputs, int64_t inputs)>;
 
+MakeMatrix of_codes(CodeType type, int64_t group, bool symmetric) {
+  return
+      [=](int64_t outputs, int64_t inputs) { return random_codes(type, outputs, inputs, group, symmetric); };
+}
+
+MakeMatrix of_blocks(BlockType type) {
+  return [=](int64_t outputs, int64_t inputs) { return random_blocks(type, outputs, inputs); };
+}
+
 /// A mixture whose router only reads off the start of a token. So the tests choose the logits, and no
 /// device's rounding can change a token's experts.
 struct Problem {
@@ -127,17 +136,9 @@ TEST_P(ExpertsTest, EachExpertMayReorderItsInputs) {
 }
 
 TEST_P(ExpertsTest, TakesEveryKindOfRecord) {
-  const auto codes = [](CodeType type, int64_t group, bool symmetric) -> MakeMatrix {
-    return [=](int64_t outputs, int64_t inputs) {
-      return random_codes(type, outputs, inputs, group, symmetric);
-    };
-  };
-  const auto blocks = [](BlockType type) -> MakeMatrix {
-    return [=](int64_t outputs, int64_t inputs) { return random_blocks(type, outputs, inputs); };
-  };
   for (const MakeMatrix& make :
-       {codes(CodeType::int4, 128, true), codes(CodeType::int4, 32, false), codes(CodeType::fp8, 128, true),
-        blocks(BlockType::mxfp4), blocks(BlockType::q5_1)})
+       {of_codes(CodeType::int4, 128, true), of_codes(CodeType::int4, 32, false),
+        of_codes(CodeType::fp8, 128, true), of_blocks(BlockType::mxfp4), of_blocks(BlockType::q5_1)})
     expect_right({.routing = {3, 2}, .width = 160, .hidden = 32, .has_biases = true, .make = make}, {1, 4});
 }
 
@@ -159,6 +160,26 @@ TEST_P(ExpertsTest, ATokenHasTheBitsThatItHasAlone) {
   for (const int64_t count : {1, 5}) {
     const int64_t size = count * problem.width;
     EXPECT_EQ(problem.run(device, {input.end() - size, input.end()}), Floats(all.end() - size, all.end()));
+  }
+}
+
+/// Hopper has a kernel of its own, whose products are as wide as a tile is tall, and whose blocks take
+/// several tiles each.
+TEST_P(ExpertsTest, EveryKernelGivesTheSameBits) {
+  if (!device->info().runs_ahead) GTEST_SKIP() << "only a GPU has several kernels";
+  const bool is_real = GetParam().device == "cuda";
+  Device portable({GetParam().device, dtype, "linear/short-tiles"});
+  for (const MakeMatrix& make :
+       {MakeMatrix(), of_codes(CodeType::int4, 128, true), of_blocks(BlockType::q5_1)}) {
+    const Problem problem{.routing = {is_real ? 24 : 2, 2},
+                          .width = is_real ? 608 : 32,
+                          .hidden = is_real ? 416 : 32,
+                          .has_biases = true,
+                          .make = make};
+    for (const int64_t count : is_real ? Ints{1, 60, 700, 2300} : Ints{1, 20}) {
+      const Floats input = problem.tokens(count);
+      EXPECT_TRUE(problem.run(device, input) == problem.run(portable, input)) << count << " tokens";
+    }
   }
 }
 

@@ -69,6 +69,12 @@ TERCEL_DEVICE uint32_t shuffle(uint32_t word, int lane) {
 }
 TERCEL_DEVICE uint32_t shuffle_xor(uint32_t word, int mask) { return shuffle(word, lane_index() ^ mask); }
 
+TERCEL_DEVICE uint32_t max_of_lanes(uint32_t word) {
+  TERCEL_UNROLL
+  for (int bit = 1; bit < Lanes::kCount; bit *= 2) word = max(word, shuffle_xor(word, bit));
+  return word;
+}
+
 /// `shuffle_xor` by 16, without a trip through the shared memory's unit.
 TERCEL_DEVICE uint32_t from_other_half(uint32_t word) {
 #if defined(__GFX11__)
@@ -82,6 +88,7 @@ TERCEL_DEVICE void await_predecessor_only() {}
 TERCEL_DEVICE void release_successor() {}
 TERCEL_DEVICE void await_predecessor() {}
 TERCEL_DEVICE void forgo_predecessor() {}
+TERCEL_DEVICE void forget_cached() {}
 
 // ---- Memory
 
@@ -122,8 +129,8 @@ TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
   return __hip_atomic_fetch_add(counter, 1, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
 }
 
-TERCEL_DEVICE int32_t increment_shared(int32_t* counter) {
-  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+TERCEL_DEVICE int32_t increment(int32_t* counter) {
+  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 // ---- Numbers

@@ -15,6 +15,24 @@ std::vector<const void*>& entry_points() {
   return all;
 }
 
+/// As `Device::clusters`. Any kernel can stand in, since shared memory alone keeps its blocks apart.
+int32_t count_clusters(int32_t size) {
+  constexpr int kSharedBytes = kHopperSharedBytes - kBlockOverheadBytes;
+  const void* entry = entry_points().front();
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+        "looking for a GPU");
+  cudaLaunchAttribute cluster{.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(size), 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = dim3(size),
+                                  .blockDim = dim3(1),
+                                  .dynamicSmemBytes = kSharedBytes,
+                                  .attrs = &cluster,
+                                  .numAttrs = 1};
+  int count = 0;
+  check(cudaOccupancyMaxActiveClusters(&count, entry, &config), "looking for a GPU");
+  return count;
+}
+
 }  // namespace
 
 Device open_device() {
@@ -29,7 +47,10 @@ Device open_device() {
   int kilohertz = 0;
   check(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, 0), "looking for a GPU");
   const double bandwidth = 2e3 * kilohertz * properties.memoryBusWidth / 8;  // two transfers a cycle
-  return {"cuda", properties.name, properties.multiProcessorCount, bandwidth, properties.major == 9};
+  Device device{"cuda", properties.name, properties.multiProcessorCount, bandwidth, properties.major == 9};
+  for (int32_t size = 1; device.is_hopper && size <= kLargestCluster; ++size)
+    device.clusters[size] = count_clusters(size);
+  return device;
 }
 
 void load_device_kernels() {

@@ -33,6 +33,7 @@ using emulator::thread_index;
 
 inline void await_predecessor_only() { await_predecessor(); }
 inline void forgo_predecessor() { await_predecessor(); }
+inline void forget_cached() {}
 inline void release_successor() {}
 
 inline int lane_index() { return thread_index() % Lanes::kCount; }
@@ -50,6 +51,11 @@ inline uint32_t shuffle(uint32_t word, int lane) {
 
 inline uint32_t shuffle_xor(uint32_t word, int mask) { return shuffle(word, lane_index() ^ mask); }
 
+inline uint32_t max_of_lanes(uint32_t word) {
+  for (int bit = 1; bit < Lanes::kCount; bit *= 2) word = std::max(word, shuffle_xor(word, bit));
+  return word;
+}
+
 inline void prefetch(const void* start, int bytes = 1) {
   static_cast<void>(static_cast<const volatile char*>(start)[bytes - 1]);
 }
@@ -59,7 +65,7 @@ struct Pace {
 };
 inline void touch(const int32_t* word) { prefetch(word); }
 inline int32_t increment_in_order(int32_t* counter) { return (*counter)++; }
-inline int32_t increment_shared(int32_t* counter) { return (*counter)++; }
+inline int32_t increment(int32_t* counter) { return (*counter)++; }
 
 template <class T>
 float to_float(T value) {

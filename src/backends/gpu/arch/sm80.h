@@ -45,6 +45,8 @@ TERCEL_DEVICE uint32_t shuffle(uint32_t word, int lane) { return __shfl_sync(~0U
 /// The word of the lane whose index differs from this one's by `mask`.
 TERCEL_DEVICE uint32_t shuffle_xor(uint32_t word, int mask) { return __shfl_xor_sync(~0U, word, mask); }
 
+TERCEL_DEVICE uint32_t max_of_lanes(uint32_t word) { return __reduce_max_sync(~0U, word); }
+
 /// Blocks until the previous kernel has finished.
 TERCEL_DEVICE void await_predecessor_only() {
 #if __CUDA_ARCH__ >= 900
@@ -62,6 +64,14 @@ TERCEL_DEVICE void release_successor() {
 TERCEL_DEVICE void await_predecessor() {
   await_predecessor_only();
   release_successor();
+}
+
+/// For a kernel that reads, before it waits, what was finished before the previous kernel released it. The
+/// multiprocessor's cache may still hold older values.
+TERCEL_DEVICE void forget_cached() {
+#if __CUDA_ARCH__ >= 900
+  __threadfence();
+#endif
 }
 
 /// For a block that leaves with no work done. Other blocks of its kernel must do the waiting.
@@ -236,7 +246,7 @@ TERCEL_DEVICE int32_t increment_in_order(int32_t* counter) {
 }
 
 /// Returns the old value.
-TERCEL_DEVICE int32_t increment_shared(int32_t* counter) { return atomicAdd(counter, 1); }
+TERCEL_DEVICE int32_t increment(int32_t* counter) { return atomicAdd(counter, 1); }
 
 // ---- Numbers
 

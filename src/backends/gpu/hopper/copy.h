@@ -52,6 +52,16 @@ TERCEL_DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& ba
       : "memory");
 }
 
+/// Like `copy_async`, for one word.
+TERCEL_DEVICE void copy_word_async(void* to, const int32_t* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+/// The barrier gets one of its arrivals once all of this thread's `copy_async` so far have landed.
+TERCEL_DEVICE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
+}
+
 /// Has the L2 cache add to four aligned floats, so that this thread need not wait to read them.
 TERCEL_DEVICE void add_in_memory(float* to, const float (&addends)[4]) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(addends[0]), "f"(addends[1]),

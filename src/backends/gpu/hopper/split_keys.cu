@@ -18,7 +18,6 @@ class MappedLeaves {
  public:
   using Params = MappedAttention;
   static constexpr bool kDealsChannels = kIsFp8;
-  static constexpr int kSlotReads = 16;
 
   TERCEL_DEVICE static void set_up(const Params& params) {
     if (lane_index() == 0) {

@@ -15,10 +15,9 @@ constexpr int kGroupThreads = kGroupWarps * Lanes::kCount;
 TERCEL_DEVICE int group_index() { return uniform(thread_index() / kGroupThreads); }
 
 /// A block's first warpgroup only starts copies, and gives most of its registers to the `kConsumers` others.
-template <int kConsumers>
+template <int kConsumers, int kProducer = kConsumers == 2 ? 40 : 32>
 struct Registers {
   static constexpr int kAtLaunch = 65536 / ((kConsumers + 1) * kGroupThreads) / 8 * 8;
-  static constexpr int kProducer = kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumer = ((kConsumers + 1) * kAtLaunch - kProducer) / kConsumers / 8 * 8;
 
   TERCEL_DEVICE static void give() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducer)); }
@@ -55,6 +54,8 @@ TERCEL_DEVICE void await_products() {
 }
 
 /// Stops the compiler from moving any use of these registers across this point.
+TERCEL_DEVICE void pin(int& word) { asm volatile("" : "+r"(word)); }
+
 template <int kTiles>
 TERCEL_DEVICE void pin(Sums (&tiles)[kTiles]) {
   TERCEL_UNROLL
@@ -115,11 +116,12 @@ TERCEL_DEVICE void multiply_async(Sums* z, uint64_t x, uint64_t y) {
 /// Starts Z += X Y^T, with X in registers. If Y `kIsTransposed`, each of its panels' rows holds one k.
 template <class T, int kTiles, bool kIsTransposed>
 TERCEL_DEVICE void multiply_async(Sums* z, const Operand<T>& x, uint64_t y) {
-  static_assert(16 % kTiles == 0);
+  static_assert(16 % kTiles == 0 || kTiles == 6);
 #define TERCEL_X_Y "r"(x.pairs[0]), "r"(x.pairs[1]), "r"(x.pairs[2]), "r"(x.pairs[3]), "l"(y), "n"(int{kIsTransposed})
   TERCEL_WGMMA(1, 16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", TERCEL_X_Y);
   TERCEL_WGMMA(2, 32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", TERCEL_X_Y);
   TERCEL_WGMMA(4, 64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", TERCEL_X_Y);
+  TERCEL_WGMMA(6, 96, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53", TERCEL_X_Y);
   TERCEL_WGMMA(8, 128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", TERCEL_X_Y);
   TERCEL_WGMMA(16, 256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", TERCEL_X_Y);
 }

@@ -10,7 +10,6 @@ class CopiedLeaves {
  public:
   using Params = AttentionParams;
   static constexpr bool kDealsChannels = false;
-  static constexpr int kSlotReads = 8;  ///< that the last block has the registers to keep under way
 
   TERCEL_DEVICE static void set_up(const Params&) {}
   TERCEL_DEVICE CopiedLeaves(const Params&, const Block& block) : block_(block) {}

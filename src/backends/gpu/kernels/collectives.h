@@ -69,18 +69,6 @@ struct Team {
   }
 };
 
-/// Calls `f` with each index below `count`, shared among a block's threads, which then meet.
-struct AcrossBlock {
-  template <class F>
-  TERCEL_DEVICE void operator()(int count, const F& f) const {
-    TERCEL_LOOP
-    for (int i = thread_index(); i < count; i += threads) f(i);
-    sync_block();
-  }
-
-  int threads;
-};
-
 /// Whether this is the last of `blocks` to get here. If so it sees all that they wrote, and the counter is
 /// zero again. `flag` is any word of shared memory that is no longer needed.
 TERCEL_DEVICE bool is_last_to_arrive(int32_t* counter, int blocks, int32_t* flag) {

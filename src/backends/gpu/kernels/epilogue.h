@@ -64,7 +64,7 @@ struct EpilogueForm {
             params.appends,
             params.output_is_whole,
             op.addend.data != nullptr,
-            params.append.key_cache.dtype == DType::float8};
+            params.appends && params.append.key_cache.dtype == DType::float8};
   }
   bool operator==(const EpilogueForm&) const = default;
 
@@ -108,6 +108,13 @@ class Epilogue {
     const float* by = turn.at;
     return {fmaf(y.at[0], by[0], -y.at[1] * by[2]), fmaf(y.at[1], by[0], y.at[0] * by[2]),
             fmaf(y.at[2], by[1], -y.at[3] * by[3]), fmaf(y.at[3], by[1], y.at[2] * by[3])};
+  }
+
+  TERCEL_DEVICE static void write_codes(void* to, const Values& y) {
+    uint32_t codes = 0;
+    TERCEL_UNROLL
+    for (int i = 0; i < kWidth; ++i) codes |= uint32_t{Float8(y.at[i]).bits} << 8 * i;
+    *static_cast<uint32_t*>(to) = codes;
   }
 
   Epilogue() = default;
@@ -166,13 +173,6 @@ class Epilogue {
                                             addend.dtype, params.outputs - output_);
     TERCEL_UNROLL
     for (int i = 0; i < kWidth; ++i) y.at[i] += more.at[i];
-  }
-
-  TERCEL_DEVICE static void write_codes(void* to, const Values& y) {
-    uint32_t codes = 0;
-    TERCEL_UNROLL
-    for (int i = 0; i < kWidth; ++i) codes |= uint32_t{Float8(y.at[i]).bits} << 8 * i;
-    *static_cast<uint32_t*>(to) = codes;
   }
 
   TERCEL_DEVICE void prepare_append(const RotaryAppend& op, EpilogueForm form, int64_t row,

@@ -5,41 +5,53 @@
 
 namespace tercel::gpu {
 
-/// Writes what four neighbouring sums of one pair come to. `output` counts within the expert. The next
-/// projection reads the padding of gated rows too, so that becomes zeros.
-TERCEL_DEVICE void finish_pair(const ProductParams& params, const ExpertProjection& projection, int64_t pair,
-                               int output, Epilogue::Values sums) {
-  const Matrix& to = params.op.output;
-  const int column = params.op.gated ? output / 2 : output;
-  if (column >= to.stride) return;
-  void* place = element(to.data, to.dtype, pair * to.stride + column);
-  sums = Epilogue::in_full(params, sums);
-  if (!params.op.gated) return write_vector(place, DType::float32, kWhole, sums);
+/// A pair's result is rounded to the weight's type, which halves the traffic of a prefill's largest matrix.
+/// In this unit, float16 has room for the huge values that a few experts add to the residual stream.
+constexpr float kResultUnit = 16;
 
-  const Gating& gating = projection.gating;
-  if (gating.limit > 0) {
-    gating.clamp(sums.at[0], sums.at[1]);
-    gating.clamp(sums.at[2], sums.at[3]);
-  }
-  const Vector<2> gated = Epilogue::gate(sums, gating.activation, {});
-  *static_cast<uint32_t*>(place) =
-      narrow_pair(column < to.columns ? gated.at[0] : 0, column + 1 < to.columns ? gated.at[1] : 0, to.dtype);
+TERCEL_DEVICE float in_result_unit(const ProductParams& params, float sum) {
+  return sum * (params.weight.unit * (1 / kResultUnit));
 }
 
-/// Adds `weight(rank) * result(rank)` to four neighbouring values of a token's output, for each rank in turn.
-template <class WeightOf, class ResultOf>
-TERCEL_DEVICE void add_results(const Matrix& output, int64_t token, int column, int chosen,
-                               const WeightOf& weight, const ResultOf& result) {
-  const int count = static_cast<int>(output.columns) - column;
-  if (count <= 0) return;
-  float* place = static_cast<float*>(output.data) + token * output.stride + column;
-  Epilogue::Values total = read_vector<Epilogue::kWidth>(place, DType::float32, count);
-  for (int rank = 0; rank < chosen; ++rank) {
-    const Epilogue::Values values = result(rank);
+/// A token's results are added to its output from the best expert's to the worst's.
+TERCEL_DEVICE float add_result(float total, float weight, float result) {
+  return fmaf(weight * kResultUnit, result, total);
+}
+
+/// Writes what four neighbouring sums of a pair come to, for any number of pairs.
+class PairEpilogue {
+ public:
+  /// `output` counts within the expert.
+  TERCEL_DEVICE PairEpilogue(const ProductParams& params, int output)
+      : params_(params), to_(params.op.output), column_(params.op.gated ? output / 2 : output) {}
+
+  TERCEL_DEVICE void write_plain(int pair, Epilogue::Values sums, DType dtype) const {
     TERCEL_UNROLL
-    for (int i = 0; i < Epilogue::kWidth; ++i) total.at[i] = fmaf(weight(rank), values.at[i], total.at[i]);
+    for (float& sum : sums.at) sum = in_result_unit(params_, sum);
+    if (column_ < to_.stride) write_vector(place(pair), dtype, kWhole, sums);
   }
-  write_vector(place, DType::float32, count, total);
-}
+
+  /// The next projection reads the padding of these rows too, so that becomes zeros.
+  TERCEL_DEVICE void write_gated(int pair, Epilogue::Values sums, const Gating& gating, DType dtype) const {
+    sums = Epilogue::in_full(params_, sums);
+    if (gating.limit > 0) {
+      gating.clamp(sums.at[0], sums.at[1]);
+      gating.clamp(sums.at[2], sums.at[3]);
+    }
+    const Vector<2> gated = Epilogue::gate(sums, gating.activation, {});
+    const uint32_t both = narrow_pair(column_ < to_.columns ? gated.at[0] : 0,
+                                      column_ + 1 < to_.columns ? gated.at[1] : 0, dtype);
+    if (column_ < to_.stride) *static_cast<uint32_t*>(place(pair)) = both;
+  }
+
+ private:
+  TERCEL_DEVICE void* place(int pair) const {
+    return static_cast<uint16_t*>(to_.data) + column_ + int64_t{pair} * static_cast<int>(to_.stride);
+  }
+
+  const ProductParams& params_;
+  const Matrix& to_;
+  int column_;
+};
 
 }  // namespace tercel::gpu

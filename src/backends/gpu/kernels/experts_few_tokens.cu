@@ -6,7 +6,7 @@
 #include "backends/gpu/kernels/expert_epilogue.h"
 #include "backends/gpu/kernels/norm.h"
 #include "backends/gpu/kernels/strip_stream.h"
-#include "core/routing.h"
+#include "backends/gpu/kernels/warp_router.h"
 
 namespace tercel::gpu {
 namespace {
@@ -20,48 +20,54 @@ class FewExperts {
   static constexpr int kSharedBytes = portable_shared_bytes(kFamily);  // but for Hopper's plans
 
   TERCEL_DEVICE static void run(const Params& params) {
-    const FewExperts block(params);
-    // The second projection starts only once the first has seen the router finish.
+    FewExperts block(params);
+    // The first projection starts only once the router has seen the token finished, and the second once the
+    // first has seen the router finish.
     const bool is_first = params.product.op.gated;
-    if (is_first) await_predecessor();
-    block.choose();
-    StripStream<Weights> stream(params.product.weight, block.tiling_.ring, block.walk(),
-                                block.input(is_first ? 0 : block.rank()), 1);
-    const auto opening = [&](int strip) { return first_sums(params.product, strip, 0); };
-    const Sums first = opening(stream.first_strip());
+    forget_cached();
     if (is_first) {
       block.norm_token();
-    } else {
+      await_predecessor_only();
+    }
+    block.choose();
+    sync_block();
+    const int origin = uniform(block.router().experts[block.rank_]) * params.projection.strips;
+    block.stream_.start(origin);
+    const auto opening = [&](int strip) { return first_sums(params.product, origin + strip, 0); };
+    const Sums first = opening(block.stream_.first_strip());
+    if (!is_first) {
       block.weigh();
-      await_predecessor();
+      await_predecessor_only();
       block.fetch_hidden();
     }
-    sync_block();
+    release_successor();
 
-    stream.multiply(first, opening, [&](int strip, const Sums& total) { block.keep(strip, total); });
+    block.stream_.multiply(first, opening, [&](int strip, const Sums& sums) { block.keep(strip, sums); });
     sync_block();
     is_first ? block.finish_pairs() : block.add_experts();
   }
 
  private:
   using T = typename Weights::Value;
-  static constexpr int kHeld = 2;
+  static constexpr int kHeld = 4;
 
+  /// A *crew* has a warp for each rank.
   TERCEL_DEVICE explicit FewExperts(const Params& params)
       : params_(params),
         product_(params.product),
         tiling_(product_.few_rows),
         token_(block_index() / tiling_.blocks),
-        strips_(strips_of_block(tiling_, block_index() % tiling_.blocks)) {}
+        strips_(strips_of_block(tiling_, block_index() % tiling_.blocks)),
+        crew_(uniform(warp_index()) / chosen()),
+        rank_(uniform(warp_index()) - crew_ * chosen()),
+        stream_(product_.weight, tiling_.ring,
+                {{crew_ < tiling_.crews ? strips_.begin + crew_ : strips_.end, strips_.end},
+                 tiling_.crews,
+                 {0, product_.weight.chunks}},
+                input(product_.op.gated ? 0 : rank_), 1) {}
 
   TERCEL_DEVICE int threads() const { return tiling_.warps * kLanes; }
   TERCEL_DEVICE int chosen() const { return params_.route.routing.chosen; }
-  /// Of this warp's expert. A *crew* has a warp for each rank.
-  TERCEL_DEVICE int rank() const { return uniform(warp_index()) % chosen(); }
-  /// The first of the block's strips in this warp's expert.
-  TERCEL_DEVICE int first_strip() const {
-    return uniform(router().experts[rank()]) * params_.projection.strips + strips_.begin;
-  }
 
   TERCEL_DEVICE T* input(int row) const {
     return reinterpret_cast<T*>(shared_memory()) +
@@ -78,19 +84,13 @@ class FewExperts {
 
   TERCEL_DEVICE void choose() const {
     const RouteParams& route = params_.route;
+    if (uniform(warp_index()) > 0) return;
     router().choose(route.routing, route.logits + token_ * route.routing.experts, route.choice_bias,
-                    AcrossBlock{threads()});
+                    AcrossWarp{});
   }
 
   TERCEL_DEVICE void weigh() const {
     if (thread_index() < chosen()) router().weigh(params_.route.routing, thread_index());
-  }
-
-  TERCEL_DEVICE RecordWalk walk() const {
-    const int crew = uniform(warp_index()) / chosen();
-    const int first = first_strip();
-    const int end = first + strips_.size();
-    return {{crew < tiling_.crews ? first + crew : end, end}, tiling_.crews, {0, product_.weight.chunks}};
   }
 
   TERCEL_DEVICE void norm_token() const {
@@ -102,46 +102,57 @@ class FewExperts {
     const Team team{norm_warps(token.columns, kLanes), sums(0)};
     const NormRow row(staging, team.index(), team);
     const int width = team.index() == 0 ? static_cast<int>(token.columns) : 0;
-    product_.input_is_plain ? row.normalize_plain(NormRow::Held<kHeld>(op.norm.weight, width, team))
-                            : row.normalize();
+    const NormRow::Held<kHeld> weights(op.norm.weight, product_.input_is_plain ? width : 0, team);
+    product_.input_is_plain ? row.normalize_plain(weights) : row.normalize();
   }
 
+  /// The first crew does that, each warp for its own rank. The residual comes into the cache meanwhile.
   TERCEL_DEVICE void fetch_hidden() const {
-    TERCEL_LOOP
-    for (int rank = 0; rank < chosen(); ++rank) fetch_row(product_, token_ * chosen() + rank, input(rank), 0);
+    if (crew_ == 0) fetch_row(product_, token_ * chosen() + rank_, input(rank_), 0, lane_index(), kLanes);
     commit_copies();
+    if (thread_index() < columns()) touch(reinterpret_cast<const int32_t*>(residual()) + thread_index());
     await_copies<0>();
+    sync_block();
   }
 
+  /// The second projection's results are rounded as a batch's are.
   TERCEL_DEVICE void keep(int strip, const Sums& total) const {
-    float* to = sums(rank()) + (strip - first_strip()) * kTile;
+    float* to = sums(rank_) + (strip - strips_.begin) * kTile;
     for_each_sum(total, [&](int output, int row, float sum) {
-      if (row == 0) to[output] = sum;
+      const auto rounded = static_cast<uint16_t>(make_pair<T>(in_result_unit(product_, sum), 0));
+      if (row == 0) to[output] = product_.op.gated ? sum : to_float(bits_as<T>(rounded));
     });
   }
 
-  TERCEL_DEVICE Epilogue::Values sums_at(int rank, int output) const {
-    return read_vector<Epilogue::kWidth>(sums(rank) + output, DType::float32, kWhole);
+  TERCEL_DEVICE void finish_pairs() const {
+    if (crew_ > 0) return;
+    TERCEL_LOOP
+    for (int i = lane_index() * Epilogue::kWidth; i < strips_.size() * kTile;
+         i += kLanes * Epilogue::kWidth) {
+      PairEpilogue(product_, strips_.begin * kTile + i)
+          .write_gated(token_ * chosen() + rank_,
+                       read_vector<Epilogue::kWidth>(sums(rank_) + i, DType::float32, kWhole),
+                       params_.projection.gating, dtype_of<T>());
+    }
   }
 
-  TERCEL_DEVICE void finish_pairs() const {
-    const int outputs = strips_.size() * kTile;
-    TERCEL_LOOP
-    for (int i = thread_index() * Epilogue::kWidth; i < chosen() * outputs;
-         i += threads() * Epilogue::kWidth) {
-      finish_pair(product_, params_.projection, token_ * chosen() + i / outputs,
-                  strips_.begin * kTile + i % outputs, sums_at(i / outputs, i % outputs));
-    }
+  /// The block's share of the token's output.
+  TERCEL_DEVICE float* residual() const {
+    const Matrix& output = product_.op.output;
+    return static_cast<float*>(output.data) + token_ * output.stride + strips_.begin * kTile;
+  }
+  TERCEL_DEVICE int columns() const {
+    return std::min(strips_.end * kTile, static_cast<int>(product_.op.output.columns)) -
+           strips_.begin * kTile;
   }
 
   TERCEL_DEVICE void add_experts() const {
     TERCEL_LOOP
-    for (int i = thread_index() * Epilogue::kWidth; i < strips_.size() * kTile;
-         i += threads() * Epilogue::kWidth) {
-      add_results(
-          product_.op.output, token_, strips_.begin * kTile + i, chosen(),
-          [&](int rank) { return router().weights[rank]; },
-          [&](int rank) { return Epilogue::in_full(product_, sums_at(rank, i)); });
+    for (int i = thread_index(); i < columns(); i += threads()) {
+      float total = residual()[i];
+      for (int rank = 0; rank < chosen(); ++rank)
+        total = add_result(total, router().weights[rank], sums(rank)[i]);
+      residual()[i] = total;
     }
   }
 
@@ -150,6 +161,9 @@ class FewExperts {
   const FewRowsTiling& tiling_;
   int token_;
   Range strips_;  ///< the block's, within an expert
+  int crew_;
+  int rank_;  ///< of this warp's expert
+  StripStream<Weights> stream_;
 };
 
 }  // namespace

@@ -20,6 +20,7 @@ class FewRows {
 
   TERCEL_DEVICE static void run(const Params& params) {
     FewRows block(params);
+    block.stream_.start();
     const Sums opening = first_sums(params, block.stream_.first_strip(), block.split_);
     const Team team{norm_warps(params.op.input.columns, kLanes), block.sums(0, 0)};
     const NormRow::Held<kHeld> norm_weights(
@@ -38,7 +39,8 @@ class FewRows {
     sync_block();
     while (ending.row < block.rows_) {
       block.finish(ending);
-      ending = block.locate(place += block.threads());
+      if ((place += block.threads()) >= block.rows_ * block.endings_across()) break;
+      ending = block.locate(place);
       block.prepare(ending);
     }
   }
@@ -98,7 +100,7 @@ class FewRows {
     const int width = weight_.padded_inputs();
     if (params_.input_is_ready) {
       TERCEL_LOOP
-      for (int row = 0; row < rows_; ++row) fetch_row(params_, row, input(), row);
+      for (int row = 0; row < rows_; ++row) fetch_row(params_, row, input(), row, thread_index(), threads());
       commit_copies();
       await_copies<0>();
     } else {
@@ -121,9 +123,11 @@ class FewRows {
         });
   }
 
+  TERCEL_DEVICE int endings_across() const { return strips_.size() * (kTile / Epilogue::kWidth); }
+
   /// The block's endings are numbered row by row.
   TERCEL_DEVICE Ending locate(int place) const {
-    const int across = strips_.size() * (kTile / Epilogue::kWidth);
+    const int across = endings_across();
     const int output = place % across * Epilogue::kWidth;
     return {place / across, output, {params_, EpilogueForm::of(params_), strips_.begin * kTile + output}};
   }

@@ -5,6 +5,7 @@
 // For experts, a tile's rows are pairs of one expert, which are gathered on their way in and scattered on
 // their way out.
 #include "backends/gpu/kernels/expert_epilogue.h"
+#include "backends/gpu/kernels/expert_tiles.h"
 #include "backends/gpu/kernels/formats.h"
 
 namespace tercel::gpu {
@@ -30,7 +31,7 @@ struct TilePlace {
   /// Neighbouring blocks share their inputs. Any tiles that are left over come last.
   TERCEL_DEVICE static TilePlace among_experts(const ExpertProjection& experts) {
     const int across = ceil_div(experts.strips, TiledShape::kStrips);
-    const ExpertTile tile = experts.sorted.tiles[block_in_order() / across];
+    const ExpertTile tile = ExpertTiles(experts)[block_in_order() / across];
     const int strip = block_in_order() % across * TiledShape::kStrips;
     return {tile.first, tile.rows, strip * kTile, tile.expert * experts.strips + strip};
   }
@@ -209,12 +210,14 @@ class Tiled {
     sync_block();
     const Results results{.thread = thread_index()};
     const int output = results.my_output();
+    const PairEpilogue epilogue(params_, place_.first_output + output);
     TERCEL_LOOP
     for (int row = results.my_row(); row < place_.rows; row += Results::kDown) {
-      finish_pair(params_, experts_, experts_.sorted.members[place_.first_row + row],
-                  place_.first_output + output,
-                  read_vector<Epilogue::kWidth>(stash + row * TiledShape::kSumStride + output, DType::float32,
-                                                kWhole));
+      const int pair = experts_.sorted.members[place_.first_row + row];
+      const auto values = read_vector<Epilogue::kWidth>(stash + row * TiledShape::kSumStride + output,
+                                                        DType::float32, kWhole);
+      params_.op.gated ? epilogue.write_gated(pair, values, experts_.gating, dtype_of<T>())
+                       : epilogue.write_plain(pair, values, dtype_of<T>());
     }
   }
 

@@ -19,20 +19,25 @@ class RecordRing {
   /// In a stage. The last stage of a strip may have fewer, and then the others are rubbish.
   static constexpr int kRecords = RingShape::records_in_stage(Weights::kFormat);
 
-  /// The ring fills at once.
   TERCEL_DEVICE RecordRing(const PackedWeight& weight, const RingShape& shape, const RecordWalk& walk)
       : weight_(weight), shape_(shape), walk_(walk), unfetched_(walk.chunks.size()) {
     const int first = uniform(warp_index()) * shape.stages;
     buffers_ = shared_memory() + shape.offset + first * stage_bytes();
     bulk_copies_ = reinterpret_cast<BulkCopy*>(shared_memory() + shape.copies_offset) + first;
-    if (walk.strips.size() <= 0) return;
     if constexpr (kIsBulk) {
+      if (walk.strips.size() <= 0) return;
       TERCEL_LOOP
       for (int stage = 0; stage < shape.stages; ++stage) bulk_copies_[stage].init();
       sync_warp();
     }
+  }
+
+  /// Fills the ring. The walk's strips count from `origin`.
+  TERCEL_DEVICE void start(int origin) {
+    if (walk_.strips.size() <= 0) return;
+    walk_.strips = {origin + walk_.strips.begin, origin + walk_.strips.end};
     TERCEL_LOOP
-    for (int stage = 0; stage < shape.stages; ++stage) fill();
+    for (int stage = 0; stage < shape_.stages; ++stage) fill();
   }
 
   /// The next stage, which stays until `release`.

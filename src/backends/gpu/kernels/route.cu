@@ -1,43 +1,34 @@
 // What comes before and after the projections of a batch's experts.
-#include "backends/gpu/kernels/collectives.h"
 #include "backends/gpu/kernels/expert_epilogue.h"
-#include "core/routing.h"
+#include "backends/gpu/kernels/warp_router.h"
 
 namespace tercel::gpu {
 namespace {
 
-/// A block routes one token, and lists its pairs under their experts. The last block cuts the lists into
-/// tiles. Timing decides the order of a list, but a pair's result does not depend on its place in a tile.
+/// A block of one warp routes one token, and lists its pairs under their experts. Timing decides the order of
+/// a list, but a pair's result does not depend on its place in a tile.
 struct RouteTokens {
   using Params = RouteParams;
-  static constexpr int kThreads = 128;
-  static constexpr int kBlocksPerProcessor = 8;
-
-  struct Shared {
-    TokenRouter router;
-    int32_t counts[Routing::kMostExperts];
-    int32_t is_last;
-  };
-  static constexpr int kSharedBytes = sizeof(Shared);
+  static constexpr int kThreads = kLanes;
+  static constexpr int kBlocksPerProcessor = 16;
+  static constexpr int kSharedBytes = sizeof(TokenRouter);
 
   TERCEL_DEVICE static void run(const Params& params) {
     await_predecessor();
-    Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-    TokenRouter& router = shared.router;
+    TokenRouter& router = *reinterpret_cast<TokenRouter*>(shared_memory());
     const Routing& routing = params.routing;
+    const SortedPairs& sorted = params.sorted;
     const int token = block_index();
-    router.choose(routing, params.logits + token * routing.experts, params.choice_bias,
-                  AcrossBlock{kThreads});
+    router.choose(routing, params.logits + token * routing.experts, params.choice_bias, AcrossWarp{});
     if (const int rank = thread_index(); rank < routing.chosen) {
       const int expert = router.experts[rank];
       const int pair = token * routing.chosen + rank;
-      params.sorted.members[expert * params.tokens + increment_in_order(params.counts + expert)] = pair;
+      const int place = increment(sorted.counts + expert);
       router.weigh(routing, rank);
-      params.sorted.weights[pair] = router.weights[rank];
+      sorted.weights[pair] = router.weights[rank];
+      sorted.members[expert * sorted.tokens + place] = pair;
     }
     if (params.orders) reorder(params, router);
-    if (is_last_to_arrive(params.counts + routing.experts, params.tokens, &shared.is_last))
-      cut_tiles(params, shared.counts);
   }
 
   TERCEL_DEVICE static void reorder(const Params& params, const TokenRouter& router) {
@@ -53,66 +44,69 @@ struct RouteTokens {
         to[k] = k < width ? from[order[k]] : uint16_t{0};
     }
   }
-
-  TERCEL_DEVICE static void cut_tiles(const Params& params, int32_t* counts) {
-    const AcrossBlock for_each{kThreads};
-    const int experts = params.routing.experts;
-    const int shift = log2_of_power(params.tile_rows);
-    const auto tiles_before = [&](int end) {
-      int tiles = 0;
-      for (int expert = 0; expert < end; ++expert) tiles += (counts[expert] + params.tile_rows - 1) >> shift;
-      return tiles;
-    };
-    for_each(experts, [&](int expert) {
-      counts[expert] = params.counts[expert];
-      params.counts[expert] = 0;
-    });
-    for_each(experts, [&](int expert) {
-      ExpertTile* tile = params.sorted.tiles + tiles_before(expert);
-      TERCEL_LOOP
-      for (int first = 0; first < counts[expert]; first += params.tile_rows)
-        *tile++ = {expert, expert * params.tokens + first,
-                   std::min(counts[expert] - first, params.tile_rows)};
-    });
-    const int used = tiles_before(experts);
-    for_each(params.most_tiles - used, [&](int spare) { params.sorted.tiles[used + spare] = {}; });
-  }
 };
 
-/// A thread takes four values of a token.
+/// A thread takes four values of a token. The first block also clears the counts for the next routing.
+template <class T>
 struct AddResults {
   using Params = AddResultsParams;
   static constexpr int kThreads = 128;
   static constexpr int kBlocksPerProcessor = 8;
+  static constexpr int kWidth = 4;
 
   static constexpr int blocks_across(const Params& params) {
-    return ceil_div(static_cast<int>(params.output.columns), kThreads * Epilogue::kWidth);
+    return ceil_div(static_cast<int>(params.output.columns), kThreads * kWidth);
   }
 
   TERCEL_DEVICE static void run(const Params& params) {
-    await_predecessor();
+    constexpr int kAtOnce = 8;  // results, so that their reads overlap
+    const Matrix& output = params.output;
     const int token = block_index() / blocks_across(params);
-    const int column = (block_index() % blocks_across(params) * kThreads + thread_index()) * Epilogue::kWidth;
-    const int first = token * params.chosen;
-    const Matrix& results = params.results;
-    add_results(
-        params.output, token, column, params.chosen, [&](int rank) { return params.weights[first + rank]; },
-        [&](int rank) {
-          return read_vector<Epilogue::kWidth>(
-              static_cast<const float*>(results.data) + (first + rank) * results.stride + column,
-              DType::float32, kWhole);
-        });
+    const int column = (block_index() % blocks_across(params) * kThreads + thread_index()) * kWidth;
+    const int count = static_cast<int>(output.columns) - column;
+    const int end = (token + 1) * params.chosen;
+    await_predecessor();
+    if (block_index() == 0) {
+      TERCEL_LOOP
+      for (int i = thread_index(); i < params.sorted.experts; i += kThreads) params.sorted.counts[i] = 0;
+    }
+    if (count <= 0) return;
+
+    float* place = static_cast<float*>(output.data) + token * output.stride + column;
+    Vector<kWidth> total = read_vector<kWidth>(place, DType::float32, count);
+    TERCEL_LOOP
+    for (int first = end - params.chosen; first < end; first += kAtOnce) {
+      float weights[kAtOnce];
+      Vector<kWidth> results[kAtOnce];
+      TERCEL_UNROLL
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int pair = std::min(first + i, end - 1);
+        weights[i] = params.sorted.weights[pair];
+        results[i] = read_vector<kWidth>(
+            static_cast<const T*>(params.results.data) + pair * params.results.stride + column, dtype_of<T>(),
+            kWhole);
+      }
+      TERCEL_UNROLL
+      for (int i = 0; i < kAtOnce * kWidth; ++i) {
+        float& sum = total.at[i % kWidth];
+        if (first + i / kWidth < end)
+          sum = add_result(sum, weights[i / kWidth], results[i / kWidth].at[i % kWidth]);
+      }
+    }
+    write_vector(place, DType::float32, count, total);
   }
 };
 
 }  // namespace
 
 void launch_route(Stream* stream, const RouteParams& params) {
-  launch<RouteTokens>({stream, params.tokens, RouteTokens::kSharedBytes}, params);
+  launch<RouteTokens>({stream, params.sorted.tokens, RouteTokens::kSharedBytes}, params);
 }
 
 void launch_add_results(Stream* stream, const AddResultsParams& params) {
-  launch<AddResults>({stream, params.output.rows * AddResults::blocks_across(params)}, params);
+  with_half_type(params.results.dtype, [&]<class T>(T) {
+    launch<AddResults<T>>({stream, params.output.rows * AddResults<T>::blocks_across(params)}, params);
+  });
 }
 
 }  // namespace tercel::gpu

@@ -183,7 +183,7 @@ class Refine {
       const float most = score + margin.of(token, score);
       const bool is_unlucky = top_k > 0 || luck(token, most) < luck_bar - 2 * Distribution::kRoughness;
       if (most == -INFINITY || (most < bar && is_unlucky)) return;
-      shared().candidates[increment_shared(&shared().count)] = token;
+      shared().candidates[increment(&shared().count)] = token;
     });
   }
 

@@ -65,6 +65,7 @@ class SplitKeys {
   static constexpr int kChannelTiles = std::max(kHead / kTile / kWarps, int{Block::kDealt});  // in a warp
   static constexpr int kRowsApart = kThreads * 4 / kHead;    // when the last block folds the slots
   static constexpr int kRowsAtOnce = kRowTiles > 1 ? 4 : 1;  // likewise
+  static constexpr int kStagedFloats = kRowsAtOnce * kRowsApart * kRow;  // of a slot, likewise
 
   using Partial = PartialTile<kChannelTiles>;
   using Partials = std::array<Partial, kRowTiles>;
@@ -345,11 +346,10 @@ class SplitKeys {
   TERCEL_DEVICE void finish_for_all() const {
     const int channel = thread_index() * 4 % kHead;
     TERCEL_LOOP
-    for (int first = warp_index() * kLanes * 4; first < block_.rows() * kHead;
-         first += kRowsAtOnce * kThreads * 4) {
-      const int first_row = (first + lane_index() * 4) / kHead;
+    for (int first = 0; first < block_.rows(); first += kRowsAtOnce * kRowsApart) {
+      const int first_row = first + thread_index() * 4 / kHead;
       PartialResult results[kRowsAtOnce];
-      fold_slots(first_row, channel, results);
+      fold_slots(first, channel, results);
       TERCEL_UNROLL
       for (int r = 0; r < kRowsAtOnce; ++r) {
         if (first_row + r * kRowsApart >= block_.rows()) break;
@@ -361,41 +361,51 @@ class SplitKeys {
     }
   }
 
-  /// Many reads are under way together, and neighbouring lanes hold a mass each to save registers. Slots
-  /// that do not exist are folded as empty ones, which changes nothing and needs no branch.
+  /// Copies some rows of some slots to the room that the keys and values had. The warps take turns.
+  TERCEL_DEVICE void fetch_slots(int first, int count, int first_row) const {
+    constexpr int kCopies = ceil_div(kStagedFloats, 4 * kLanes);
+    const int floats = (block_.rows() - first_row) * kRow;
+    sync_block();
+    TERCEL_LOOP
+    for (int slot = warp_; slot < count; slot += kWarps) {
+      const float* from = slots_ + (first + slot) * slot_floats() + first_row * kRow;
+      Copies<kCopies> copies;
+      TERCEL_UNROLL
+      for (int i = 0; i < kCopies; ++i) {
+        const int at = (i * kLanes + lane_index()) * 4;
+        copies.stream_if(at < std::min(floats, int{kStagedFloats}), i, staged(slot) + at, from + at);
+      }
+      copies.land();
+    }
+    commit_copies();
+    await_copies<0>();
+    sync_block();
+  }
+
+  TERCEL_DEVICE static float* staged(int slot) {
+    return reinterpret_cast<float*>(shared_memory()) + slot * kStagedFloats;
+  }
+
   TERCEL_DEVICE void fold_slots(int first_row, int channel, PartialResult (&whole)[kRowsAtOnce]) const {
-    constexpr int kReads = kRowTiles > 1 ? 16 : Fetcher::kSlotReads;
-    constexpr int kAtOnce = kReads / kRowsAtOnce;
-    constexpr int kRun = 4;
-    static_assert(Shares::kSpanLeaves % kRun == 0);
-    const int shift = shares_.slot_shift;
-    const int count = shares_.filled_slots;
-    const auto row_at = [&](int index, int r) {
-      return slots_ +
-             (index * slot_floats() + std::min(first_row + r * kRowsApart, block_.rows() - 1) * kRow);
-    };
+    constexpr int kAtOnce = kLeafKeys * Block::shape().stride / kStagedFloats;
+    static_assert(kAtOnce > 0);
     PartialResult span[kRowsAtOnce];  // or all the spans, if they are the grains
     TERCEL_LOOP
-    for (int first = shares_.by_leaf ? -(shift % kRun) : 0; first < count; first += kAtOnce) {
-      const int mine = lane_index() % kReads;
-      SoftmaxMass mass;
-      if (is_below(first + mine / kRowsAtOnce, count))
-        mass = *reinterpret_cast<const SoftmaxMass*>(row_at(first + mine / kRowsAtOnce, mine % kRowsAtOnce) +
-                                                     kHead);
-      Packet<float> sums[kReads] = {};
-      TERCEL_UNROLL
-      for (int i = 0; i < kReads; ++i) {
-        if (is_below(first + i / kRowsAtOnce, count))
-          sums[i] = *reinterpret_cast<const Packet<float>*>(row_at(first + i / kRowsAtOnce, i % kRowsAtOnce) +
-                                                            channel);
-      }
-      TERCEL_UNROLL
-      for (int run = 0; run < kAtOnce; run += kRun) {
-        if (first + run >= count) break;
-        TERCEL_UNROLL
-        for (int i = run * kRowsAtOnce; i < (run + kRun) * kRowsAtOnce; ++i)
-          span[i % kRowsAtOnce].fold({sums[i], from_lane(mass, lane_index() - mine + i)});
-        if (!shares_.by_leaf || (shift + first + run + kRun) % Shares::kSpanLeaves != 0) continue;
+    for (int first = 0; first < shares_.filled_slots; first += kAtOnce) {
+      const int count = std::min(shares_.filled_slots - first, kAtOnce);
+      fetch_slots(first, count, first_row);
+      TERCEL_LOOP
+      for (int slot = 0; slot < count;) {
+        const int span_end = shares_.end_of_span(first + slot) - first;
+        for (; slot < std::min(span_end, count); ++slot) {
+          TERCEL_UNROLL
+          for (int r = 0; r < kRowsAtOnce; ++r) {
+            const float* row = staged(slot) + (thread_index() * 4 / kHead + r * kRowsApart) * kRow;
+            span[r].fold({*reinterpret_cast<const Packet<float>*>(row + channel),
+                          *reinterpret_cast<const SoftmaxMass*>(row + kHead)});
+          }
+        }
+        if (slot < span_end) break;
         TERCEL_UNROLL
         for (int r = 0; r < kRowsAtOnce; ++r) {
           whole[r].fold(span[r]);
@@ -403,8 +413,6 @@ class SplitKeys {
         }
       }
     }
-    TERCEL_UNROLL
-    for (int r = 0; r < kRowsAtOnce; ++r) whole[r].fold(span[r]);
   }
 
   const AttentionParams& params_;

@@ -16,14 +16,16 @@ TERCEL_DEVICE Range strips_of_block(const FewRowsTiling& tiling, int block) {
   return {first_of(block), first_of(block + 1)};
 }
 
-/// Starts to copy one row of a GEMM's input, of the weight's type, to a row of a tile in shared memory.
+/// Starts to copy one row of a GEMM's input, of the weight's type, to a row of a tile in shared memory. This
+/// `thread` is one of so many that share the work.
 template <class T>
-TERCEL_DEVICE void fetch_row(const ProductParams& params, int64_t from_row, T* tile, int row) {
+TERCEL_DEVICE void fetch_row(const ProductParams& params, int64_t from_row, T* tile, int row, int thread,
+                             int threads) {
   const Matrix& input = params.op.input;
   const int width = params.weight.padded_inputs();
   const T* from = static_cast<const T*>(input.data) + from_row * input.stride;
   TERCEL_LOOP
-  for (int k = thread_index() * kVector; k < width; k += params.few_rows.warps * kLanes * kVector)
+  for (int k = thread * kVector; k < width; k += threads * kVector)
     Copies<1, 0>().start(0, tile + shared_offset(row, k, shared_stride(width, kFamily)), from + k,
                          k < input.columns);
 }
@@ -33,13 +35,15 @@ class StripStream {
  public:
   using T = typename Weights::Value;
 
-  /// The ring fills at once, and the rows need not be there yet.
   TERCEL_DEVICE StripStream(const PackedWeight& weight, const RingShape& ring, const RecordWalk& walk,
                             const T* input, int rows)
       : weight_(weight),
         walk_(walk),
         ring_(weight, ring, walk_),
         operands_{input, shared_stride(weight.padded_inputs(), kFamily), rows} {}
+
+  /// Fills the ring, for which the rows need not be there yet. The walk's strips count from `origin`.
+  TERCEL_DEVICE void start(int origin = 0) { ring_.start(origin); }
 
   TERCEL_DEVICE int first_strip() const { return walk_.strips.begin; }
 

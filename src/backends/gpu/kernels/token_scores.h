@@ -256,7 +256,7 @@ class ScorePasses {
       sync_block();
       each([&](float score) {
         const uint32_t digits = to_key(score) >> shift;
-        if (digits >> kDigitBits == known) increment_shared(&counts.bins[digits % kBins]);
+        if (digits >> kDigitBits == known) increment(&counts.bins[digits % kBins]);
       });
       sync_block();
       if (const int group = thread_index(); group < kBins / kBinsInGroup) {
