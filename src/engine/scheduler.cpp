@@ -73,14 +73,14 @@ Step Scheduler::schedule() {
 
 void Scheduler::take_back(const Piece& piece) { piece.sequence->progress.computed = piece.end() - 1; }
 
-/// Larger steps prefill faster, but every sequence that decodes waits for them. The majority decides.
+/// Larger steps prefill a little faster, but every sequence that decodes would wait for them. They also make
+/// answers end together, so that their clients' next requests queue behind each other.
 int32_t Scheduler::token_budget() const {
   const auto is_decoding = [](const auto& sequence) {
-    return sequence->progress.computed >= sequence->request.prompt_length;
+    return sequence->progress.computed >= sequence->request.prompt_length && ready_tokens(*sequence) > 0;
   };
-  const int64_t decoding = std::ranges::count_if(running_, is_decoding);
-  const bool has_backlog = std::ssize(running_) + std::ssize(waiting_) - decoding > decoding;
-  return has_backlog ? std::max(limits_.backlog_tokens, limits_.step_tokens) : limits_.step_tokens;
+  return std::ranges::any_of(running_, is_decoding) ? limits_.step_tokens
+                                                    : std::max(limits_.backlog_tokens, limits_.step_tokens);
 }
 
 /// Attention costs more deep in a long prefill, so its chunks shrink there. The sequences that decode in the

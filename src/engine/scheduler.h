@@ -27,8 +27,8 @@ class Scheduler {
     /// Where attention doubles the work for a token.
     int64_t costly_position = std::numeric_limits<int32_t>::max();
     std::vector<GroupShape> groups = {GroupShape{}};
-    /// If it is more than `step_tokens`: the budget of a step while more sequences wait for their prefill
-    /// than decode. No one sequence's chunk grows.
+    /// If it is more than `step_tokens`: the budget of a step while no sequence decodes. No one sequence's
+    /// chunk grows.
     int32_t backlog_tokens = 0;
     /// Whether the pages of generated tokens hold what a prompt of the same tokens would compute.
     bool shares_answers = true;

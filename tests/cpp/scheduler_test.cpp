@@ -48,14 +48,12 @@ TEST(SchedulerTest, ChunksPromptsInOrderOfArrival) {
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 10, 1}, Work{2, 6, 3}));
 }
 
-TEST(SchedulerTest, TakesLargerStepsWhileMostSequencesWaitForPrefill) {
+TEST(SchedulerTest, TakesLargerStepsWhileNoSequenceDecodes) {
   Scheduler scheduler({.step_tokens = 4, .batch = 8, .pages = 100, .page_size = 4, .backlog_tokens = 8});
   for (const RequestId id : {1, 2}) add(scheduler, id, 4, 99);
-  for (const RequestId id : {3, 4}) add(scheduler, id, 9, 99);
+  for (const RequestId id : {3, 4, 5}) add(scheduler, id, 9, 99);
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 0, 4}, Work{2, 0, 4}));
   EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 4, 1}, Work{2, 4, 1}, Work{3, 0, 2}));
-  add(scheduler, 5, 9, 99);
-  EXPECT_THAT(run_step(scheduler), ElementsAre(Work{1, 5, 1}, Work{2, 5, 1}, Work{3, 2, 4}, Work{4, 0, 2}));
 }
 
 TEST(SchedulerTest, ShortensTheChunksOfALongPromptWhileOthersStream) {
