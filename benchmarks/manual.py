@@ -104,6 +104,28 @@ class _Sections:
             f"of card, {saved['device']}. {saved['notes']}"
         )
 
+    def mixtures(self) -> Iterator[str]:
+        peers = [peer for peer in read_serving_peers()["peers"] if peer["weights"] == "experts"]
+        yield self._commands("work-experts")
+        yield _table(_beside_peers(row, "int4", peers) for row in self._run["work-experts"].rows)
+        models = {"qwen3-moe": "Qwen3-30B-A3B", "gpt-oss": "gpt-oss-20b"}
+        works = {
+            "one stream": (WRITTEN, 1),
+            "16 streams": (WRITTEN, 16),
+            "64 streams": (WRITTEN, 64),
+            "64 prompts of 1,024 tokens": (READ, 64),
+        }
+        yield self._commands(*models)
+        yield _race(
+            {
+                f"{model}, {work}": by_engine(*which, self._run[name])
+                for name, model in models.items()
+                for work, which in works.items()
+            }
+        )
+        seconds = [self._run[name].setting["seconds to load"] for name in models]
+        yield f"With their files in the page cache, the two load in {seconds[0]} and {seconds[1]} s."
+
     def adapters(self) -> Iterator[str]:
         adapted = self._run["work-lora"].rows[0]
         plain = next(row["tokens/s"] for row in self._run["work"].rows if row["work"] == adapted["work"])

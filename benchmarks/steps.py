@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 _QWEN_7B = "examples/qwen2-7b-gptq-int4 --random"
+_QWEN_30B = "examples/qwen3-30b-a3b-gptq-int4 --random"
 GGUF = "build/stand-ins/qwen2-7b-Q4_K_M.gguf"
 EXPERTS_GGUF = "build/stand-ins/qwen3-30b-a3b-8-layers-Q4_K_M.gguf"
 ADAPTERS = {name: f"build/stand-ins/{name}" for name in "abcdefgh"}
@@ -43,6 +44,7 @@ def steps_for(device: str) -> dict[str, Step]:
 def _on_gpu(device: str) -> dict[str, Step]:
     on = f"--device {device}"
     clients = "--clients 1 --clients 16 --clients 64"
+    streams = "--no-peers --streams 1 --streams 16 --streams 64 --repeats 1"
     works = ["decode_1", "decode_16", "decode_64", "prompt_2048", "prompt_32x2048", "mixed_64"]
     usual = f"serve --work {' --work '.join(works)}"
     adapters = " ".join(f"{name}={folder}" for name, folder in ADAPTERS.items())
@@ -70,6 +72,9 @@ def _on_gpu(device: str) -> dict[str, Step]:
             f"{_QWEN_7B} {on} --lora-modules {adapters}",
             "adapters",
         ),
+        "work-experts": Bench(usual, f"{_QWEN_30B} {on}"),
+        "qwen3-moe": Bench(f"generate {_QWEN_30B} {on} {streams}"),
+        "gpt-oss": Bench(f"generate examples/gpt-oss-20b --random {on} {streams}"),
         "int4": Bench(f"int4 {on}"),
         "attention": Bench(f"attention {on}"),
         "encode": Bench(f"encode {on}"),

@@ -64,7 +64,10 @@ struct EngineInfo {
   int32_t max_context = 0;
   int64_t cache_tokens = 0;  ///< that fit if every layer keeps them all; sliding windows make room for more
   int64_t cache_bytes = 0;
-  int64_t weight_bytes = 0;  ///< of the matrices that one token reads, as they are in a checkpoint
+  int64_t weight_bytes = 0;      ///< of the matrices that one token reads, as they are in a checkpoint
+  int64_t expert_bytes = 0;      ///< of all the routed experts
+  double expert_share = 0;       ///< of those, that one token reads
+  std::vector<int32_t> windows;  ///< the keys that each layer attends to, or 0 if it attends to all
   std::vector<int32_t> end_tokens;
   Sampling sampling;                  ///< what generation_config.json recommends
   std::optional<int32_t> max_tokens;  ///< its `max_new_tokens`, which limits a request that sets no limit

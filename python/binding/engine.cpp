@@ -100,6 +100,9 @@ void bind_descriptions(nb::module_& module) {
       .def_ro("cache_tokens", &EngineInfo::cache_tokens)
       .def_ro("cache_bytes", &EngineInfo::cache_bytes)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("expert_bytes", &EngineInfo::expert_bytes)
+      .def_ro("expert_share", &EngineInfo::expert_share)
+      .def_ro("windows", &EngineInfo::windows)
       .def_ro("sampling", &EngineInfo::sampling)
       .def_ro("max_tokens", &EngineInfo::max_tokens)
       .def_ro("max_length", &EngineInfo::max_length);

@@ -190,6 +190,9 @@ class EngineInfo(_Info):
     cache_tokens: int
     cache_bytes: int
     weight_bytes: int
+    expert_bytes: int
+    expert_share: float
+    windows: list[int]
     sampling: Sampling
     max_length: int | None
     max_tokens: int | None

@@ -209,6 +209,7 @@ class Loader {
 
   ExpertsWeights keep(const ExpertsSpec& spec, const ArrangedExperts& arranged) {
     const auto of_all = [&](const Arranged& matrices) {
+      for (const HostMatrix& matrix : matrices.stack) weights_.expert_bytes += stored_bytes(matrix);
       const Projection kept = keep(matrices, spec.routing.share());
       return ExpertMatrices{kept.weight, kept.bias};
     };

@@ -23,7 +23,7 @@ def test_an_int4_decoder():
     result = tercel("explain", ROOT / "examples/qwen2-7b-gptq-int4")
     assert result.stdout.splitlines()[:5] == [
         "Tercel runs this qwen2 model, to generate text.",
-        "Weights   5.5 GB with its layers in int4, for 7,615,616,512 parameters",  # as Qwen2-7B's card says
+        "Weights   5.5 GB quantized to int4, for 7,615,616,512 parameters",  # as Qwen2-7B's card says
         "Context   32,768 tokens",
         "KV cache  57.3 kB for a token in 16 bits, in 28 layers",  # 28 * 2 * 4 * 128 * 2 bytes
         "          1.9 GB for a sequence that fills the context",

@@ -89,13 +89,22 @@ def run(
         peer = TransformersPeer(folder, model, options["threads"])
         report.rows += workload.measure({peer.name: peer.time}, model.vocabulary)
 
-    # Each step reads the weights once, and every stream's keys and values.
     bandwidth = memory_bandwidth(model.device, options["threads"])
-    cache_bytes = model.cache_bytes / model.cache_tokens * (workload.context + workload.tokens / 2)
     for streams in workload.streams if bandwidth else []:
-        limit = streams * bandwidth / (model.weight_bytes + streams * cache_bytes)
+        limit = streams * bandwidth / step_bytes(model, streams, workload.context + workload.tokens / 2)
         report.rows.append(_row(f"Memory's limit, at {bandwidth / 1e9:,.0f} GB/s", streams, None, limit))
     return report
+
+
+def step_bytes(model: _native.EngineInfo, streams: int, context: float) -> float:
+    """What a decode step must read: each weight once, and every stream's keys and values.
+
+    Experts count as far as some stream is expected to choose them, if all choose at random.
+    """
+    touched = 1 - (1 - model.expert_share) ** streams
+    keys = statistics.mean(min(window or context, context) for window in model.windows)
+    weights = model.weight_bytes + (touched - model.expert_share) * model.expert_bytes
+    return weights + streams * keys * model.cache_bytes / model.cache_tokens
 
 
 def _row(engine: str, streams: int, read: float | None, written: float) -> Row:

@@ -51,7 +51,7 @@ def _memory(facts: dict[str, Any]) -> Iterator[str]:
         if facts["has_head"]
         else "to embed"
     )
-    form = f"with its layers in {facts['quantization']}" if facts["quantization"] else "in 16 bits"
+    form = f"quantized to {facts['quantization']}" if facts["quantization"] else "in 16 bits"
     yield f"Tercel runs this {facts['family']} model, {purpose}."
     yield f"Weights   {_size(facts['weight_bytes'])} {form}, for {facts['parameters']:,} parameters"
     yield f"Context   {facts['context']:,} tokens"
