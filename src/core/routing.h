@@ -29,16 +29,21 @@ class TokenRouter {
     team.list_best(keys_, routing.experts, routing.chosen, experts);
   }
 
-  /// Then this fills one of the `weights`.
-  TERCEL_PORTABLE void weigh(const Routing& routing, int rank) {
+  /// Then this fills the `weights`.
+  template <class Team>
+  TERCEL_PORTABLE void weigh(const Routing& routing, const Team& team) {
     const bool is_softmax = routing.score == Routing::Score::softmax;
     const auto score = [&](int expert) {
       return is_softmax ? expf(logits_[expert] - logits_[experts[0]]) : sigmoid(logits_[expert]);
     };
-    const int terms = routing.normalizes ? routing.chosen : is_softmax ? routing.experts : 0;
-    float total = terms > 0 ? kLeastTotal : 1;
-    for (int i = 0; i < terms; ++i) total += score(routing.normalizes ? experts[i] : i);
-    weights[rank] = score(experts[rank]) / total * routing.scale;
+    float* terms = keys_;  // of the total
+    const int count = routing.normalizes ? routing.chosen : is_softmax ? routing.experts : 0;
+    team.for_each(count, [&](int i) { terms[i] = score(routing.normalizes ? experts[i] : i); });
+    team.for_each(routing.chosen, [&](int rank) {
+      float total = count > 0 ? kLeastTotal : 1;
+      for (int i = 0; i < count; ++i) total += terms[i];
+      weights[rank] = score(experts[rank]) / total * routing.scale;
+    });
   }
 
   int32_t experts[Routing::kMostChosen];

@@ -187,26 +187,25 @@ LoadedModel LoadedModel::load(const std::filesystem::path& folder, const EngineO
   // One token now refuses a model that the device cannot run, and makes the first request quick.
   loaded.runner->launch({blank_piece(layout, 1, Phase::decode)}).wait();
 
-  loaded.info = {
-      .family = model.family,
-      .device = device,
-      .dtype = dtype,
-      .quantization = loaded.decoder->weights().quantization,
-      .vocabulary = model.vocabulary,
-      .known_tokens = known_tokens,
-      .max_context = layout.longest_context(pages, step_tokens, context),
-      .cache_tokens = int64_t{pages} * options.page_size / layout.bundles(),
-      .cache_bytes = static_cast<int64_t>(loaded.cache->bytes()),
-      .weight_bytes = loaded.decoder->weights().bytes_per_step,
-      .expert_bytes = loaded.decoder->weights().expert_bytes,
-      .expert_share = model.layers.back().experts ? model.layers.back().experts->routing.share() : 0,
-      .end_tokens = loaded.generation.end_tokens,
-      .sampling = generation.sampling,
-      .max_tokens = generation.max_new_tokens,
-      .max_length = generation.max_length,
-      .adapters = std::move(adapter_names),
-      .fp8_activations = loaded.decoder->weights().rounds_inputs,
-      .fp8_cache = options.fp8_cache};
+  loaded.info = {.family = model.family,
+                 .device = device,
+                 .dtype = dtype,
+                 .quantization = loaded.decoder->weights().quantization,
+                 .vocabulary = model.vocabulary,
+                 .known_tokens = known_tokens,
+                 .max_context = layout.longest_context(pages, step_tokens, context),
+                 .cache_tokens = int64_t{pages} * options.page_size / layout.bundles(),
+                 .cache_bytes = static_cast<int64_t>(loaded.cache->bytes()),
+                 .weight_bytes = loaded.decoder->weights().bytes_per_step,
+                 .expert_bytes = loaded.decoder->weights().expert_bytes,
+                 .expert_share = loaded.decoder->weights().expert_share,
+                 .end_tokens = loaded.generation.end_tokens,
+                 .sampling = generation.sampling,
+                 .max_tokens = generation.max_new_tokens,
+                 .max_length = generation.max_length,
+                 .adapters = std::move(adapter_names),
+                 .fp8_activations = loaded.decoder->weights().rounds_inputs,
+                 .fp8_cache = options.fp8_cache};
   for (const LayerCacheShape& layer : cache_shapes(model, context))
     loaded.info.windows.push_back(layer.window);
   return loaded;

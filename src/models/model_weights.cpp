@@ -208,6 +208,7 @@ class Loader {
   }
 
   ExpertsWeights keep(const ExpertsSpec& spec, const ArrangedExperts& arranged) {
+    weights_.expert_share = spec.routing.share();
     const auto of_all = [&](const Arranged& matrices) {
       for (const HostMatrix& matrix : matrices.stack) weights_.expert_bytes += stored_bytes(matrix);
       const Projection kept = keep(matrices, spec.routing.share());

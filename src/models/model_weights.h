@@ -106,6 +106,7 @@ struct ModelWeights {
   std::string quantization;    ///< as `EngineInfo::quantization`
   int64_t bytes_per_step = 0;  ///< of one token
   int64_t expert_bytes = 0;    ///< of all the routed experts
+  double expert_share = 0;     ///< of those, that one token reads
   bool rounds_inputs = false;  ///< some layer has an `InputRounding`
   int64_t adapters = 0;
   int64_t adapter_rank = 0;  ///< the largest of any projection, with its parts together

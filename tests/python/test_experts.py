@@ -12,7 +12,8 @@ import tiny_families
 from checkpoints import change_config, change_tensors, tensors_in
 from conftest import EMULATORS
 from safetensors.numpy import save_file
-from tercel import _native, _quantize
+from tercel import _native, _quantize, random_checkpoint
+from tercel.bench.generation import step_bytes
 from test_formats import FORMATS, FP4, maxima, rounded
 from test_int4 import COMPRESSED, GPTQ, Layer
 from test_quantize import options_with
@@ -333,6 +334,18 @@ def test_an_expert_that_calibration_never_reaches_still_gains_from_it(tmp_path):
         for each in (CALIBRATION, [])
     )
     assert 0 < calibrated < 0.9 * plain
+
+
+def test_the_memorys_limit_counts_the_experts_that_a_batch_touches():
+    config = tiny_families.saved()["qwen3-moe"]["config"] | {"num_hidden_layers": 2, "mlp_only_layers": [1]}
+    with random_checkpoint.of(config | {"decoder_sparse_step": 1}) as folder:
+        model = tercel.LLM(folder, "cpu")._model
+    experts = config.get("num_local_experts") or config["num_experts"]
+    one_expert = 3 * config["hidden_size"] * config["moe_intermediate_size"] * 2
+    assert step_bytes(model, 1, 0) == pytest.approx(model.weight_bytes)
+    assert model.expert_bytes >= experts * one_expert  # with their padding
+    unread = model.expert_bytes * (1 - config["num_experts_per_tok"] / experts)
+    assert step_bytes(model, 1000, 0) == pytest.approx(model.weight_bytes + unread)
 
 
 def test_only_a_batch_is_sorted_by_expert(tmp_path):

@@ -79,6 +79,8 @@ def _step(facts: dict[str, Any]) -> Iterator[str]:
             if costs:
                 yield f"{'|' * (times > 1):>8} {'':{width}}    {costs}"
     yield "A GEMM's sizes are rows x inputs to outputs."
+    if any(kernel.startswith("experts/") for _, kernel in launches):
+        yield "The experts' GEMMs have a row for each expert of each token."
 
 
 def _repeats(items: Sequence[_T]) -> Iterator[tuple[int, Sequence[_T]]]:

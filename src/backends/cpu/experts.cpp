@@ -75,10 +75,9 @@ class Mixture : MixtureSpace {
   void route(int64_t token) const {
     TokenRouter router;
     router.choose(op_.routing, row_in(logits, token), op_.choice_bias, InTurn{});
-    for (int rank = 0; rank < op_.routing.chosen; ++rank) {
-      router.weigh(op_.routing, rank);
+    router.weigh(op_.routing, InTurn{});
+    for (int rank = 0; rank < op_.routing.chosen; ++rank)
       pairs_of(token)[rank] = {router.experts[rank], router.weights[rank]};
-    }
   }
 
   void sort_pairs() {

@@ -33,7 +33,7 @@ struct Device {
   bool is_hopper = false;
   Family family = Family::nvidia;
   /// On Hopper, by their size: the clusters that run at once if each block has a multiprocessor to itself. A
-  /// cluster must fit one corner of the chip, and those differ from card to card. The default is an H100's.
+  /// cluster must fit one GPC, and their sizes differ from card to card. The default is an H100's.
   std::array<int32_t, kLargestCluster + 1> clusters{0, 132, 66, 39, 30, 22, 17, 15, 15};
 };
 

@@ -78,7 +78,8 @@ class ExpertsBlock {
     }
   }
 
-  /// A read that misses this multiprocessor's cache takes microseconds while the ring keeps the memory busy.
+  /// Brings a tile's pairs into the L1 cache, since a miss takes microseconds while the ring keeps the memory
+  /// busy.
   TERCEL_DEVICE void touch_members(const ExpertTile& tile) const {
     if (const int row = lane_index() * 8; row < tile.rows) touch(experts.sorted.members + tile.first + row);
   }

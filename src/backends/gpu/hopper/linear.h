@@ -188,9 +188,9 @@ class WarpgroupProduct : Block {
     stash<kRows>(sums);
     sync_cluster();
     const Range mine{this->split() * rows / product.splits, (this->split() + 1) * rows / product.splits};
-    finish<2>(corner, mine, [&](int row, int output) {
-      return add_parts(product.splits.value(),
-                       [&](int split) { return in_block(stashed(kRows, row, output), split); });
+    finish<kRows <= 32 ? 1 : 2>(corner, mine, [&](int row, int output) {
+      return add_parts<kLargestCluster>(
+          product.splits.value(), [&](int split) { return in_block(stashed(kRows, row, output), split); });
     });
     linger();
   }

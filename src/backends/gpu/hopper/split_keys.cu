@@ -74,10 +74,11 @@ class MappedLeaves {
   using Words = Packet<uint32_t, 2>;
   using Tile = T[kPanels][kTile][kPanelWidth];
 
-  /// It takes the place of the block's padded tiles.
+  /// It takes the place of the block's padded tiles. The last block fills the room of 16-bit tiles with
+  /// partial results, so the barriers come after that.
   struct Shared {
     Tile keys[Block::kWarps];
-    Tile values[Block::kWarps];
+    Tile values[Block::kWarps * (2 * Block::shape().head / kPanelWidth / kPanels - 1)];
     Barrier keys_in[Block::kWarps];
     Barrier values_in[Block::kWarps];
   };

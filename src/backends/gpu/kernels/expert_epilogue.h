@@ -6,7 +6,8 @@
 namespace tercel::gpu {
 
 /// A pair's result is rounded to the weight's type, which halves the traffic of a prefill's largest matrix.
-/// In this unit, float16 has room for the huge values that a few experts add to the residual stream.
+/// It is first divided by this, so that float16 has room for the huge values that a few experts add to the
+/// residual stream.
 constexpr float kResultUnit = 16;
 
 TERCEL_DEVICE float in_result_unit(const ProductParams& params, float sum) {

@@ -21,8 +21,8 @@ class FewExperts {
 
   TERCEL_DEVICE static void run(const Params& params) {
     FewExperts block(params);
-    // The first projection starts only once the router has seen the token finished, and the second once the
-    // first has seen the router finish.
+    // A kernel releases the next only after its own wait. So when the first projection starts the token is
+    // final, and when the second starts the router's logits are.
     const bool is_first = params.product.op.gated;
     forget_cached();
     if (is_first) {
@@ -90,7 +90,7 @@ class FewExperts {
   }
 
   TERCEL_DEVICE void weigh() const {
-    if (thread_index() < chosen()) router().weigh(params_.route.routing, thread_index());
+    if (uniform(warp_index()) == 0) router().weigh(params_.route.routing, AcrossWarp{});
   }
 
   TERCEL_DEVICE void norm_token() const {
@@ -106,7 +106,8 @@ class FewExperts {
     product_.input_is_plain ? row.normalize_plain(weights) : row.normalize();
   }
 
-  /// The first crew does that, each warp for its own rank. The residual comes into the cache meanwhile.
+  /// Each warp of the first crew copies its rank's hidden row to shared memory. The residual comes into the
+  /// cache meanwhile.
   TERCEL_DEVICE void fetch_hidden() const {
     if (crew_ == 0) fetch_row(product_, token_ * chosen() + rank_, input(rank_), 0, lane_index(), kLanes);
     commit_copies();

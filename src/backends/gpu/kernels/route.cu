@@ -20,13 +20,14 @@ struct RouteTokens {
     const SortedPairs& sorted = params.sorted;
     const int token = block_index();
     router.choose(routing, params.logits + token * routing.experts, params.choice_bias, AcrossWarp{});
-    if (const int rank = thread_index(); rank < routing.chosen) {
-      const int expert = router.experts[rank];
+    const int rank = lane_index();
+    const bool is_chosen = rank < routing.chosen;
+    const int place = is_chosen ? increment(sorted.counts + router.experts[rank]) : 0;
+    router.weigh(routing, AcrossWarp{});
+    if (is_chosen) {
       const int pair = token * routing.chosen + rank;
-      const int place = increment(sorted.counts + expert);
-      router.weigh(routing, rank);
       sorted.weights[pair] = router.weights[rank];
-      sorted.members[expert * sorted.tokens + place] = pair;
+      sorted.members[router.experts[rank] * sorted.tokens + place] = pair;
     }
     if (params.orders) reorder(params, router);
   }

@@ -387,7 +387,7 @@ class SplitKeys {
   }
 
   TERCEL_DEVICE void fold_slots(int first_row, int channel, PartialResult (&whole)[kRowsAtOnce]) const {
-    constexpr int kAtOnce = kLeafKeys * Block::shape().stride / kStagedFloats;
+    constexpr int kAtOnce = kLeafKeys * kHead / kStagedFloats;
     static_assert(kAtOnce > 0);
     PartialResult span[kRowsAtOnce];  // or all the spans, if they are the grains
     TERCEL_LOOP

@@ -6,7 +6,7 @@
 
 namespace tercel::gpu {
 
-/// Its calls are those of `InTurn`.
+/// It has the interface of `InTurn`.
 class AcrossWarp {
  public:
   template <class F>
