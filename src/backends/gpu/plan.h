@@ -128,6 +128,8 @@ struct WarpgroupTiling {
   Columns narrow;  ///< these come last, so that a partly filled wave is spread over the whole device
   int32_t wide_tiles = 0;
   int32_t tiles = 0;
+  int32_t records_ahead =
+      0;  ///< of each strip, that experts bring into the L2 cache before their routing is known
 
   // Shared memory.
   int32_t stages = 0;
@@ -234,9 +236,6 @@ struct FewRowsNeeds {
   int64_t input_rows = 0;
   int64_t summed_rows = 0;
   int32_t extra_bytes = 0;  ///< after the sums
-  /// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly,
-  /// and the slowest sets the time.
-  int32_t bytes_in_flight = 32 << 10;
 };
 
 /// Empty if all that does not fit.

@@ -7,9 +7,7 @@ namespace {
 /// Each token gets blocks of its own, with a warp in each crew for each of its experts.
 std::optional<Plan> plan_few_experts(const Device& device, const PackedWeight& weight, int32_t chosen,
                                      int64_t input_rows, int64_t tokens) {
-  // The kernel is over within a few round trips to memory, so its rings are a little longer than usual.
-  constexpr int32_t kBytesInFlight = 40 << 10;
-  auto plan = lay_out_few_rows(device, weight, {chosen, input_rows, 1, sizeof(TokenRouter), kBytesInFlight});
+  auto plan = lay_out_few_rows(device, weight, {chosen, input_rows, 1, sizeof(TokenRouter)});
   if (!plan) return plan;
   plan->kernel = Kernel::few_experts;
   plan->blocks *= tokens;
@@ -39,7 +37,8 @@ Plan lay_out_expert_warpgroups(const Device& device, const PackedWeight& weight,
       static_cast<int32_t>(kHopperSharedBytes - kBlockOverheadBytes) - stash - ExpertsShape::kTableBytes;
   const int32_t input_bytes = rows * depth_of(weight.format) * 2;
   tiling.chunk_bytes = tiling.groups * ProductShape::slab_bytes(weight);
-  tiling.stages = std::min(room / (input_bytes + tiling.chunk_bytes), int{ExpertsShape::kMostStages});
+  tiling.stages = std::min({room / (input_bytes + tiling.chunk_bytes), ExpertsShape::kRingRows / rows,
+                            int{ExpertsShape::kMostStages}});
   tiling.weights_offset = tiling.stages * input_bytes;
   tiling.stash_offset = tiling.weights_offset + tiling.stages * tiling.chunk_bytes;
   tiling.barriers_offset = tiling.stash_offset + stash;
@@ -61,8 +60,14 @@ ExpertsPlan plan_expert_warpgroups(const Device& device, const Mixture& mixture)
   const auto rows = static_cast<int32_t>(std::clamp<int64_t>(
       round_up(wanted, ExpertsShape::kRowStep), ExpertsShape::kRowStep, ExpertsShape::kMostRows));
   const int64_t tiles = most_expert_tiles(pairs, mixture.shape.experts, rows);
-  return {lay_out_expert_warpgroups(device, mixture.up, rows, tiles),
-          lay_out_expert_warpgroups(device, mixture.down, rows, tiles), rows};
+  Plan up = lay_out_expert_warpgroups(device, mixture.up, rows, tiles);
+  if (pairs >= mixture.shape.experts && mixture.up.format != Format::dense) {  // most experts are then chosen
+    constexpr int64_t kBytesAhead = 16 << 20;
+    const int64_t of_each_strip = kBytesAhead / (mixture.shape.experts * mixture.up.strips);
+    up.warpgroups.records_ahead =
+        std::min(static_cast<int32_t>(of_each_strip / mixture.up.record_bytes), mixture.up.chunks);
+  }
+  return {up, lay_out_expert_warpgroups(device, mixture.down, rows, tiles), rows};
 }
 
 }  // namespace

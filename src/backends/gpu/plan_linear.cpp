@@ -50,12 +50,14 @@ Lookahead plan_lookahead(const Product& product, int32_t blocks) {
           .cycles = static_cast<int32_t>(int64_t{run} * blocks / kBytesPerCycle)};
 }
 
-/// A block with few weights fetches them all before the previous kernel ends.
+/// Rings are best kept short: with more on its way, the multiprocessors share the bandwidth less evenly, and
+/// the slowest sets the time. But a block with few weights fetches them all before the previous kernel ends.
 int32_t best_stages(const PackedWeight& weight, const FewRowsTiling& tiling, const FewRowsNeeds& needs) {
   constexpr int32_t kMostStages = 6;
+  constexpr int32_t kBytesInFlight = 32 << 10;
   constexpr int64_t kFewBytes = 56 << 10;
   const int64_t own = weight.bytes() / weight.strips * tiling.strips;
-  const int32_t bytes = std::max(own <= kFewBytes ? static_cast<int32_t>(own) : 0, needs.bytes_in_flight);
+  const int32_t bytes = std::max(own <= kFewBytes ? static_cast<int32_t>(own) : 0, kBytesInFlight);
   const int32_t stage_bytes = RingShape::records_in_stage(weight.format) * weight.record_bytes;
   return std::min(ceil_div(bytes, tiling.crews * needs.crew * stage_bytes), kMostStages);
 }

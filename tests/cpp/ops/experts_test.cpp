@@ -1,6 +1,7 @@
 #include "core/experts.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "support/blocks.h"
@@ -169,13 +170,21 @@ TEST_P(ExpertsTest, EveryKernelGivesTheSameBits) {
   if (!device->info().runs_ahead) GTEST_SKIP() << "only a GPU has several kernels";
   const bool is_real = GetParam().device == "cuda";
   Device portable({GetParam().device, dtype, "linear/short-tiles"});
-  for (const MakeMatrix& make :
-       {MakeMatrix(), of_codes(CodeType::int4, 128, true), of_blocks(BlockType::q5_1)}) {
+  const MakeMatrix dense = [&](int64_t outputs, int64_t inputs) {
+    return dense_matrix(random_floats(outputs * inputs, 2, 0.05F), inputs, dtype);
+  };
+  for (const MakeMatrix& make : {dense, of_codes(CodeType::int4, 128, true), of_blocks(BlockType::q5_1)}) {
+    std::map<std::pair<int64_t, int64_t>, HostMatrix>
+        made;  // by their sizes, since making them takes most of the time
+    const auto make_once = [&](int64_t outputs, int64_t inputs) {
+      if (!made.contains({outputs, inputs})) made[{outputs, inputs}] = make(outputs, inputs);
+      return made[{outputs, inputs}];
+    };
     const Problem problem{.routing = {is_real ? 24 : 2, 2},
                           .width = is_real ? 608 : 32,
                           .hidden = is_real ? 416 : 32,
                           .has_biases = true,
-                          .make = make};
+                          .make = make_once};
     for (const int64_t count : is_real ? Ints{1, 60, 700, 2300} : Ints{1, 20}) {
       const Floats input = problem.tokens(count);
       EXPECT_TRUE(problem.run(device, input) == problem.run(portable, input)) << count << " tokens";

@@ -169,14 +169,43 @@ def as_saved(name):
     return {"config": config, "shapes": {name: values.shape for name, values in tensors.items()}}
 
 
-@torch.no_grad()
-def outputs_of(saved, dtype=torch.float32, device="cpu"):
-    """A decoder's logits. Of any other model, its logits or hidden states for each sequence, end to end."""
+def loaded(saved, dtype=torch.float32):
     model_class = getattr(transformers, saved["config"]["architectures"][0])
     with tempfile.TemporaryDirectory() as folder:
         tiny_families.write_checkpoint(Path(folder), **saved)
-        # Only the eager attention applies a soft cap.
-        model = model_class.from_pretrained(folder, dtype=dtype, attn_implementation="eager").to(device)
+        # Only the eager attention applies a soft cap, and only the eager experts take any width.
+        return model_class.from_pretrained(
+            folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+        )
+
+
+@torch.no_grad()
+def first_tie(saved):
+    """The first token, if any, whose experts change under noise as small as bfloat16's rounding.
+
+    Either choice is then right, and later tokens attend to its result.
+    """
+    model, choices = loaded(saved), []
+    if not any(name.endswith(".experts") for name, _ in model.named_modules()):
+        return None
+    noise = torch.Generator().manual_seed(0)
+    for name, module in model.named_modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_pre_hook(
+                lambda _, given: given[0] * (1 + torch.randn(given[0].shape, generator=noise) / 256)
+            )
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(lambda _, given: choices.append(given[1].sort().values))
+    draws = 32
+    model(torch.tensor([IDS] * draws))
+    by_layer = torch.stack(choices).reshape(len(choices), draws, len(IDS), -1)
+    return min((by_layer != by_layer[:, :1]).nonzero()[:, 2].tolist(), default=None)
+
+
+@torch.no_grad()
+def outputs_of(saved, dtype=torch.float32, device="cpu"):
+    """A decoder's logits. Of any other model, its logits or hidden states for each sequence, end to end."""
+    model = loaded(saved, dtype).to(device)
     sequences = [IDS] if tiny_families.is_decoder(saved) else SEQUENCES
     rows = [model(torch.tensor([ids], device=device))[0][0] for ids in sequences]
     return np.vstack([each.float().cpu().numpy() for each in rows])

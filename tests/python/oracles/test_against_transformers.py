@@ -160,6 +160,9 @@ def test_a_family_in_bfloat16_has_at_most_twice_the_error_of_transformers(cuda, 
     ours = tiny_families.outputs_of(
         tiny_families.write_checkpoint(tmp_path, **saved), saved, "cuda", "bfloat16"
     )
+    end = store_families.first_tie(saved)
+    assert end is None or end >= 12
+    ours, theirs, expected = ours[:end], theirs[:end], expected[:end]
     assert largest_error(ours, expected) <= 2 * largest_error(theirs, expected)
 
 
