@@ -368,11 +368,10 @@ struct ExpertsShape {
   static constexpr int kRowStep = 32;  ///< a tile's products cover its rows, rounded up to this
   static constexpr int kMostRows = 128;
   static constexpr int kMostStages = 8;
-  static constexpr int kRingRows = 512;                             ///< at most, in all the stages
-  static constexpr int kMostJobs = 128;                             ///< of one block
-  static constexpr int kSumStride = kTile + 4;                      ///< padded as in `ProductShape`
-  static constexpr int kStashBytes = kTile * (kSumStride + 1) * 4;  ///< for each warp, with its biases
-  static constexpr int kTableBytes = 4864;  ///< for the barriers, the jobs and the pairs
+  static constexpr int kMostJobs = 128;                       ///< of one block
+  static constexpr int kSumStride = kTile + 4;                ///< padded as in `ProductShape`
+  static constexpr int kStashBytes = kTile * kSumStride * 4;  ///< for each warp
+  static constexpr int kTableBytes = 2304;                    ///< for the barriers and the jobs
 
   /// The warpgroups that compute. The readers of blocks need more registers.
   static constexpr int groups(Format format) { return format == Format::blocks ? 3 : 4; }

@@ -128,8 +128,6 @@ struct WarpgroupTiling {
   Columns narrow;  ///< these come last, so that a partly filled wave is spread over the whole device
   int32_t wide_tiles = 0;
   int32_t tiles = 0;
-  int32_t records_ahead =
-      0;  ///< of each strip, that experts bring into the L2 cache before their routing is known
 
   // Shared memory.
   int32_t stages = 0;

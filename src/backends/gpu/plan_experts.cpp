@@ -37,8 +37,7 @@ Plan lay_out_expert_warpgroups(const Device& device, const PackedWeight& weight,
       static_cast<int32_t>(kHopperSharedBytes - kBlockOverheadBytes) - stash - ExpertsShape::kTableBytes;
   const int32_t input_bytes = rows * depth_of(weight.format) * 2;
   tiling.chunk_bytes = tiling.groups * ProductShape::slab_bytes(weight);
-  tiling.stages = std::min({room / (input_bytes + tiling.chunk_bytes), ExpertsShape::kRingRows / rows,
-                            int{ExpertsShape::kMostStages}});
+  tiling.stages = std::min(room / (input_bytes + tiling.chunk_bytes), int{ExpertsShape::kMostStages});
   tiling.weights_offset = tiling.stages * input_bytes;
   tiling.stash_offset = tiling.weights_offset + tiling.stages * tiling.chunk_bytes;
   tiling.barriers_offset = tiling.stash_offset + stash;
@@ -60,14 +59,8 @@ ExpertsPlan plan_expert_warpgroups(const Device& device, const Mixture& mixture)
   const auto rows = static_cast<int32_t>(std::clamp<int64_t>(
       round_up(wanted, ExpertsShape::kRowStep), ExpertsShape::kRowStep, ExpertsShape::kMostRows));
   const int64_t tiles = most_expert_tiles(pairs, mixture.shape.experts, rows);
-  Plan up = lay_out_expert_warpgroups(device, mixture.up, rows, tiles);
-  if (pairs >= mixture.shape.experts && mixture.up.format != Format::dense) {  // most experts are then chosen
-    constexpr int64_t kBytesAhead = 16 << 20;
-    const int64_t of_each_strip = kBytesAhead / (mixture.shape.experts * mixture.up.strips);
-    up.warpgroups.records_ahead =
-        std::min(static_cast<int32_t>(of_each_strip / mixture.up.record_bytes), mixture.up.chunks);
-  }
-  return {up, lay_out_expert_warpgroups(device, mixture.down, rows, tiles), rows};
+  return {lay_out_expert_warpgroups(device, mixture.up, rows, tiles),
+          lay_out_expert_warpgroups(device, mixture.down, rows, tiles), rows};
 }
 
 }  // namespace

@@ -69,11 +69,11 @@ class ExpertsQueue : ExpertsSpace {
     queue_router(columns_of(normed, 0, op_.input.columns), {});
     const RouteParams routing = route();
     launch_route(context_.stream, routing);
-    launch_sorted(plan_.up,
-                  product(op_.up, {.input = op_.orders ? routing.reordered : normed,
-                                   .gated = true,
-                                   .output = unpadded_hidden()}),
-                  projection(op_.up, op_.orders ? 1 : op_.routing.chosen));
+    ProductParams up = product(
+        op_.up,
+        {.input = op_.orders ? routing.reordered : normed, .gated = true, .output = unpadded_hidden()});
+    if (const PackedWeight down = one_expert(op_.down); down.format != Format::dense) up.next_weight = down;
+    launch_sorted(plan_.up, up, projection(op_.up, op_.orders ? 1 : op_.routing.chosen));
     launch_sorted(plan_.down, product(op_.down, {.input = hidden, .output = results}), projection(op_.down));
     launch_add_results(context_.stream, {results, sorted, op_.routing.chosen, op_.output});
   }

@@ -215,4 +215,8 @@ if __name__ == "__main__":
     models = {name: as_saved(name) for name in MODELS}
     lines = (f"{json.dumps(name)}: {json.dumps(model)}" for name, model in models.items())
     tiny_families.SAVED.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    np.savez_compressed(tiny_families.OUTPUTS, **{name: outputs_of(model) for name, model in models.items()})
+    outputs = {name: outputs_of(model) for name, model in models.items()}
+    ties = {
+        f"{name}, first tie": tie for name, model in models.items() if (tie := first_tie(model)) is not None
+    }
+    np.savez_compressed(tiny_families.OUTPUTS, **outputs, **ties)

@@ -9,7 +9,7 @@ import tercel
 import tiny_families
 import torch
 import transformers
-from conftest import ROOT
+from conftest import EMULATORS, ROOT
 from tercel import _native
 from tercel.cli.models import DEFAULT_MODEL
 
@@ -153,17 +153,27 @@ def test_the_stored_outputs_are_those_of_transformers(name):
     assert largest_error(outputs, np.load(tiny_families.OUTPUTS)[name]) < 1e-4
 
 
+def check_bfloat16(folder, name, device, torch_device):
+    saved, stored = tiny_families.saved()[name], np.load(tiny_families.OUTPUTS)
+    end = stored.get(f"{name}, first tie")
+    assert end is None or end >= 12
+    theirs = store_families.outputs_of(saved, torch.bfloat16, torch_device)
+    ours = tiny_families.outputs_of(
+        tiny_families.write_checkpoint(folder, **saved), saved, device, "bfloat16"
+    )
+    expected = stored[name][:end]
+    assert largest_error(ours[:end], expected) <= 2 * largest_error(theirs[:end], expected)
+
+
 @pytest.mark.parametrize("name", store_families.MODELS)
 def test_a_family_in_bfloat16_has_at_most_twice_the_error_of_transformers(cuda, tmp_path, name):
-    saved, expected = tiny_families.saved()[name], np.load(tiny_families.OUTPUTS)[name]
-    theirs = store_families.outputs_of(saved, torch.bfloat16, "cuda")
-    ours = tiny_families.outputs_of(
-        tiny_families.write_checkpoint(tmp_path, **saved), saved, "cuda", "bfloat16"
-    )
-    end = store_families.first_tie(saved)
-    assert end is None or end >= 12
-    ours, theirs, expected = ours[:end], theirs[:end], expected[:end]
-    assert largest_error(ours, expected) <= 2 * largest_error(theirs, expected)
+    check_bfloat16(tmp_path, name, "cuda", "cuda")
+
+
+@pytest.mark.parametrize("name", ["glm4-moe", "gpt-oss", "mixtral", "qwen2-moe", "qwen3-moe"])
+@pytest.mark.parametrize("emulator", EMULATORS[:1])
+def test_so_has_a_mixture_on_an_emulated_gpu(tmp_path, name, emulator):
+    check_bfloat16(tmp_path, name, emulator, "cpu")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

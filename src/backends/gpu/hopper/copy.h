@@ -53,18 +53,13 @@ TERCEL_DEVICE void copy_bytes(void* to, const void* from, int bytes, Barrier& ba
 }
 
 /// Like `copy_async`, for one word.
-TERCEL_DEVICE void copy_word_async(void* to, const void* from) {
+TERCEL_DEVICE void copy_word_async(void* to, const int32_t* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 /// The barrier gets one of its arrivals once all of this thread's `copy_async` so far have landed.
 TERCEL_DEVICE void arrive_after_copies(Barrier& barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
-}
-
-/// Keeps the barrier's phase open until then, without counting as an arrival.
-TERCEL_DEVICE void hold_for_copies(Barrier& barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier.address()) : "memory");
 }
 
 /// Has the L2 cache add to four aligned floats, so that this thread need not wait to read them.

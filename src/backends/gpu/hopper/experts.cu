@@ -11,7 +11,7 @@
 namespace tercel::gpu::hopper {
 namespace {
 
-constexpr int kRunRows = kTile / 2;
+constexpr int kRunRows = kTile / 2;  ///< of one `mma.sync`
 
 template <class Weights>
 class ExpertsConsumer : ExpertsBlock {
@@ -19,14 +19,13 @@ class ExpertsConsumer : ExpertsBlock {
   using ExpertsBlock::ExpertsBlock;
 
   TERCEL_DEVICE void consume() {
-    fetch_bias(tables().jobs[0]);
-    for_each_job([&](const Job& job, const Job& next) __attribute__((always_inline)) {
-      const Sums first = take_bias();
-      fetch_bias(next);
-      const int strip = strip_of(job);
-      if (strip >= experts.strips) return for_each_stage([](int) { sync_warp(); });
-      take_pairs(job.tile);
+    for_each_job([&](const Job& job, const Job& /*next*/) __attribute__((always_inline)) {
+      const int slab = job.first_slab + uniform(warp() / kGroupWarps);
+      if (slab >= tiling.slabs) return for_each_stage([](int) { sync_warp(); });
+      fetch_pairs(job.tile);
+      const int strip = slab * ProductShape::kSlabStrips + warp() % kGroupWarps;
       Sums sums[kMostTiles];
+      const Sums first = first_sums(product, job.tile.expert * experts.strips + strip, 0);
       TERCEL_UNROLL
       for (Sums& each : sums) each = first;
       pin(sums);
@@ -51,48 +50,10 @@ class ExpertsConsumer : ExpertsBlock {
   using T = typename Weights::Value;
   static constexpr int kMostTiles = ExpertsShape::kMostRows / kTile;
 
+  /// Among those that compute.
+  TERCEL_DEVICE static int warp() { return warp_index() - kGroupWarps; }
   TERCEL_DEVICE const std::byte* record(int stage) const {
-    return weights(stage) + warp_ * product.weight.record_bytes;
-  }
-
-  /// Within the expert. If it is simplified to `warp_`, ptxas 13.0 makes each wgmma wait for the last.
-  TERCEL_DEVICE int strip_of(const Job& job) const {
-    return (job.first_slab + uniform(warp_ / kGroupWarps)) * ProductShape::kSlabStrips +
-           warp_index() % kGroupWarps;
-  }
-
-  /// It holds a tile of sums, or before that the pairs. The strip's biases follow.
-  TERCEL_DEVICE float* stash() const {
-    return reinterpret_cast<float*>(shared_memory() + tiling.stash_offset +
-                                    warp_ * ExpertsShape::kStashBytes);
-  }
-  TERCEL_DEVICE float* biases() const { return stash() + kTile * ExpertsShape::kSumStride; }
-
-  /// Biases come a job ahead, as pairs do.
-  TERCEL_DEVICE void fetch_bias(const Job& job) const {
-    if (!product.op.bias) return;
-    sync_warp();
-    if (const int strip = strip_of(job), lane = settle(lane_index());
-        job.tile.rows > 0 && strip < experts.strips && lane < kTile)
-      copy_word_async(biases() + lane,
-                      product.op.bias + (job.tile.expert * experts.strips + strip) * kTile + lane);
-    commit_copies();
-  }
-
-  TERCEL_DEVICE Sums take_bias() const {
-    if (!product.op.bias) return {};
-    await_copies<0>();
-    sync_warp();
-    return sums_from_bias(product, [&](int output) { return biases()[output]; });
-  }
-
-  TERCEL_DEVICE void take_pairs(const ExpertTile& tile) const {
-    ring().await_full(next_);
-    sync_warp();
-    TERCEL_LOOP
-    for (int row = settle(lane_index()); row < tile.rows; row += kLanes)
-      reinterpret_cast<int32_t*>(stash())[row] = pairs(next_.stage)[row];
-    sync_warp();
+    return weights(stage) + warp() * product.weight.record_bytes;
   }
 
   template <class Use>
@@ -148,8 +109,9 @@ class ExpertsConsumer : ExpertsBlock {
   }
 
   template <int kTiles>
-  TERCEL_DEVICE void multiply_panel(Sums* sums, const std::byte* slabs, const Panels& rows) const {
-    const Panels slab(shared_address(slabs) + warp_ / kGroupWarps * kGroupRows * kPanelBytes, kGroupRows);
+  TERCEL_DEVICE static void multiply_panel(Sums* sums, const std::byte* slabs, const Panels& rows) {
+    const Panels slab(shared_address(slabs) + uniform(warp() / kGroupWarps) * kGroupRows * kPanelBytes,
+                      kGroupRows);
     begin_products();
     TERCEL_UNROLL
     for (int k = 0; k < kPanelWidth; k += kTile)
@@ -176,16 +138,31 @@ class ExpertsConsumer : ExpertsBlock {
     }
   }
 
+  TERCEL_DEVICE std::byte* own_stash() const {
+    return shared_memory() + tiling.stash_offset + warp() * ExpertsShape::kStashBytes;
+  }
+
+  /// The epilogue's pairs wait in the stash, so that it need not wait for them.
+  TERCEL_DEVICE void fetch_pairs(const ExpertTile& tile) const {
+    sync_warp();
+    TERCEL_LOOP
+    for (int row = settle(lane_index()); row < tile.rows; row += kLanes)
+      copy_word_async(own_stash() + row * sizeof(int32_t), experts.sorted.members + tile.first + row);
+    commit_copies();
+  }
+
   /// A warp's sums pass through its own stash, so that a lane gets neighbouring outputs of one pair.
   TERCEL_DEVICE void finish(const Sums (&sums)[kMostTiles], const ExpertTile& tile, int strip) const {
     constexpr int kAcross = kTile / Epilogue::kWidth;
     constexpr int kDown = kLanes / kAcross;
     constexpr int kStride = ExpertsShape::kSumStride;
-    float* stash = this->stash();
+    auto* stash = reinterpret_cast<float*>(own_stash());
     const int lane = settle(lane_index());
     const int output = lane % kAcross * Epilogue::kWidth;
     const int first_row = lane / 8 + lane / kAcross % 2 * 4;  // rows that are four apart share no bank
     const PairEpilogue epilogue(product, strip * kTile + output);
+    await_copies<0>();
+    sync_warp();
     int pairs[ExpertsShape::kMostRows / kLanes];
     TERCEL_UNROLL
     for (int i = 0; i < ExpertsShape::kMostRows / kLanes; ++i)
@@ -221,7 +198,6 @@ class ExpertsConsumer : ExpertsBlock {
     }
   }
 
-  int warp_ = uniform(warp_index()) - kGroupWarps;  ///< among those that compute
   Turn next_;
 };
 
@@ -238,7 +214,6 @@ struct WarpgroupExperts {
     const ExpertsBlock block(params);
     if (thread_index() == 0) block.ring().init(kGroups * kGroupWarps, 1 + Producer::kGatherers);
     if (thread_index() == kLanes) prefetch_map(params.weight);
-    block.look_ahead(kThreads);
     // The second projection starts only once the first has seen the routing finish, so its weights can come
     // while the first still runs.
     params.product.op.gated ? await_predecessor_only() : forget_cached();
@@ -251,6 +226,7 @@ struct WarpgroupExperts {
       if (warp == 0) {
         Producer(params).feed_weights(params.weight);
       } else {
+        await_predecessor();
         Producer(params).feed_inputs(thread_index() - kLanes);
       }
     } else {

@@ -1,7 +1,4 @@
 // What the warps of Hopper's grouped GEMM share, and the warps that feed the others.
-//
-// Any read of global memory waits behind all that the ring has asked for, which takes microseconds. So a
-// tile's pairs are copied to shared memory well before they are needed.
 #pragma once
 
 #include "backends/gpu/hopper/copy.h"
@@ -29,9 +26,7 @@ class ExpertsBlock {
 
   struct Tables {
     Stages ring;
-    Job jobs[ExpertsShape::kMostJobs + 1];        ///< the block's, and then one with no rows
-    int32_t next_pairs[ExpertsShape::kMostRows];  ///< of the tile that is to be gathered next
-    int32_t ring_pairs[ExpertsShape::kRingRows];  ///< a tile's come with its first stage too
+    Job jobs[ExpertsShape::kMostJobs + 1];  ///< the block's, and then one with no rows
   };
   static_assert(sizeof(Tables) <= ExpertsShape::kTableBytes);
 
@@ -48,7 +43,6 @@ class ExpertsBlock {
   TERCEL_DEVICE std::byte* weights(int stage) const {
     return shared_memory() + (tiling.weights_offset + stage * tiling.chunk_bytes);
   }
-  TERCEL_DEVICE int32_t* pairs(int stage) const { return tables().ring_pairs + stage * tiling.rows; }
 
   /// The warps take turns, and each stops at its first job that does not exist. Neighbouring blocks share
   /// their inputs, and those a little further apart their weights.
@@ -60,6 +54,7 @@ class ExpertsBlock {
       const ExpertTile tile = tiles[index / tiling.wide.count];
       if (lane_index() == 0) tables().jobs[i] = {tile, index % tiling.wide.count * tiling.groups};
       if (tile.rows == 0) return;
+      touch_members(tile);
     }
   }
 
@@ -75,15 +70,10 @@ class ExpertsBlock {
     }
   }
 
-  /// The memory idles while the tokens are routed. So the blocks bring the end of every strip into the L2
-  /// cache, in case that its expert is chosen.
-  TERCEL_DEVICE void look_ahead(int threads) const {
-    const PackedWeight& weight = product.weight;
-    const int bytes = tiling.records_ahead * weight.record_bytes;
-    TERCEL_LOOP
-    for (int strip = thread_index() * tiling.clusters + block_index(); bytes > 0 && strip < weight.strips;
-         strip += threads * tiling.clusters)
-      prefetch(weight.data + int64_t{strip + 1} * weight.chunks * weight.record_bytes - bytes, bytes);
+  /// Brings a tile's pairs into the L1 cache, since a miss takes microseconds while the ring keeps the memory
+  /// busy.
+  TERCEL_DEVICE void touch_members(const ExpertTile& tile) const {
+    if (const int row = lane_index() * 8; row < tile.rows) touch(experts.sorted.members + tile.first + row);
   }
 
   const ProductParams& product;
@@ -104,11 +94,6 @@ class ExpertsProducer : ExpertsBlock {
       const int slabs = std::min(tiling.slabs - job.first_slab, int{kGroups});
       const int first = job.tile.expert * tiling.slabs + job.first_slab;
       fill_stages([&](int chunk, int stage, Barrier& full) {
-        if (chunk == 0) {
-          fetch_pairs(pairs(stage), job.tile, lane_index(), kLanes);
-          hold_for_copies(full);
-          sync_warp();
-        }
         if (!is_elected()) return;
         full.arrive_expecting(slabs * bytes);
         TERCEL_UNROLL
@@ -117,28 +102,30 @@ class ExpertsProducer : ExpertsBlock {
         }
       });
     });
+    if (product.next_weight.data) look_ahead();
   }
 
   /// Eight lanes copy one row of a panel, and swizzle it as TMA would. A tile's spare rows keep whatever was
   /// there, since no row's sums depend on another's.
   TERCEL_DEVICE void feed_inputs(int thread) {
+    constexpr int kAcross = kPanelWidth / kVector;
+    constexpr int kDown = kGatherers / kAcross;
+    static_assert(kDown % 4 == 0, "the swizzle adds rows by XOR");
+    constexpr int kHeld = ceil_div(ExpertsShape::kMostRows, kDown);
     const Matrix& input = product.op.input;
-    const int column = thread % kAcross * kVector;
     const int first_row = thread / kAcross;
-    fetch_own_pairs(tables().jobs[0].tile, thread);
-    await_predecessor();
+    const int column = thread % kAcross * kVector;
     for_each_job([&](const Job& job, const Job& next) {
-      await_copies<0>();
-      sync_warp();
       int starts[kHeld];  // of this thread's rows, in vectors. Looking them up would queue behind the copies.
+      const int32_t* members = experts.sorted.members + job.tile.first;
       TERCEL_UNROLL
       for (int i = 0; i < kHeld; ++i)
-        starts[i] = first_row + i * kDown < job.tile.rows ? tables().next_pairs[first_row + i * kDown] : -1;
-      fetch_own_pairs(next.tile, thread);
+        starts[i] = first_row + i * kDown < job.tile.rows ? members[first_row + i * kDown] : -1;
       TERCEL_UNROLL
       for (int& start : starts)
         start = start < 0 ? start : start / experts.sharers * static_cast<int>(input.stride / kVector);
       fill_stages([&](int chunk, int stage, Barrier& full) {
+        if (chunk + 2 == product.weight.chunks) touch_members(next.tile);
         const int k = chunk * kDepth + column;
         const uint16_t* from = static_cast<const uint16_t*>(input.data) + k;
         std::byte* to = inputs(stage, kDepth) + first_row * kPanelBytes;
@@ -161,23 +148,18 @@ class ExpertsProducer : ExpertsBlock {
   }
 
  private:
-  static constexpr int kAcross = kPanelWidth / kVector;
-  static constexpr int kDown = kGatherers / kAcross;
-  static constexpr int kHeld = ceil_div(ExpertsShape::kMostRows, kDown);  // rows, by a thread
-  static_assert(kDown % 4 == 0, "the swizzle adds rows by XOR");
-
-  /// Starts to copy the pairs of every `step`-th row.
-  TERCEL_DEVICE void fetch_pairs(int32_t* to, const ExpertTile& tile, int first, int step) const {
-    TERCEL_LOOP
-    for (int row = first; row < tile.rows; row += step)
-      copy_word_async(to + row, experts.sorted.members + tile.first + row);
-  }
-
-  /// Those of the rows that this thread's warp gathers.
-  TERCEL_DEVICE void fetch_own_pairs(const ExpertTile& tile, int thread) const {
-    sync_warp();
-    fetch_pairs(tables().next_pairs, tile, thread / kAcross + thread % kAcross * kDown, kAcross * kDown);
-    commit_copies();
+  /// The memory would idle while this launch ends and the second projection starts, so the block brings the
+  /// start of its first job there into the L2 cache. A lane takes a strip.
+  TERCEL_DEVICE void look_ahead() const {
+    constexpr int kChunksAhead = 6;
+    const PackedWeight& next = product.next_weight;
+    const int strips = tiling.groups * ProductShape::kSlabStrips;
+    const int across = ceil_div(next.strips, strips);
+    const ExpertTile tile = ExpertTiles(experts)[block_index() / across];
+    const int strip = block_index() % across * strips + lane_index();
+    if (tile.rows == 0 || lane_index() >= strips || strip >= next.strips) return;
+    prefetch(next.data + (int64_t{tile.expert} * next.strips + strip) * next.chunks * next.record_bytes,
+             std::min(next.chunks, kChunksAhead) * next.record_bytes);
   }
 
   /// Calls `fetch(chunk, stage, barrier)` for each of a job's stages, once there is room for it.

@@ -40,22 +40,17 @@ TERCEL_DEVICE void activate(Vector<kCount>& values, Activation activation) {
   }
 }
 
-/// For a strip whose outputs are the rows of a tile. `bias(output)` counts within the strip.
-template <class Bias>
-TERCEL_DEVICE Sums sums_from_bias(const ProductParams& params, const Bias& bias) {
-  Sums sums;
-  TERCEL_UNROLL
-  for (int v = 0; v < Lanes::kValues; ++v)
-    sums.values[v] = bias(Lanes::row(lane_index(), Lanes::row_slot(v))) * fast_reciprocal(params.weight.unit);
-  return sums;
-}
-
-/// What a split's sums start as: the bias, or else zeros.
+/// What a split's sums start as, for a strip whose outputs are the rows of a tile: the bias, or else zeros.
 TERCEL_DEVICE Sums first_sums(const ProductParams& params, int strip, int split) {
-  if (!params.op.bias || split > 0) return {};
-  return sums_from_bias(params, [&](int output) {
-    return params.op.bias[std::min(strip * kTile + output, params.outputs - 1)];
-  });
+  Sums sums{};
+  if (!params.op.bias || split > 0) return sums;
+  TERCEL_UNROLL
+  for (int v = 0; v < Lanes::kValues; ++v) {
+    const int output = strip * kTile + Lanes::row(lane_index(), Lanes::row_slot(v));
+    sums.values[v] =
+        params.op.bias[std::min(output, params.outputs - 1)] * fast_reciprocal(params.weight.unit);
+  }
+  return sums;
 }
 
 /// All that an epilogue branches on.

@@ -39,7 +39,8 @@ class FewRows {
     sync_block();
     while (ending.row < block.rows_) {
       block.finish(ending);
-      if ((place += block.threads()) >= block.rows_ * block.endings_across()) break;
+      place += block.threads();
+      if (place >= block.rows_ * block.endings_across()) break;
       ending = block.locate(place);
       block.prepare(ending);
     }
