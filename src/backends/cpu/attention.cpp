@@ -5,6 +5,7 @@
 // was cut into chunks.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <span>
 #include <utility>
@@ -101,16 +102,16 @@ class Task {
       const int32_t end = std::min(first + run, keys.size());
       prefetch_heads(op_.values, places, {first, end});
       prefetch_heads(op_.keys, next, {first, end == keys.size() ? kTileKeys : end});
-      gather(op_.keys, places.subspan(first, end - first));
-      multiply({tile_, padded_size_, 1, queries_, scores_ + first * padded_rows_, padded_rows_, size_},
+      const float* tile = gather(op_.keys, places.subspan(first, end - first));
+      multiply({tile, padded_size_, 1, queries_, scores_ + first * padded_rows_, padded_rows_, size_},
                end - first, padded_rows_);
     }
     for (int32_t i = 0; op_.changes.any() && i < row_count_; ++i) change(i, keys);
     if (begins_[row_count_ - 1] > keys.begin || ends_[0] < keys.end) hide_unseen(keys);
     const int64_t stride = weigh(keys.size());
 
-    gather(op_.values, places);
-    const Product sums{scores_, 1, stride, tile_, outputs_, padded_size_, keys.size(), decays_};
+    const Product sums{scores_,      1,           stride, gather(op_.values, places), outputs_,
+                       padded_size_, keys.size(), decays_};
     row_count_ == 1 ? multiply_row(sums, padded_size_) : multiply(sums, row_count_, padded_size_);
   }
 
@@ -128,16 +129,25 @@ class Task {
     }
   }
 
-  /// Into the tile, whatever their type, pages and strides.
-  void gather(Heads heads, std::span<const Place> places) {
+  /// Returns the heads of neighbouring keys as padded rows of floats. They are copied to the tile, unless
+  /// they lie so already.
+  const float* gather(Heads heads, std::span<const Place> places) {
     const int64_t size = size_;
     const int64_t padded_size = padded_size_;
+    const auto follows = [](Place one, Place next) {
+      return next.outer == one.outer && next.token == one.token + 1;
+    };
+    if (heads.dtype == DType::float32 && size == padded_size && heads.token == size &&
+        std::ranges::adjacent_find(places, std::not_fn(follows)) == places.end())
+      return static_cast<const float*>(heads.data) + offset_of(heads, places.front());
+
     float* to = tile_;
     for (const Place at : places) {
       read_floats(heads.data, heads.dtype, offset_of(heads, at), size, to);
       std::fill(to + size, to + padded_size, 0.0F);
       to += padded_size;
     }
+    return tile_;
   }
 
   void change(int32_t i, Range keys) {
