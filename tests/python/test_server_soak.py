@@ -42,6 +42,7 @@ def test_a_soak_loses_nothing_and_keeps_nothing(byte_model, tmp_path, device, re
     async def soak(server):
         async with aiohttp.ClientSession(server.url) as session:
             traffic = Traffic(session, sample_every=11 if requests <= 10_000 and not seconds else 101)
+            await traffic.fill_word_caches()
             for _ in range(ROUNDS):
                 await traffic.run(one_round(), CLIENTS)
                 memory.append(resident_bytes(server.process.pid))

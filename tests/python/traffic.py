@@ -60,8 +60,8 @@ def request_for(number):
 def _spelled(number):
     """In words of two digits, of which there are few.
 
-    The tokenizers library, and llguidance's copy of it, remember thousands of words in each thread and
-    worker. With many words, those caches would still be filling at the end, and would hide a small leak.
+    llguidance remembers thousands of words in each worker. With many words, those caches would still be
+    filling at the end, and would hide a small leak.
     """
     return ",".join(re.findall(r"\d\d?", str(number)))
 
@@ -93,6 +93,22 @@ class Traffic:
         self.outcomes = Counter()
         self.sample = {}
         self._session, self._sample_every = session, sample_every
+
+    async def fill_word_caches(self):
+        """The tokenizers library keeps up to 8 MB of words in each thread of the server.
+
+        Continued conversations bring a few new words each, and would take minutes to fill those caches. The
+        prompts here are short, because a long one would leave free heap in which a leak could hide.
+        """
+        starts = iter(range(0, 600_000, 100))
+
+        async def client():
+            for start in starts:
+                prompt = " ".join(map(str, range(start, start + 100)))
+                async with self._session.post("/tokenize", json={"prompt": prompt}) as response:
+                    assert response.status == 200 and await response.read()
+
+        await asyncio.gather(*(client() for _ in range(16)))
 
     async def run(self, numbers, clients):
         async def client():
