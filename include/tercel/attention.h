@@ -132,6 +132,8 @@ struct Attention {
   /// A promise that lets a GPU start sooner: the op just ahead on the stream is `rotary_append` or
   /// `project_qkv`, for these queries' own tokens, which are the last of their sequences.
   bool follows_append = false;
+  /// A promise that lets a GPU start sooner: the op just ahead on the stream writes none of the extents.
+  bool has_final_extents = false;
 };
 
 /// Rotates the first `size` channels of a head in pairs.

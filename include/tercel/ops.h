@@ -42,6 +42,9 @@ struct Normalize {
   Matrix output;
   bool accumulate = false;  ///< add to the output, which must then be float32 and not the input
   float sum_scale = 1;      ///< multiplies the sum, if it accumulates
+  /// A promise that lets a GPU start the next op sooner. That op reads this output, and the op ahead of this
+  /// one writes nothing that it may fetch early: no weights, biases, extents or recurrent states.
+  bool feeds_next = false;
 };
 
 enum class Activation : uint8_t { none, silu, gelu, gelu_tanh, relu, tanh, sigmoid };

@@ -202,7 +202,8 @@ void Transformer::join(const Pass& pass, Mixed mixed, const Projection& projecti
     pass.backend.normalize(pass.context,
                            {output, nullptr, norms.output, residual, /*accumulate=*/true, sum_scale});
   if (norms.sum.kind != Norm::Kind::none)
-    pass.backend.normalize(pass.context, {.input = residual, .norm = norms.sum, .output = residual});
+    pass.backend.normalize(pass.context,
+                           {.input = residual, .norm = norms.sum, .output = residual, .feeds_next = true});
 }
 
 }  // namespace tercel

@@ -142,6 +142,7 @@ struct NormalizeParams {
   const int32_t* order = nullptr;  ///< optional: the column of the input for each of the output
   bool is_plain = false;     ///< it norms aligned float32 rows in order, into 16 bits unless it accumulates
   int32_t short_blocks = 0;  ///< if the kernel for short rows of 16 bits serves
+  bool releases_early = false;  ///< the next kernel may start before the previous one has finished
 };
 
 struct RoundParams {

@@ -439,18 +439,22 @@ struct DenseShape {
   int rows;
   int columns;
   bool takes_turns = false;  ///< two warpgroups have a tile each; otherwise each has 64 rows of one
+  int depth = 1;  ///< chunks in a stage. A small tile multiplies one in less time than its barriers take.
 
   constexpr int groups() const { return takes_turns ? 2 : rows / kGroupRows; }
-  constexpr int stage_bytes() const { return (rows + columns) * kPanelBytes; }
-  /// For each warp's results, on their way out.
-  constexpr int outbox_bytes() const { return takes_turns || columns < 192 ? 2048 : 4096; }
-  constexpr int shared_bytes(int stages) const {
-    return stages * stage_bytes() + groups() * 4 * outbox_bytes() + kBarrierBytes;
+  constexpr int chunk_bytes(int input_rows) const { return (input_rows + columns) * kPanelBytes; }
+  /// For a warp's results in 16 bits, on their way out. It takes half of the columns where all of them would
+  /// cost the ring a stage, and at least one patch of floats.
+  constexpr int outbox_bytes() const {
+    const int held_columns = columns > (takes_turns ? 128 : 192) ? columns / 2 : columns;
+    return std::max(kTile * held_columns * 2, 2048);
   }
+  constexpr int bytes_beside_stages() const { return groups() * 4 * outbox_bytes() + kBarrierBytes; }
 };
 
-constexpr DenseShape kDenseShapes[] = {{128, 192, true}, {128, 128, true}, {128, 256}, {128, 192},
-                                       {128, 128},       {128, 96},        {64, 96},   {64, 64}};
+constexpr DenseShape kDenseShapes[] = {{128, 192, true},   {128, 128, true},   {128, 256},
+                                       {128, 192},         {128, 128},         {128, 96},
+                                       {64, 96, false, 2}, {64, 64, false, 2}, {64, 32, false, 4}};
 
 /// Attention by warpgroups.
 struct WarpgroupShape {

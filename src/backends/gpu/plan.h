@@ -148,7 +148,8 @@ struct CacheLookahead {
 
 /// How the dense GEMM divides its work. See hopper/dense.cu.
 struct DenseTiling {
-  int32_t shape = 0;  ///< among `kDenseShapes`
+  int32_t shape = 0;       ///< among `kDenseShapes`
+  int32_t input_rows = 0;  ///< that a stage holds: a tile's, or fewer if the input has no more
   int32_t stages = 0;
   int32_t cluster = 1;  ///< blocks that take tiles one above another, and share the fetching of their weights
   int32_t row_tiles = 0;  ///< counting a cluster's as one

@@ -16,10 +16,16 @@ Plan lay_out(const Device& device, const PackedWeight& weight, int64_t rows, int
   const bool pairs =
       device.multiprocessors > 1 && weight.strips * kTile > 512 && (row_tiles % 2 == 0 || row_tiles > 16);
   const int32_t cluster = pairs ? 2 : 1;
-  const int64_t room = kHopperSharedBytes - kBlockOverheadBytes - shape.shared_bytes(0);
+  constexpr int32_t kSwizzleRows = 8;
+  const int32_t input_rows = rows < kGroupRows && shape.rows == kGroupRows
+                                 ? round_up(static_cast<int32_t>(rows), kSwizzleRows)
+                                 : shape.rows;
+  const int32_t stage_bytes = shape.depth * shape.chunk_bytes(input_rows);
+  const int64_t room = kHopperSharedBytes - kBlockOverheadBytes - shape.bytes_beside_stages();
   DenseTiling tiling{
       .shape = index,
-      .stages = std::min(static_cast<int32_t>(room / shape.stage_bytes()), int32_t{DenseShape::kMostStages}),
+      .input_rows = input_rows,
+      .stages = std::min(static_cast<int32_t>(room / stage_bytes), int32_t{DenseShape::kMostStages}),
       .cluster = cluster,
       .row_tiles = static_cast<int32_t>(ceil_div(row_tiles, cluster)),
       .column_tiles = ceil_div(weight.strips * kTile, shape.columns)};
@@ -28,7 +34,7 @@ Plan lay_out(const Device& device, const PackedWeight& weight, int64_t rows, int
   const int64_t tiles = int64_t{tiling.row_tiles} * tiling.column_tiles;
   return {.kernel = Kernel::dense_tiles,
           .blocks = std::min<int64_t>(tiles, device.multiprocessors / cluster) * cluster,
-          .shared_bytes = shape.shared_bytes(tiling.stages),
+          .shared_bytes = tiling.stages * stage_bytes + shape.bytes_beside_stages(),
           .rows = rows,
           .dense = tiling};
 }
@@ -40,9 +46,10 @@ Cost estimate(const PackedWeight& weight, const Plan& plan) {
   const int64_t tiles = int64_t{tiling.row_tiles} * tiling.cluster * tiling.column_tiles;
   const auto waves = static_cast<double>(ceil_div(tiles, plan.blocks));
   const double area = shape.rows * shape.columns;
-  return {.main_loop = waves * weight.chunks * std::max(area * 1.73e-5, shape.stage_bytes() * 6.5e-6),
-          .epilogues = shape.takes_turns ? area * 1.4e-4 : waves * area * 7e-5,
-          .traffic = static_cast<double>(tiles) * weight.chunks * shape.stage_bytes() / 6e7};
+  return {
+      .main_loop = waves * weight.chunks * std::max(area * 1.73e-5, shape.chunk_bytes(shape.rows) * 6.5e-6),
+      .epilogues = shape.takes_turns ? area * 1.4e-4 : waves * area * 7e-5,
+      .traffic = static_cast<double>(tiles) * weight.chunks * shape.chunk_bytes(shape.rows) / 6e7};
 }
 
 }  // namespace

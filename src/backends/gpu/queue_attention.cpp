@@ -97,7 +97,7 @@ class AttentionQueue {
       some.values = widened.values;
       some.pages = {};
       some.key_extents = {.lengths = widened.lengths, .max_length = op.key_extents.max_length};
-      some.follows_append = false;
+      some.follows_append = some.has_final_extents = false;
       launch(plan_attention(device_, some, context_.kernel), {.op = some});
     }
   }

@@ -49,13 +49,15 @@ bool norms_aligned_rows(const Matrix& input, const Norm& norm) {
 }
 
 NormalizeParams params_of(const Device& device, const Normalize& op, const int32_t* order) {
-  const auto& [input, rows, norm, output, accumulate, sum_scale] = op;
-  if (accumulate) return {op, nullptr, is_plain(input, norm) && is_aligned(output.data, {output.stride})};
+  const Matrix& input = op.input;
+  const Matrix& output = op.output;
+  if (op.accumulate)
+    return {op, nullptr, is_plain(input, op.norm) && is_aligned(output.data, {output.stride})};
   if (order || output.dtype == DType::float32 || !is_aligned(output.data, {output.stride}))
     return {op, order};
-  if (input.dtype != output.dtype || rows || input.columns > ShortRowsShape::kMostColumns ||
-      output.rows >= kUnbounded || !norms_aligned_rows(input, norm))
-    return {op, order, is_plain(input, norm)};
+  if (input.dtype != output.dtype || op.rows || input.columns > ShortRowsShape::kMostColumns ||
+      output.rows >= kUnbounded || !norms_aligned_rows(input, op.norm))
+    return {op, order, is_plain(input, op.norm)};
   return {.op = op,
           .short_blocks = std::min(ceil_div(static_cast<int32_t>(output.rows), ShortRowsShape::kWarps),
                                    device.multiprocessors * ShortRowsShape::kBlocksPerProcessor)};
@@ -187,7 +189,10 @@ class ProductQueue {
     }
     const int64_t stride = round_up(op.input.columns, kVector);
     const Matrix ready{workspace_.scratch(rows * stride * 2), params.weight.dtype, rows, stride, stride};
-    queue_normalize(device_, context_.stream, {op.input, op.rows, op.norm, ready}, params.weight.order);
+    queue_normalize(
+        device_, context_.stream,
+        {.input = op.input, .rows = op.rows, .norm = op.norm, .output = ready, .feeds_next = true},
+        params.weight.order);
     op.input = ready;
     op.rows = nullptr;
     op.overlaps_previous = false;
@@ -220,7 +225,13 @@ bool is_plain(const Matrix& input, const Norm& norm) {
 }
 
 void queue_normalize(const Device& device, Stream* stream, const Normalize& op, const int32_t* order) {
-  launch_normalize(stream, params_of(device, op, order));
+  // A small norm takes less time than the GEMM after it needs to start. A larger one would be held up by that
+  // GEMM's first loads.
+  constexpr int64_t kSmallBytes = 512 << 10;
+  NormalizeParams params = params_of(device, op, order);
+  params.releases_early =
+      op.feeds_next && op.output.rows * op.input.columns * size_of(op.input.dtype) <= kSmallBytes;
+  launch_normalize(stream, params);
 }
 
 void queue_linear(const Device& device, const Context& context, const Linear& op) {

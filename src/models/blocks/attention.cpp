@@ -111,7 +111,8 @@ Matrix AttentionBlock::run(const Pass& pass, int64_t layer, const AttentionWeigh
                  .changes = changes_of(spec, weights),
                  .sinks = weights.sinks,
                  .phase = i == 0 ? Phase::decode : Phase::prefill,
-                 .follows_append = pass.cache && i == 0 && !scales_queries};
+                 .follows_append = pass.cache && i == 0 && !scales_queries,
+                 .has_final_extents = true};
     if (i == 0 && cache.shared_keys.starts) {
       op.shared = batch.shared;
       op.shared.keys = cache.shared_keys;

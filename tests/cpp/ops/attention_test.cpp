@@ -86,6 +86,14 @@ TEST_P(AttentionTest, StartingEarlyChangesNoBit) {
   }
 }
 
+TEST_P(AttentionTest, FinalExtentsChangeNoBit) {
+  const AttentionProblem problem{{4, 2, 64}, {70, 0, 130}, {70, 5, 200}, kCausal, paged, 64};
+  Attention op = problem.place(device);
+  op.has_final_extents = true;
+  device->attention(device.context(), op);
+  EXPECT_EQ(device.fetch(op.output.data, dtype), problem.solve(device));
+}
+
 TEST_P(AttentionTest, ARowWithNoKeyIsZero) {
   for (const int32_t queries : {4, 300}) {
     Floats means(queries - 2, 0);

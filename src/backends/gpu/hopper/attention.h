@@ -23,7 +23,6 @@ struct Warpgroups {
     }
     clear_unused_rows(params.tiling);
     publish_barriers();
-    await_predecessor();
     if (const int group = group_index(); group == 0) {
       Registers<kShape.groups>::give();
       if (uniform(warp_index()) == 0) AttentionProducer<kShape>::run(params);

@@ -55,13 +55,17 @@ template <WarpgroupShape kShape>
 class AttentionProducer {
  public:
   TERCEL_DEVICE static void run(const WarpgroupParams& params) {
+    // Finding the first tile takes a microsecond. It reads the extents, and reports any fault in them.
+    const Attention& op = params.attention.op;
+    op.has_final_extents && !op.status ? forget_cached() : await_predecessor();
     AttentionProducer producer(params);
     TileQueue queue(params.attention, params.tiling);
     int index = 0;
-    for (auto entry = queue.first(); entry.sequence < params.attention.op.batch; entry = queue.next()) {
+    for (auto entry = queue.first(); entry.sequence < op.batch; entry = queue.next()) {
       producer.feed(entry, Shared::get().tiles[index]);
       index = (index + 1) % Shared::kTiles;
     }
+    await_predecessor();  // the block may have had no tile
     Barrier& full = producer.claim_queries();
     if (lane_index() == 0) {
       Shared::get().tiles[index].rows = 0;
@@ -114,6 +118,9 @@ class AttentionProducer {
       tile.first_head = entry.first_head;
       tile.rows = rows;
       tile.first_key = keys.begin;
+    }
+    await_predecessor();  // for the consumers too, which touch no global memory until the queries have come
+    if (lane_index() == 0) {
       full.arrive_expecting(tiling.queries * tiling.heads * kShape.head * 2);
       copy_boxes<kPanels>(shared_address(Shared::get().queries[query_turn_.stage]), Shared::kRows,
                           params_.queries, {sequence.index, sequence.first_query + entry.first_query},

@@ -86,14 +86,12 @@ TERCEL_DEVICE void send_patch(const PatchMap& matrix, int row, int column, uint3
         "r"(column), "r"(row), "r"(from)
         : "memory");
   }
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-/// Blocks until all but this thread's newest `kPending` patches have left shared memory.
-template <int kPending>
-TERCEL_DEVICE void await_patches() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
-}
+TERCEL_DEVICE void commit_patches() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+/// Blocks until the patches that this thread has committed have left shared memory.
+TERCEL_DEVICE void await_patches() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 /// Starts to copy a box, of which only the first `tokens` are read, to each of `kPanels` panels of
 /// `panel_rows`. The barrier receives the bytes of whole boxes.

@@ -37,16 +37,40 @@ struct Prefetch {
   int32_t share;
 };
 
+/// The order of the tiles: one band of columns goes through all the rows before the next one starts.
+class Bands {
+ public:
+  explicit Bands(const DenseTiling& tiling)
+      : tiles_(tiling.band * tiling.row_tiles),
+        width_(tiling.band),
+        last_((tiling.column_tiles - 1) / tiling.band),
+        last_width_(tiling.column_tiles - last_ * tiling.band) {}
+
+  /// Counting in tiles.
+  TERCEL_DEVICE Coordinate locate(int tile) const {
+    const int band = tile / tiles_;
+    const Divisor width = band == last_ ? last_width_ : width_;
+    return {tile % tiles_ / width, band * width_.value() + tile % tiles_ % width};
+  }
+
+ private:
+  Divisor tiles_;  ///< in a band
+  Divisor width_;
+  int32_t last_;
+  Divisor last_width_;
+};
+
 struct DenseParams {
   RowsMap input;
   RowsMap weight;  ///< a box is one block's share of a cluster's panel
   PatchMap output;
   Prefetch next_weight;
   DenseTiling tiling;
+  Bands bands;
   Divisor stages;
   const float* bias;
   int32_t outputs;
-  int32_t chunks;
+  int32_t steps;  ///< the stages that one tile takes
   GeluCurve curve;
   bool activates;
   bool accumulates;
@@ -59,7 +83,6 @@ class DenseProduct {
   static constexpr int kSlabs =
       kShape.takes_turns ? kShape.rows / kGroupRows : 1;  // of 64 rows, in a warpgroup
   static constexpr int kTiles = kShape.columns / kTile;
-  static constexpr int kPatches = kShape.columns / PatchMap::kColumns;  // in a warp's part of a slab
   static constexpr int kSums = kSlabs * kTiles * Lanes::kValues;
   static constexpr bool kLendsRegisters = kSums > 128;
 
@@ -82,11 +105,10 @@ class DenseProduct {
 
     if (const int group = group_index(); group == kGroups) {
       if constexpr (kLendsRegisters) Registers<kGroups>::give();
-      if (thread_index() == kGroups * kGroupThreads) block.feed_weights();
-      if (thread_index() == kGroups * kGroupThreads + kLanes) block.feed_inputs();
+      if (const int warp = uniform(warp_index() % kGroupWarps); warp < 2 && is_elected())
+        warp == 0 ? block.feed_weights() : block.feed_inputs();
     } else {
       if constexpr (kLendsRegisters) Registers<kGroups>::take();
-
       block.consume(group);
     }
   }
@@ -99,15 +121,16 @@ class DenseProduct {
          .blocks = plan.blocks,
          .shared_bytes = plan.shared_bytes,
          .cluster = plan.dense.cluster},
-        {.input = {op.input, kShape.rows},
+        {.input = {op.input, plan.dense.input_rows},
          .weight = {weight.as_matrix(params.outputs), kShape.columns / plan.dense.cluster},
          .output = PatchMap(op.output),
          .next_weight = {params.next_weight, plan.blocks},
          .tiling = plan.dense,
+         .bands = Bands(plan.dense),
          .stages = plan.dense.stages,
          .bias = op.bias,
          .outputs = params.outputs,
-         .chunks = weight.chunks,
+         .steps = ceil_div(weight.chunks, kShape.depth),
          .curve = op.activation == Activation::gelu ? GeluCurve::exact() : GeluCurve::by_tanh(),
          .activates = op.activation != Activation::none,
          .accumulates = op.accumulate,
@@ -117,73 +140,79 @@ class DenseProduct {
  private:
   using Stages = Ring<DenseShape::kMostStages>;
   using Turn = Stages::Turn;
-  using Results = Outbox<kShape.outbox_bytes()>;
   using Slab = Sums[kTiles];
   static_assert(sizeof(Stages) == DenseShape::kBarrierBytes);
+  static_assert(kShape.outbox_bytes() % 1024 == 0 &&
+                kShape.bytes_beside_stages() >= kGroupRows * kPanelBytes);
 
   TERCEL_DEVICE explicit DenseProduct(const Params& params)
       : params_(params),
         tiling_(params.tiling),
         paired_(tiling_.cluster - 1),
         first_(block_index() >> paired_),
-        step_(static_cast<int>(gridDim.x) >> paired_),
+        stride_(static_cast<int>(gridDim.x) >> paired_),
         tiles_(tiling_.row_tiles * tiling_.column_tiles) {}
 
   TERCEL_DEVICE int rank() const { return block_index() & paired_; }
 
-  // Shared memory holds the stages, the warps' outboxes, and the barriers.
-  TERCEL_DEVICE static uint32_t input(int stage) {
-    return shared_address(shared_memory()) + stage * kShape.stage_bytes();
+  TERCEL_DEVICE int input_rows() const { return kShape.rows > kGroupRows ? kShape.rows : tiling_.input_rows; }
+
+  // Shared memory holds the stages, the warps' outboxes, and the barriers. A stage has a slot for each of its
+  // chunks. A wgmma reads 64 rows even where a slot has fewer, and so runs on into weights or outboxes. The
+  // results of those rows lie past the output's last, where the copy engine drops them.
+  TERCEL_DEVICE uint32_t input(int slot) const {
+    return shared_address(shared_memory()) + slot * kShape.chunk_bytes(input_rows());
   }
-  TERCEL_DEVICE static uint32_t weight(int stage) { return input(stage) + kShape.rows * kPanelBytes; }
+  TERCEL_DEVICE uint32_t weight(int slot) const { return input(slot) + input_rows() * kPanelBytes; }
   TERCEL_DEVICE uint32_t outbox(int warp) const {
-    return input(tiling_.stages) + warp * kShape.outbox_bytes();
+    return input(tiling_.stages * kShape.depth) + warp * kShape.outbox_bytes();
   }
   TERCEL_DEVICE Stages& ring() const {
-    return *reinterpret_cast<Stages*>(shared_memory() + kShape.shared_bytes(tiling_.stages) - sizeof(Stages));
+    return *static_cast<Stages*>(__cvta_shared_to_generic(outbox(kGroups * kGroupWarps)));
   }
 
   /// A tile's first row and column.
   TERCEL_DEVICE Coordinate locate(int tile) const {
-    const int first = tile / (tiling_.band * tiling_.row_tiles) * tiling_.band;
-    const int width = std::min(tiling_.band, tiling_.column_tiles - first);
-    const int within = tile - first * tiling_.row_tiles;
-    return {(within / width * tiling_.cluster + rank()) * kShape.rows,
-            (first + within % width) * kShape.columns};
+    const auto [row, column] = params_.bands.locate(tile);
+    return {(row * tiling_.cluster + rank()) * kShape.rows, column * kShape.columns};
   }
 
-  /// Calls `fetch(tile, k, stage, barrier)` for each of the block's chunks, once there is room for it.
+  /// Calls `fetch(tile, k, slot, barrier)` for each of the block's chunks, once there is room for it. Chunks
+  /// past a matrix's last come as zeros.
   template <class Fetch>
-  TERCEL_DEVICE Turn feed(Coordinate tile, int rows, const Fetch& fetch) const {
+  TERCEL_DEVICE Turn feed(int rows, const Fetch& fetch) const {
     Turn next;
     TERCEL_LOOP
-    for (int index = first_; index < tiles_; index += step_) {
-      if (index != first_) tile = locate(index);
+    for (int index = first_; index < tiles_; index += stride_) {
+      const Coordinate tile = locate(index);
       TERCEL_LOOP
-      for (int k = 0; k < params_.chunks * kPanelWidth; k += kPanelWidth) {
+      for (int step = 0; step < params_.steps; ++step) {
         const Turn turn = next.take(tiling_.stages);
+        Barrier& full = ring().full[turn.stage];
         ring().await_empty(turn);
-        ring().full[turn.stage].arrive_expecting(rows * kPanelBytes);
-        fetch(tile, k, turn.stage, ring().full[turn.stage]);
+        full.arrive_expecting(kShape.depth * rows * kPanelBytes);
+        TERCEL_UNROLL
+        for (int i = 0; i < kShape.depth; ++i)
+          fetch(tile, (step * kShape.depth + i) * kPanelWidth, turn.stage * kShape.depth + i, full);
       }
     }
     return next;
   }
 
   TERCEL_DEVICE void feed_inputs() const {
-    const Coordinate start = locate(first_);
-    await_predecessor();
-    feed(start, kShape.rows, [&](Coordinate tile, int k, int stage, Barrier& full) {
-      copy_panel(input(stage), params_.input, tile.row, k, full);
+    feed(input_rows(), [&](Coordinate tile, int k, int slot, Barrier& full) {
+      // Waiting here lets this loop reach the instruction cache first. For later tiles the wait is free.
+      if (k == 0) await_predecessor();
+      copy_panel(input(slot), params_.input, tile.row, k, full);
     });
   }
 
   /// Weights can come while the previous kernel still runs.
   TERCEL_DEVICE void feed_weights() const {
     const int share = rank() * kShape.columns / 2;
-    Turn next = feed(locate(first_), kShape.columns, [&](Coordinate tile, int k, int stage, Barrier& full) {
-      if (!paired_) return copy_panel(weight(stage), params_.weight, tile.column, k, full);
-      share_panel(weight(stage) + share * kPanelBytes, params_.weight, tile.column + share, k, full, 2);
+    Turn next = feed(kShape.columns, [&](Coordinate tile, int k, int slot, Barrier& full) {
+      if (!paired_) return copy_panel(weight(slot), params_.weight, tile.column, k, full);
+      share_panel(weight(slot) + share * kPanelBytes, params_.weight, tile.column + share, k, full, 2);
     });
     params_.next_weight.start();
     // The barriers must outlive the other block's last arrivals.
@@ -195,25 +224,25 @@ class DenseProduct {
     constexpr int kTurns = kShape.takes_turns ? 2 : 1;
     const int first_row = kShape.takes_turns ? 0 : group * kGroupRows;
     const int warp = uniform(warp_index());
-    Results results(outbox(warp), params_.output, params_.accumulates);
+    const Outbox results(outbox(warp), params_.output, params_.accumulates);
     TERCEL_LOOP
-    for (int count = group % kTurns; first_ + count * step_ < tiles_; count += kTurns) {
-      const Coordinate tile = locate(first_ + count * step_);
-      const int before = count * params_.chunks;
+    for (int count = group % kTurns; first_ + count * stride_ < tiles_; count += kTurns) {
+      const Coordinate tile = locate(first_ + count * stride_);
+      const int before = count * params_.steps;
       const Turn turn{before % params_.stages, static_cast<uint32_t>(before / params_.stages % 2)};
       Slab sums[kSlabs];
       fill_with_bias(sums, tile.column);
 
       if (kShape.takes_turns && count > 0) meet_at(1 + group, 2 * kGroupThreads);
       const Turn last = multiply(sums, turn, first_row);
-      if (kShape.takes_turns && first_ + (count + 1) * step_ < tiles_)
+      if (kShape.takes_turns && first_ + (count + 1) * stride_ < tiles_)
         signal_at(2 - group, 2 * kGroupThreads);
       await_products<0>();
       ring().release(last, tiling_.cluster);
 
-      finish(results, sums, tile.row + first_row + warp % kGroupWarps * kTile, tile.column);
+      finish(results, sums, {tile.row + first_row + warp % kGroupWarps * kTile, tile.column});
     }
-    results.drain();
+    results.await_empty();  // shared memory must outlive the copies
   }
 
   TERCEL_DEVICE static float& nth(Slab (&sums)[kSlabs], int i) {
@@ -243,59 +272,62 @@ class DenseProduct {
   /// Starts all of a tile's products. Returns the last stage, which they are still reading.
   TERCEL_DEVICE Turn multiply(Slab (&sums)[kSlabs], Turn next, int first_row) const {
     Turn previous;
-    int chunk = 0;
+    int step = 0;
     TERCEL_LOOP
     do {
       const Turn turn = next.take(tiling_.stages);
-      const Panels x(input(turn.stage), kShape.rows);
-      const Panels y(weight(turn.stage), kShape.columns);
       ring().await_full(turn);
       begin_products();
       TERCEL_UNROLL
-      for (int k = 0; k < kPanelWidth; k += kTile) {
-        TERCEL_UNROLL
-        for (int slab = 0; slab < kSlabs; ++slab)
-          multiply_async<T, kTiles, true>(sums[slab], x.at(first_row + slab * kGroupRows, k), y.at(0, k));
-      }
+      for (int i = 0; i < kShape.depth; ++i) start_products(sums, turn.stage * kShape.depth + i, first_row);
       commit_products();
       await_products<1>();
-      if (chunk > 0) ring().release(previous, tiling_.cluster);
+      if (step > 0) ring().release(previous, tiling_.cluster);
       previous = turn;
-    } while (++chunk < params_.chunks);
+    } while (++step < params_.steps);
     return previous;
   }
 
-  /// Registers cannot be indexed, so this branches to the moves for one patch.
-  template <int kFirst, int kEnd>
-  TERCEL_DEVICE static void pick(const Slab (&sums)[kSlabs], int index, Sums (&patch)[Results::kTiles]) {
-    if constexpr (kEnd - kFirst > 1) {
-      constexpr int kMiddle = (kFirst + kEnd) / 2;
-      index < kMiddle ? pick<kFirst, kMiddle>(sums, index, patch) : pick<kMiddle, kEnd>(sums, index, patch);
-    } else {
+  TERCEL_DEVICE void start_products(Slab (&sums)[kSlabs], int slot, int first_row) const {
+    const Panels x(input(slot), kShape.rows);
+    const Panels y(weight(slot), kShape.columns);
+    TERCEL_UNROLL
+    for (int k = 0; k < kPanelWidth; k += kTile) {
       TERCEL_UNROLL
-      for (int t = 0; t < Results::kTiles; ++t)
-        patch[t] = sums[kFirst / kPatches][kFirst % kPatches * Results::kTiles + t];
-      pin(patch);
+      for (int slab = 0; slab < kSlabs; ++slab)
+        multiply_async<T, kTiles, true>(sums[slab], x.at(first_row + slab * kGroupRows, k), y.at(0, k));
     }
   }
 
-  TERCEL_DEVICE void finish(Results& results, Slab (&sums)[kSlabs], int first_row, int first_column) const {
+  TERCEL_DEVICE void finish(const Outbox& results, Slab (&sums)[kSlabs], Coordinate corner) const {
     TERCEL_UNROLL
     for (Slab& slab : sums) pin(slab);
     if (params_.activates) {
       TERCEL_UNROLL
       for (int i = 0; i < kSums; ++i) nth(sums, i) = gelu(nth(sums, i), params_.curve);
     }
+    params_.writes_floats ? write<float>(results, sums, corner) : write<T>(results, sums, corner);
+  }
+
+  /// In runs of as many patches as the outbox holds.
+  template <class Value>
+  TERCEL_DEVICE static void write(const Outbox& results, const Slab (&sums)[kSlabs], Coordinate corner) {
+    constexpr int kPatches =
+        std::min<int>(kShape.outbox_bytes() / Outbox::kPatchBytes<Value>, kTiles / Outbox::kTiles);
+    constexpr int kAtOnce = kPatches * Outbox::kTiles;
+    constexpr int kRuns = kTiles / kAtOnce;  // in a slab
+    static_assert(kTiles % kAtOnce == 0);
     // Unrolled, this would push a layer's other kernels out of the instruction cache.
     TERCEL_LOOP
-    for (int index = 0; index < kSlabs * kPatches; ++index) {
-      Sums patch[Results::kTiles];
-      pick<0, kSlabs * kPatches>(sums, index, patch);
-      const int slab = index >= kPatches ? 1 : 0;
-      const int row = first_row + slab * kGroupRows;
-      const int column = first_column + (index - slab * kPatches) * PatchMap::kColumns;
-      params_.writes_floats ? results.template send<float>(patch, row, column)
-                            : results.template send<T>(patch, row, column);
+    for (int run = 0; run < kSlabs * kRuns; ++run) {
+      results.await_empty();
+      TERCEL_UNROLL
+      for (int i = 0; i < kSlabs * kRuns; ++i) {  // registers cannot be indexed
+        if (i == run) results.put<Value, kPatches>(sums[i / kRuns] + i % kRuns * kAtOnce);
+      }
+      const int slab = run >= kRuns ? 1 : 0;
+      results.send<Value>(kPatches, corner.row + slab * kGroupRows,
+                          corner.column + (run - slab * kRuns) * kAtOnce * kTile);
     }
   }
 
@@ -303,7 +335,7 @@ class DenseProduct {
   const DenseTiling& tiling_;
   int paired_;  ///< 1 in a cluster of two, otherwise 0
   int first_;   ///< of this block's tiles
-  int step_;
+  int stride_;
   int tiles_;
 };
 

@@ -107,7 +107,7 @@ class WarpgroupProduct : Block {
                                                             : finish_whole(sums, corner, rows);
       }
     });
-    await_patches<0>();
+    await_patches();
   }
 
   /// A warpgroup that has no slab of a tile must still let the ring turn.
@@ -167,7 +167,7 @@ class WarpgroupProduct : Block {
         for (int t = 0; t < kAtOnce; ++t)
           gate_tile<T>(product, activation, sums[first + t], patches + t * kPatchBytes);
       };
-      await_patches<0>();
+      await_patches();
       meet_at(1 + group(), kGroupThreads);
       product.op.activation == Activation::silu ? gate_all(Activation::silu)
                                                 : gate_all(Activation::gelu_tanh);
@@ -178,6 +178,7 @@ class WarpgroupProduct : Block {
         for (int t = warp_index() % kGroupWarps; t < kAtOnce; t += kGroupWarps)
           send_patch(this->params.gated_output, corner.row + (first + t) * kTile, corner.column / 2,
                      patches + t * kPatchBytes, false);
+        commit_patches();
       }
       sync_warp();
     }

@@ -13,38 +13,50 @@ TERCEL_DEVICE uint32_t place_in_patch(int row, int column) {
   return row * kRowBytes + (column * sizeof(T) ^ row * kRowBytes / 128 * 16 % kRowBytes);
 }
 
-/// For one whole warp, which goes on while its last few patches are leaving.
-template <int kBytes>
+/// For one whole warp, which calls `await_empty`, `put` and `send`, and goes on while the patches leave. They
+/// leave several at a time, because the proxy fence before a copy takes much longer than writing a patch.
 class Outbox {
  public:
-  static constexpr int kTiles = PatchMap::kColumns / kTile;
+  static constexpr int kTiles = PatchMap::kColumns / kTile;  ///< in a patch
+  template <class T>
+  static constexpr int kPatchBytes = PatchMap::kValues * sizeof(T);
 
   /// The address is a multiple of 1024. To be added to, a matrix must have no ragged column.
   TERCEL_DEVICE Outbox(uint32_t address, const PatchMap& matrix, bool adds)
       : address_(address), matrix_(matrix), adds_(adds) {}
 
-  /// Sends `kTiles` tiles of sums as values of type `T`, which is the same in every call.
-  template <class T>
-  TERCEL_DEVICE void send(const Sums* tiles, int row, int column) {
-    constexpr int kPatchBytes = PatchMap::kValues * sizeof(T);
-    const uint32_t patch = address_ + offset_;
-    offset_ = (offset_ + kPatchBytes) % kBytes;
-    await_patches<kBytes / kPatchBytes - 1>();
+  TERCEL_DEVICE static void await_empty() {
+    await_patches();
     sync_warp();
-    TERCEL_UNROLL
-    for (int t = 0; t < kTiles; ++t) put<T>(patch, t, tiles[t].values);
-    publish_shared();
-    sync_warp();
-    if (column == matrix_.ragged_column) return write_by_hand<T>(patch, row);
-    if (lane_index() == 0) send_patch(matrix_, row, column, patch, adds_);
   }
 
-  /// Shared memory must outlive the copies.
-  TERCEL_DEVICE void drain() const { await_patches<0>(); }
+  /// Fills an empty outbox with a row of patches, as values of type `T`.
+  template <class T, int kPatches>
+  TERCEL_DEVICE void put(const Sums* tiles) const {
+    TERCEL_UNROLL
+    for (int t = 0; t < kPatches * kTiles; ++t)
+      put_tile<T>(address_ + t / kTiles * kPatchBytes<T>, t % kTiles, tiles[t].values);
+  }
+
+  template <class T>
+  TERCEL_DEVICE void send(int patches, int row, int column) const {
+    publish_shared();
+    sync_warp();
+    if (is_elected()) {
+      TERCEL_UNROLL
+      for (int i = 0, at = column; i < patches; ++i, at += PatchMap::kColumns) {
+        if (at != matrix_.ragged_column) send_patch(matrix_, row, at, address_ + i * kPatchBytes<T>, adds_);
+      }
+      commit_patches();
+    }
+    if (const int ragged = matrix_.ragged_column - column;
+        ragged >= 0 && ragged < patches * PatchMap::kColumns)
+      write_by_hand<T>(address_ + ragged / PatchMap::kColumns * kPatchBytes<T>, row);
+  }
 
  private:
   template <class T>
-  TERCEL_DEVICE static void put(uint32_t patch, int tile, const float* z) {
+  TERCEL_DEVICE static void put_tile(uint32_t patch, int tile, const float* z) {
     const int lane = lane_index();
     if constexpr (std::is_same_v<T, float>) {
       TERCEL_UNROLL
@@ -71,13 +83,11 @@ class Outbox {
     for (int row = 0; row < PatchMap::kRows && first_row + row < to.rows && column < to.columns; ++row)
       static_cast<T*>(to.data)[(first_row + row) * to.stride + column] =
           *static_cast<T*>(__cvta_shared_to_generic(patch + place_in_patch<T>(row, lane_index())));
-    await_patches<0>();  // this one has no group of its own, so the others cannot be counted past it
   }
 
   uint32_t address_;
   const PatchMap& matrix_;
   bool adds_;
-  uint32_t offset_ = 0;
 };
 
 }  // namespace tercel::gpu::hopper

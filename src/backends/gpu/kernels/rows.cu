@@ -105,6 +105,7 @@ struct NormalizeRows : RowTeams<16> {
 
   TERCEL_DEVICE static void run(const Params& params) {
     const Normalize& op = params.op;
+    if (params.releases_early) release_successor();
     const Team team{warps_for(op.input.columns), shared_memory()};
     const NormRow::Held<kHeld> weights(op.norm.weight,
                                        params.is_plain ? static_cast<int>(op.input.columns) : 0, team);
@@ -178,6 +179,7 @@ struct NormalizeShortRows {
 
   TERCEL_DEVICE static void run(const Params& params) {
     const Normalize& op = params.op;
+    if (params.releases_early) release_successor();
     const int width = static_cast<int>(op.input.columns);
     const int first = lane_index() * kVector;
     const auto for_each_held = [&](const auto& use) {
